@@ -1,0 +1,58 @@
+"""An inference runtime for language models, in which each kind of hardware is a plugin."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from runtime_core.errors import (
+    ClosedError,
+    DeviceError,
+    Error,
+    ModelError,
+    OptionError,
+    OutOfMemory,
+    PromptError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from runtime_core.engine import Chunk, GenerationOptions, Request, Result, TokenLogprobs
+    from runtime_core.llm import LLM
+    from runtime_core.reports import devices, inspect
+    from runtime_core.text import Tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "Chunk",
+    "ClosedError",
+    "DeviceError",
+    "Error",
+    "GenerationOptions",
+    "ModelError",
+    "OptionError",
+    "OutOfMemory",
+    "PromptError",
+    "Request",
+    "Result",
+    "TokenLogprobs",
+    "Tokenizer",
+    "UnsupportedError",
+    "devices",
+    "inspect",
+]
+
+# Imported on first use: NumPy takes time and starts threads, and `--help` needs neither.
+_HOMES = {
+    **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs"], "engine"),
+    **{"LLM": "llm", "Tokenizer": "text", "devices": "reports", "inspect": "reports"},
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

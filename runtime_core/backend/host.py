@@ -1,0 +1,146 @@
+"""The host's cores and memory as this process may use them, and a pool over that memory."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from runtime_core.backend.device import Device, DeviceKind
+from runtime_core.backend.pool import Buffer, MemoryPool
+from runtime_core.errors import OutOfMemory, format_bytes
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def default_threads() -> int:
+    """The physical cores that affinity and the cgroup quota allow. More threads than that only wait on each other."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [allowed, psutil.cpu_count(logical=False) or allowed]
+    for group in _cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if len(quota) == 2:
+            limits.append(quota[0] // quota[1])
+    return max(1, min(limits))
+
+
+def host_device(*, priority: int) -> Device:
+    """The CPU, as a backend for it lists it."""
+    return Device(
+        id="CPU",
+        name=_cpu_name(),
+        kind=DeviceKind.CPU,
+        total_bytes=min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())]),
+        free_bytes=available_memory(),
+        priority=priority,
+    )
+
+
+def available_memory() -> int:
+    """What can still be allocated, counting cached file pages as free."""
+    return max(0, min([int(psutil.virtual_memory().available), *(limit - used for limit, used in _cgroup_memory())]))
+
+
+def trim_heap() -> None:
+    """Have glibc return freed memory to the system, which it otherwise keeps for later."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def map_memory(nbytes: int) -> mmap.mmap:
+    """Zeroed pages that cost nothing until written, and go back to the system with the last reference."""
+    try:
+        return mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemory(f"the system refused {format_bytes(nbytes)}; free memory or use a smaller model") from error
+
+
+class HostPool(MemoryPool):
+    """Each buffer is a mapping of the largest size that it may reach, so it grows without moving."""
+
+    def __init__(self) -> None:
+        self._used = self._peak = 0
+
+    @staticmethod
+    def view(buffer: Buffer) -> NDArray[np.uint8]:
+        return np.frombuffer(buffer.handle, np.uint8, buffer.nbytes)
+
+    def allocate(self, nbytes: int, *, may_grow_to: int = 0) -> Buffer:
+        try:
+            pages = map_memory(max(nbytes, may_grow_to))
+        except OutOfMemory:  # addresses are rationed here, so the buffer will move when it grows
+            pages = map_memory(nbytes)
+        self._count(nbytes)
+        return Buffer(handle=pages, nbytes=nbytes)
+
+    def grow(self, buffer: Buffer, nbytes: int) -> bool:
+        if nbytes > len(buffer.handle):
+            return False
+        self._count(nbytes - buffer.nbytes)
+        buffer.nbytes = nbytes
+        return True
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        self.view(target)[: source.nbytes] = self.view(source)
+
+    def zero(self, buffer: Buffer, offset: int, nbytes: int) -> None:
+        self.view(buffer)[offset : offset + nbytes] = 0
+
+    def free(self, buffer: Buffer) -> None:
+        if hasattr(mmap, "MADV_DONTNEED"):  # a view may outlive the buffer, but its pages need not
+            buffer.handle.madvise(mmap.MADV_DONTNEED)
+        self._count(-buffer.nbytes)
+        buffer.handle = None
+
+    def trim(self) -> None:
+        trim_heap()
+
+    def stats(self) -> dict[str, int]:
+        return {"used_bytes": self._used, "reserved_bytes": self._used, "peak_bytes": self._peak}
+
+    def _count(self, nbytes: int) -> None:
+        self._used += nbytes
+        self._peak = max(self._peak, self._used)
+
+
+def _cpu_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, v1 and v2, with their ancestors: a limit on any of them applies."""
+    for line in _read(_CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / folder for folder in (group, *group.parents))
+
+
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    for group in _cgroups("memory"):
+        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            yield limit[0], int(usage.get("anon") or usage.get("total_rss") or 0)
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The numbers in these files; none if there is no limit, which is written as "max" or -1."""
+    words = " ".join(map(_read, paths)).split()
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,93 @@
+"""What a backend makes of a graph, and the records that decide whether it may be used again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from runtime_core.backend.pool import Buffer
+from runtime_core.graph import Outputs, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The largest step that a program takes."""
+
+    tokens: int
+    sequences: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class State(Mapping[str, Buffer]):
+    """A program's KV buffers by name. The scheduler makes a new one whenever anything in it changes."""
+
+    buffers: Mapping[str, Buffer]
+    buffer_ids: tuple[int, ...]  # as the `buffer_id` hook gave them
+    blocks: int  # in every buffer, block 0 included
+    context: int  # no sequence is longer
+
+    def __getitem__(self, name: str) -> Buffer:
+        return self.buffers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.buffers)
+
+    def __len__(self) -> int:
+        return len(self.buffers)
+
+
+class Program(ABC):
+    """A graph loaded on a device. It owns the prepared weights and is never evicted."""
+
+    limits: Limits
+    block_size: int  # tokens in a KV block
+    block_bytes: Mapping[str, int]  # the KV buffers that it needs, and one block's size in each
+    nbytes: int
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Executable(ABC):
+    """A program made ready for one class of steps and bound to buffers. Graph caches hold these."""
+
+    state: State  # what it is bound to
+    nbytes: int = 0
+
+    @abstractmethod
+    def bind(self, state: State) -> None:
+        """Use these buffers from now on. The earlier ones may have been freed already."""
+
+    @abstractmethod
+    def run(self, step: Step) -> Outputs:
+        """The outputs that the step names, as host arrays that stay valid until the next run."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Verdict(Enum):
+    REUSE = "reuse"
+    REBIND = "rebind"
+    REBUILD = "rebuild"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reuse:
+    verdict: Verdict
+    reason: str = ""
+
+
+REUSE = Reuse(verdict=Verdict.REUSE)
+
+
+def rebind_if_changed(executable: Executable, state: State) -> Reuse:
+    """The reuse rule of a backend whose executables take any step and any buffers."""
+    bound = executable.state
+    if bound.buffer_ids != state.buffer_ids:
+        return Reuse(verdict=Verdict.REBIND, reason="the KV buffers were replaced")
+    if bound.blocks != state.blocks:
+        return Reuse(verdict=Verdict.REBIND, reason=f"KV went from {bound.blocks} to {state.blocks} blocks")
+    if bound.context != state.context:
+        return Reuse(verdict=Verdict.REBIND, reason=f"the context went from {bound.context} to {state.context}")
+    return REUSE

@@ -1,0 +1,21 @@
+"""Requests, continuous batching, KV block tables and sampling."""
+
+from runtime_core.engine.engine import Engine
+from runtime_core.engine.generation import Generation
+from runtime_core.engine.options import GenerationOptions, Options
+from runtime_core.engine.request import Chunk, Request, Result, TokenLogprobs
+from runtime_core.engine.scoring import Scoring
+from runtime_core.engine.worker import Worker
+
+__all__ = [
+    "Chunk",
+    "Engine",
+    "Generation",
+    "GenerationOptions",
+    "Options",
+    "Request",
+    "Result",
+    "Scoring",
+    "TokenLogprobs",
+    "Worker",
+]

@@ -1,0 +1,117 @@
+"""A sequence that grows by sampling, until something ends it."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.engine.options import Options
+from runtime_core.engine.request import Chunk, FinishReason, Request, Result, TokenLogprobs
+from runtime_core.engine.sampling import Sampler, token_logprobs
+from runtime_core.engine.sequence import Sequence, non_finite_logits
+from runtime_core.errors import Error
+from runtime_core.graph import ARGMAX, LOGITS
+from runtime_core.text import TextStream
+
+
+class Generation(Sequence):
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        *,
+        text: TextStream,
+        end_tokens: frozenset[int],
+        vocab_size: int,
+        cancel: Callable[[Sequence], None],
+    ) -> None:
+        self._sampler = Sampler(options, prompt, vocab_size)
+        greedy = self._sampler.is_argmax and options.logprobs is None
+        super().__init__(prompt, first_wanted=len(prompt) - 1, output=ARGMAX if greedy else LOGITS)
+        self.request = Request(partial(cancel, self))
+        self._options, self._text = options, text
+        self._end_tokens = frozenset() if options.ignore_eos else end_tokens
+        self._prompt_length = self._longest = len(prompt)
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprobs] | None = None if options.logprobs is None else []
+        self._started = self._first_token = 0.0
+
+    def start(self) -> None:
+        self._started = self._started or time.perf_counter()
+
+    def fit(self, context: int) -> None:
+        wanted = self._options.max_tokens
+        self._longest = context if wanted is None else min(context, self._prompt_length + wanted)
+        if len(self.tokens) >= self._longest:
+            self._finish("length", "", [])
+
+    def consume(self, rows: NDArray[Any]) -> None:
+        token = int(rows[0]) if self.output == ARGMAX else self._sample(rows[0])
+        if token < 0:
+            raise non_finite_logits()
+        self._first_token = self._first_token or time.perf_counter()
+        self.tokens.append(token)
+        self.first_wanted += 1
+        if token in self._end_tokens:
+            return self._finish("stop", "", [token])
+        text = self._text.push(token)
+        if self._text.stopped or len(self.tokens) >= self._longest:
+            return self._finish("length", text, [token])
+        self._pieces.append(text)
+        self.request._publish(Chunk(text=text, token_ids=[token], logprobs=self._last_logprobs(1)))
+
+    def cancel(self) -> None:
+        self._finish("cancelled", "", [])
+
+    def fail(self, error: Error) -> None:
+        self.finished = True
+        self.request._publish(error, error)
+
+    def _sample(self, logits: NDArray[np.float32]) -> int:
+        if not np.isfinite(logits).all():
+            return -1
+        token = self._sampler.sample(logits)
+        if self._logprobs is not None:
+            self._logprobs.append(token_logprobs(logits, token, self._options.logprobs or 0))
+        return token
+
+    def _finish(self, reason: FinishReason, text: str, tokens: list[int]) -> None:
+        self.finished = True
+        text += self._text.flush()
+        reason = "stop" if self._text.stopped else reason
+        result = Result(
+            text="".join(self._pieces) + text,
+            token_ids=self.tokens[self._prompt_length :],
+            finish_reason=reason,
+            timings=self._timings(),
+            logprobs=self._logprobs,
+        )
+        last = Chunk(text=text, token_ids=tokens, finish_reason=reason, logprobs=self._last_logprobs(len(tokens)))
+        self.request._publish(last, result)
+
+    def _last_logprobs(self, count: int) -> list[TokenLogprobs] | None:
+        return None if self._logprobs is None else self._logprobs[len(self._logprobs) - count :]
+
+    def _timings(self) -> dict[str, float]:
+        now = time.perf_counter()
+        first_token, predicted = self._first_token or now, len(self.tokens) - self._prompt_length
+        computed = self._prompt_length if predicted else self.computed
+        return {
+            "cache_n": 0,
+            **_rates("prompt", computed, computed, first_token - (self._started or now)),
+            # The first token comes out of the prompt's pass, so the time since then bought one token less.
+            **_rates("predicted", predicted, predicted - 1, now - first_token),
+        }
+
+
+def _rates(phase: str, tokens: int, timed_tokens: int, seconds: float) -> dict[str, float]:
+    timed = timed_tokens > 0 and seconds > 0
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if timed else 0.0,
+        f"{phase}_per_second": timed_tokens / seconds if timed else 0.0,
+    }

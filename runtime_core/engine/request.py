@@ -1,0 +1,115 @@
+"""What a caller holds while an answer is being made, and what it gets."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from runtime_core.errors import Error
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens at this position, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """The next part of an answer. Its text is empty while a character or a possible stop string is unfinished."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None  # set on the last chunk
+    logprobs: list[TokenLogprobs] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str
+    token_ids: list[int]  # every token generated, the end token included
+    finish_reason: FinishReason
+    timings: dict[str, float]
+    logprobs: list[TokenLogprobs] | None = None
+
+
+class Request:
+    """An answer under way. Any thread may use it; each iteration yields all chunks from the first."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel: Callable[[], None] | None = cancel
+        self._lock = threading.RLock()  # collecting an abandoned iterator may take it at any moment
+        self._events: list[Chunk | Error] = []
+        self._listeners: tuple[Callable[[Chunk | Error], None], ...] = ()
+        self._ended = threading.Event()
+        self._outcome: Result | Error
+
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def cancel(self) -> None:
+        """End the answer after the current step. `result` then gives what was made, with the reason "cancelled"."""
+        if cancel := self._cancel:
+            cancel()
+
+    def result(self, timeout: float | None = None) -> Result:
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"the answer is not finished after {timeout} s; wait again, or cancel it")
+        if isinstance(self._outcome, Error):
+            raise self._outcome
+        return self._outcome
+
+    def __iter__(self) -> Iterator[Chunk]:
+        events: queue.SimpleQueue[Chunk | Error] = queue.SimpleQueue()
+        with self._listening(events.put):
+            while not (chunk := _chunk(events.get())).finish_reason:
+                yield chunk
+        yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        import asyncio  # slow to import, and already loaded for whoever gets here
+
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[Chunk | Error] = asyncio.Queue()
+
+        def deliver(event: Chunk | Error) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._listening(deliver):
+            while not (chunk := _chunk(await events.get())).finish_reason:
+                yield chunk
+        yield chunk
+
+    @contextlib.contextmanager
+    def _listening(self, listener: Callable[[Chunk | Error], None]) -> Iterator[None]:
+        with self._lock:
+            for event in self._events:
+                listener(event)
+            self._listeners += (listener,)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners = tuple(other for other in self._listeners if other is not listener)
+
+    def _publish(self, event: Chunk | Error, outcome: Result | Error | None = None) -> None:
+        """The engine's side. The last event comes with the outcome."""
+        with self._lock:
+            self._events.append(event)
+            if outcome is not None:
+                self._outcome, self._cancel = outcome, None
+                self._ended.set()
+            for listener in self._listeners:
+                listener(event)
+
+
+def _chunk(event: Chunk | Error) -> Chunk:
+    if isinstance(event, Error):
+        raise event
+    return event

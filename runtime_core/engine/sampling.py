@@ -1,0 +1,105 @@
+"""Chooses a token from logits, in transformers' order: penalties and bias, temperature, top-k, top-p, min-p."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.engine.options import Options
+from runtime_core.engine.request import TokenLogprobs
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_STRIDE = 256
+
+
+class Sampler:
+    """One for each request, with a random generator of its own."""
+
+    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
+        self._options = options
+        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self._answered: set[int] = set()
+        self._repeated = np.unique(prompt) if options.repetition_penalty != 1 else None
+        self._offsets = None
+        if options.logit_bias or options.presence_penalty or options.frequency_penalty:
+            self._offsets = np.zeros(vocab_size, np.float32)
+            with np.errstate(over="ignore"):
+                self._offsets[list(options.logit_bias)] = list(options.logit_bias.values())
+
+    @property
+    def is_argmax(self) -> bool:
+        return self._options.temperature == 0 and self._offsets is None and self._repeated is None
+
+    def sample(self, logits: Floats) -> int:
+        with np.errstate(over="ignore", under="ignore"):  # a hopeless token's logit may go to -inf
+            logits = self._adjust(logits)
+            if self._options.temperature == 0:
+                token = int(logits.argmax())
+            else:
+                ids, weights = candidates(logits, self._options)
+                index = self._draw(weights)
+                token = index if ids is None else int(ids[index])
+        self._record(token)
+        return token
+
+    def _adjust(self, logits: Floats) -> Floats:
+        if self._repeated is not None:
+            logits, penalty = logits.copy(), self._options.repetition_penalty
+            seen = logits[self._repeated]
+            logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
+        return logits if self._offsets is None else logits + self._offsets
+
+    def _record(self, token: int) -> None:
+        first_time = token not in self._answered
+        self._answered.add(token)
+        if self._repeated is not None and first_time:
+            self._repeated = np.append(self._repeated, token)
+        if self._offsets is not None:
+            self._offsets[token] -= self._options.frequency_penalty + first_time * self._options.presence_penalty
+
+    def _draw(self, weights: Floats) -> int:
+        """A stretch of the weights, then one within it: a running sum over a whole vocabulary is slow."""
+        start = _STRIDE * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _STRIDE)))
+        return start + self._pick(weights[start : start + _STRIDE])
+
+    def _pick(self, weights: Floats) -> int:
+        sums = weights.cumsum(dtype=np.float64)
+        return int(sums.searchsorted((1 - self._random.random()) * sums[-1]))
+
+
+def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
+    """The tokens that may be drawn (None for all), and their weights, of which the largest is 1."""
+    ids = None
+    if 0 < options.top_k < len(logits):
+        ids = _top(logits, options.top_k)
+        logits = logits[ids]
+    weights = logits - logits.max()
+    weights *= 1 / max(options.temperature, 1e-30)
+    np.exp(weights, out=weights)
+    if options.top_p == 1 and options.min_p == 0:
+        return ids, weights
+
+    # The tokens below the second bound together weigh less than top-p leaves out, so few need sorting.
+    total = float(weights.sum())
+    kept = np.flatnonzero(weights >= min(1, max(options.min_p, total * (1 - options.top_p) / len(weights))))
+    if options.top_p < 1:
+        kept = kept[np.argsort(-logits[kept])]
+        kept = kept[: 1 + weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)]
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogprobs:
+    """From the model's own distribution, before penalties, bias and temperature."""
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    best = _top(logits, alternatives) if alternatives else np.empty(0, np.intp)
+    best = best[np.argsort(-logits[best], kind="stable")][:alternatives]
+    top = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return TokenLogprobs(token_id=token, logprob=float(logprobs[token]), top=top)
+
+
+def _top(logits: Floats, count: int) -> Ids:
+    """The `count` largest, and any that tie with the last."""
+    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])

@@ -1,0 +1,38 @@
+"""A sequence of given tokens whose logits are wanted."""
+
+from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.engine.sequence import Sequence, non_finite_logits
+from runtime_core.errors import Error, PromptError
+from runtime_core.graph import LOGITS
+
+
+class Scoring(Sequence):
+    def __init__(self, tokens: list[int], *, last: int, vocab_size: int) -> None:
+        super().__init__(tokens, first_wanted=len(tokens) - last, output=LOGITS)
+        self.logits: Future[NDArray[np.float32]] = Future()
+        self._rows = np.empty((last, vocab_size), np.float32)
+
+    def fit(self, context: int) -> None:
+        if len(self.tokens) > context:
+            self.fail(PromptError(f"the context was reset to {context} tokens, fewer than these; raise ctx_size"))
+
+    def consume(self, rows: NDArray[np.float32]) -> None:
+        if not np.isfinite(rows).all():
+            raise non_finite_logits()
+        self._rows[self.first_wanted - len(self.tokens) :][: len(rows)] = rows
+        self.first_wanted += len(rows)
+        if self.first_wanted == len(self.tokens):
+            self.finished = True
+            self.logits.set_result(self._rows)
+
+    def cancel(self) -> None:
+        self.finished = True
+        self.logits.cancel()
+
+    def fail(self, error: Error) -> None:
+        self.finished = True
+        self.logits.set_exception(error)

@@ -1,0 +1,47 @@
+"""A run of tokens that the engine computes, whatever it is wanted for."""
+
+from abc import ABC, abstractmethod
+from array import array
+from typing import Any
+
+from numpy.typing import NDArray
+
+from runtime_core.errors import Error, ModelError
+
+
+class Sequence(ABC):
+    def __init__(self, tokens: list[int], *, first_wanted: int, output: str) -> None:
+        self.tokens = tokens
+        self.first_wanted = first_wanted  # the first position whose output is still wanted
+        self.output = output  # the graph output that it wants
+        self.computed = 0  # tokens whose KV is stored
+        self.blocks = array("i")
+        self.finished = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def start(self) -> None:  # noqa: B027
+        """Called when it leaves the queue, and again after each preemption."""
+
+    @abstractmethod
+    def fit(self, context: int) -> None:
+        """Obey this context size from now on, which may finish it."""
+
+    @abstractmethod
+    def consume(self, rows: NDArray[Any]) -> None:
+        """Take the output of the positions from `first_wanted`. The array is valid only during the call."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: Error) -> None: ...
+
+
+def non_finite_logits() -> ModelError:
+    return ModelError(
+        "the model produced NaN or infinite logits; its weights may be damaged, so download it again, "
+        "or compare with the device numpy"
+    )

@@ -1,0 +1,87 @@
+"""The one thread that makes every device call of an engine, load and close included."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from runtime_core.backend.host import trim_heap
+from runtime_core.engine.engine import Engine
+from runtime_core.errors import ClosedError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Job = tuple[Callable[[Engine], Any], Future[Any]]
+
+
+class Worker:
+    """Steps the engine while it is busy, and runs other threads' jobs between steps."""
+
+    def __init__(self, load: Callable[[], Engine]) -> None:
+        self.loaded: Future[None] = Future()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # a finaliser may post at any moment
+        self._refusal: str | None = None
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._main, args=(load,), name="runtime-core", daemon=True)
+        self._thread.start()
+
+    def post(self, job: Callable[[Engine], T]) -> Future[T]:
+        if os.getpid() != self._process:
+            raise ClosedError("this model was loaded before a fork; load it in the child, or start children with 'spawn'")
+        future: Future[T] = Future()
+        with self._lock:
+            if self._refusal:
+                raise ClosedError(self._refusal)
+            self._jobs.put((job, future))
+        return future
+
+    def stop(self) -> None:
+        """Fail the live requests, release everything, and wait for that."""
+        if os.getpid() == self._process:
+            self._refuse("the model was closed; load it again")
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _refuse(self, reason: str) -> None:
+        with self._lock:
+            self._refusal = self._refusal or reason
+            self._jobs.put(None)
+
+    def _main(self, load: Callable[[], Engine]) -> None:
+        try:
+            engine = load()
+        except BaseException as error:
+            return self.loaded.set_exception(error)
+        self.loaded.set_result(None)
+        try:
+            while self._run_jobs(engine):
+                engine.step()
+        except BaseException as error:  # a fault of ours: nobody may be left waiting on a dead thread
+            log.debug("the engine stopped", exc_info=True)
+            self._refuse(f"the engine stopped after {type(error).__name__}: {error}; load the model again")
+            self._run_jobs(engine)
+        engine.close(ClosedError(self._refusal))
+        del engine
+        trim_heap()
+
+    def _run_jobs(self, engine: Engine) -> bool:
+        """Returns when there is a step to run, or False when it is time to stop."""
+        while self._refusal or not engine.busy or not self._jobs.empty():
+            entry = self._jobs.get()
+            if entry is None:
+                return False
+            _run(engine, *entry)
+            del entry  # while idle, hold nothing that would keep a forgotten model from being collected
+        return True
+
+
+def _run(engine: Engine, job: Callable[[Engine], T], future: Future[T]) -> None:
+    try:
+        future.set_result(job(engine))
+    except Exception as error:
+        future.set_exception(error)

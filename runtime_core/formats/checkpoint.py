@@ -1,0 +1,130 @@
+"""A model's files behind one interface. Settings and tensors go by their names in transformers."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from runtime_core.errors import ModelError
+from runtime_core.graph import Weight
+
+T = TypeVar("T")
+
+
+def damaged(path: Path | str, cause: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {cause}; download or convert the model again")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Type-checked access to a file's key-value pairs. Errors use the file's own name for a key."""
+
+    path: Path
+    values: Mapping[str, Any]
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+
+    def get(self, name: str, kind: type[T]) -> T | None:
+        value = self.values.get(self._stored(name))
+        if kind is float and type(value) is int and abs(value) < sys.float_info.max:
+            value = float(value)
+        if value is None or type(value) is kind:
+            return value
+        raise self.wrong(name, f"of type {kind.__name__}")
+
+    def require(self, name: str, kind: type[T]) -> T:
+        value = self.get(name, kind)
+        if value is None:
+            raise damaged(self.path, f"it lacks {self._stored(name)}")
+        return value
+
+    def positive(self, name: str, kind: type[T], default: T | None = None) -> T:
+        if default is not None and self.get(name, kind) is None:
+            return default
+        value: Any = self.require(name, kind)
+        if not 0 < value < (2**31 if kind is int else 1e30):
+            raise self.wrong(name, "a positive number of a usual size")
+        return value  # type: ignore[no-any-return]
+
+    def list_of(self, name: str, kind: type[T]) -> list[T]:
+        """Empty if the key is absent; a lone value counts as a list of one."""
+        value = self.values.get(self._stored(name))
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        if set(map(type, items)) - {kind}:
+            raise self.wrong(name, f"a list of {kind.__name__}")
+        return items
+
+    def wrong(self, name: str, wanted: str) -> ModelError:
+        stored = self._stored(name)
+        return damaged(self.path, f"{stored} is {self.values.get(stored)!r:.60}, and should be {wanted}")
+
+    def _stored(self, name: str) -> str:
+        return self.stored_names.get(name, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JSONVocabulary:
+    """A `tokenizer.json`, which states the whole pipeline."""
+
+    path: Path
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GGUFVocabulary:
+    """A GGUF's token lists, with the pipeline only named."""
+
+    path: Path
+    kind: str
+    pre_tokenizer: str | None
+    tokens: list[str]
+    token_types: list[int]
+    scores: list[float]
+    merges: list[str]
+    unknown: int | None
+    add_space_prefix: bool
+
+
+class Checkpoint(ABC):
+    """Opening one reads headers only; tensors are views of mapped files."""
+
+    path: Path
+    format: str
+    architecture: str
+    settings: Settings
+    rope_settings: Settings
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Weight]:
+        """Every tensor, by its stored name."""
+
+    @abstractmethod
+    def stored_name(self, name: str) -> str: ...
+
+    @property
+    def interleaves_rope(self) -> bool:
+        """Whether query and key rows are stored for a RoPE that rotates adjacent pairs."""
+        return False
+
+    @abstractmethod
+    def vocabulary(self) -> JSONVocabulary | GGUFVocabulary: ...
+
+    @abstractmethod
+    def special_tokens(self) -> dict[str, str]:
+        """The texts of `bos_token`, `eos_token` and the like."""
+
+    @abstractmethod
+    def adds(self, token: str) -> bool | None:
+        """Whether raw text gets a "bos" or an "eos" token; None if the tokenizer's own pipeline decides."""
+
+    @abstractmethod
+    def end_tokens(self) -> set[int]: ...
+
+    @abstractmethod
+    def chat_template(self) -> str | None: ...
+
+    @abstractmethod
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Only what the model declares, by our names for the options."""

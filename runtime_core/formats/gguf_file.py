@@ -1,0 +1,120 @@
+"""The GGUF container: a bounds-checked reader of its header.
+
+The `gguf` package's reader takes seconds over a vocabulary that this one reads in milliseconds.
+"""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+from runtime_core.errors import ModelError, UnsupportedError
+from runtime_core.formats.checkpoint import Settings, damaged
+from runtime_core.formats.files import check_layout, map_file
+from runtime_core.graph import WEIGHT_TYPES, Weight, WeightType
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TENSOR_TYPES = {
+    **{0: "F32", 1: "F16", 30: "BF16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0"},
+    **{10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K"},
+}
+# Far above any real model, and low enough that a damaged count is refused before it costs time or memory.
+_MAX_ENTRIES = 2**16
+_MAX_ARRAY = 2**22
+_MAX_STRING = 2**26
+
+
+def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Weight]]:
+    """The metadata and the tensors of one file."""
+    reader = _Reader(path)
+    if reader.data[:4] != b"GGUF":
+        raise ModelError(f"{path} is not a GGUF file; give a GGUF file, a safetensors folder or a hub id")
+    _, version = reader.unpack("II")
+    if version not in (2, 3):
+        raise UnsupportedError(f"{path} has GGUF version {version}; convert it to little-endian version 2 or 3")
+    tensor_count = reader.count("tensors", _MAX_ENTRIES)
+    metadata = {reader.string(): reader.value() for _ in range(reader.count("keys", _MAX_ENTRIES))}
+    entries = [reader.tensor_entry() for _ in range(tensor_count)]
+
+    alignment = Settings(path, metadata).positive("general.alignment", int, 32)
+    start = reader.position + -reader.position % alignment
+    tensors = {}
+    for name, shape, weight_type, offset in entries:
+        if name in tensors or offset % alignment or 0 in shape or shape[-1] % weight_type.block_size:
+            raise damaged(path, f"tensor {name!r:.80} is repeated, misaligned, or cannot have the shape {list(shape)}")
+        tensors[name] = Weight(name=name, type=weight_type, shape=shape, storage=reader.data, offset=start + offset)
+    check_layout(path, len(reader.data), [(weight.offset, weight.nbytes, name) for name, weight in tensors.items()])
+    return metadata, tensors
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path, self.data, self.position = path, map_file(path), 0
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        try:
+            values = struct.unpack_from("<" + layout, self.data, self.position)
+        except struct.error:
+            raise self._cut_off() from None
+        self.position += struct.calcsize("<" + layout)
+        return values
+
+    def count(self, what: str, limit: int, layout: str = "Q") -> int:
+        count: int = self.unpack(layout)[0]
+        if count > limit:
+            raise damaged(self.path, f"its header claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        data, position, read_length = self.data, self.position, struct.Struct("<Q").unpack_from
+        strings = []
+        try:
+            for _ in range(count):
+                (length,) = read_length(data, position)
+                if length > _MAX_STRING:
+                    raise damaged(self.path, f"its header claims a string of {length:,} bytes")
+                position += 8 + length
+                strings.append(data[position - length : position].decode(errors="replace"))
+        except struct.error:
+            raise self._cut_off() from None
+        if position > len(data):
+            raise self._cut_off()
+        self.position = position
+        return strings
+
+    def value(self) -> Any:
+        (kind,) = self.unpack("I")
+        if kind != _ARRAY:
+            return self._values(kind, 1)[0]
+        (kind,) = self.unpack("I")
+        return self._values(kind, self.count("items in an array", _MAX_ARRAY))
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], WeightType, int]:
+        name = self.string()
+        *shape, type_id, offset = self.unpack(f"{self.count('dimensions', 4, 'I')}QIQ")
+        return name, tuple(reversed(shape)) or (1,), self._weight_type(name, type_id), offset
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self.strings(count)
+        if kind not in _SCALARS:
+            raise damaged(self.path, f"its header has a value of unknown type {kind} before byte {self.position:,}")
+        return list(self.unpack(f"{count}{_SCALARS[kind]}"))
+
+    def _weight_type(self, name: str, type_id: int) -> WeightType:
+        if type_id in _TENSOR_TYPES:
+            return WEIGHT_TYPES[_TENSOR_TYPES[type_id]]
+        from gguf import GGML_QUANT_SIZES  # slow to import, and needed only to name a type that we do not run
+
+        for known, sizes in GGML_QUANT_SIZES.items():
+            if known == type_id:
+                return WeightType(known.name, *sizes)
+        raise UnsupportedError(
+            f"{self.path} has tensor {name!r:.80} of unknown type {type_id}; use one of {', '.join(WEIGHT_TYPES)}"
+        )
+
+    def _cut_off(self) -> ModelError:
+        return damaged(self.path, f"it is cut off at {len(self.data):,} bytes, inside its header")

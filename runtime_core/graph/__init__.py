@@ -1,0 +1,23 @@
+"""What a backend is asked to run: a graph of operations over weights, one step at a time."""
+
+from runtime_core.graph import ops
+from runtime_core.graph.graph import ARGMAX, LOGITS, Graph
+from runtime_core.graph.ops import Node
+from runtime_core.graph.quants import FLOAT_TYPES, WEIGHT_TYPES, Groups, WeightType
+from runtime_core.graph.step import Outputs, Step
+from runtime_core.graph.weight import Weight
+
+__all__ = [
+    "ARGMAX",
+    "FLOAT_TYPES",
+    "LOGITS",
+    "WEIGHT_TYPES",
+    "Graph",
+    "Groups",
+    "Node",
+    "Outputs",
+    "Step",
+    "Weight",
+    "WeightType",
+    "ops",
+]

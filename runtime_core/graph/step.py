@@ -1,0 +1,31 @@
+"""The work of one pass through a graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Outputs = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
+class Step:
+    """New tokens of one or more sequences, end to end, as contiguous int32 host arrays.
+
+    One type serves prefill, decode and mixed batches. The scheduler validates it before a backend sees it.
+    """
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    starts: Ints  # [sequences + 1]: where each sequence's tokens begin, then the total
+    past_lengths: Ints  # [sequences]: tokens already in each sequence's KV
+    block_tables: Ints  # [sequences, blocks]: each sequence's KV blocks in order, padded with block 0
+    rows: Ints  # the tokens that `SelectRows` keeps
+    outputs: tuple[str, ...]  # the graph's outputs to return
+
+    @property
+    def lengths(self) -> Ints:
+        """The tokens in each sequence's KV after this step."""
+        return self.past_lengths + (self.starts[1:] - self.starts[:-1])

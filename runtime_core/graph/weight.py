@@ -1,0 +1,65 @@
+"""A tensor of a model, left where it is: in the memory-mapped file, in its stored type."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.graph.quants import FLOAT_TYPES, Bytes, Floats, Groups, WeightType
+
+Rows = slice | NDArray[np.integer[Any]]
+_ALL = slice(None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weight:
+    """A vector, or a matrix of shape [outputs, inputs]. Its methods read only the rows asked for."""
+
+    name: str
+    type: WeightType
+    shape: tuple[int, ...]
+    storage: mmap.mmap | bytes = field(repr=False)
+    offset: int = 0
+    row_order: NDArray[np.intp] | None = field(default=None, repr=False)  # the stored row of each row
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.type.row_bytes(self.columns)
+
+    def stored(self, rows: Rows = _ALL) -> Bytes:
+        """The rows' bytes in the stored type: [rows, bytes per row], to be read only."""
+        table = np.ndarray((self.rows, self.type.row_bytes(self.columns)), np.uint8, self.storage, self.offset)
+        return table[rows if self.row_order is None else self.row_order[rows]]
+
+    def unpack(self, rows: Rows = _ALL) -> Groups:
+        """The rows of a quantised weight, as codes and scales."""
+        return self.type.unpack(self.stored(rows))
+
+    def to_float(self, rows: Rows = _ALL) -> Floats:
+        """The rows' values: a new [rows, columns] array. A vector is one row."""
+        if dtype := FLOAT_TYPES.get(self.type.name):
+            return self.stored(rows).view(dtype).astype(np.float32)
+        return self.unpack(rows).to_float()
+
+    def chunks(self, weights: int = 2**19) -> Iterator[slice]:
+        """All rows, in runs small enough to convert within the CPU's cache."""
+        size = max(1, weights // self.columns)
+        return (slice(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
+
+    def release_pages(self) -> None:
+        """Take the file's pages out of this process once a backend has its own copy. They come back if read."""
+        if isinstance(self.storage, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            margin = self.offset % mmap.PAGESIZE
+            self.storage.madvise(mmap.MADV_DONTNEED, self.offset - margin, self.nbytes + margin)

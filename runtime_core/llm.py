@@ -1,0 +1,216 @@
+"""The `LLM` class: settles the options and wires the layers together."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core import checks
+from runtime_core.backend import DeviceOptions, Limits
+from runtime_core.backend.host import default_threads
+from runtime_core.engine import Chunk, Engine, Generation, GenerationOptions, Options, Request, Result, Scoring, Worker
+from runtime_core.engine.sequence import Sequence as EngineSequence
+from runtime_core.errors import ClosedError, OptionError, PromptError, UnsupportedError
+from runtime_core.formats import ModelSource, open_checkpoint
+from runtime_core.graph import LOGITS, Graph
+from runtime_core.models import DecoderConfig, build_decoder
+from runtime_core.scheduler import Placement, Scheduler, choose_device
+from runtime_core.text import Message, TextStream, Tokenizer
+from runtime_core.text.tokenizer import check_token_ids
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
+
+
+class LLM:
+    """A model loaded on a device, from a GGUF file, a safetensors folder or a hub id.
+
+    Any number of threads may use it at once, and their requests are batched together.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        device: str = "auto",
+        ctx_size: int | None = None,
+        threads: int | None = None,
+        kv_cache_bytes: int | None = None,
+        max_step_tokens: int = 512,
+        max_sequences: int = 64,
+        backend_options: Mapping[str, object] | None = None,
+        draft: ModelSource | None = None,
+        draft_device: str | None = None,
+    ) -> None:
+        if draft is not None or draft_device is not None:
+            raise UnsupportedError("speculative decoding is not implemented; leave out the draft and its device")
+        if not isinstance(backend_options, Mapping | None):
+            raise OptionError(f"backend_options is {backend_options!r:.60}; use a dict from names to values")
+        ctx_size, kv_cache_bytes = _size("ctx_size", ctx_size), _size("kv_cache_bytes", kv_cache_bytes)
+        self.threads = default_threads() if threads is None else checks.integer("threads", threads, least=1, most=1024)
+        options = DeviceOptions(threads=self.threads, given=dict(backend_options or {}))
+        limits = Limits(
+            tokens=checks.integer("max_step_tokens", max_step_tokens, least=1, most=2**16),
+            sequences=checks.integer("max_sequences", max_sequences, least=1, most=2**16),
+        )
+
+        # Cheap refusals first: a hub model's weights are fetched only by `build_decoder`.
+        checkpoint = open_checkpoint(model)
+        config = DecoderConfig.read(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint)
+        self._sampling_defaults = checkpoint.sampling_defaults()
+        placement = choose_device(device)
+        graph = build_decoder(config, checkpoint)
+        self.device = str(placement)
+        self.vocab_size = graph.outputs[LOGITS].width
+
+        load = partial(_load, graph, placement, options, limits, config.context, kv_cache_bytes)
+        self._worker = Worker(load)
+        self._finalizer = weakref.finalize(self, self._worker.stop)
+        try:
+            self._worker.loaded.result()
+            self._reset(ctx_size)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def ctx_size(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._ctx_size
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
+        """Continue a text (with BOS added if the model wants one) or token ids (taken as they are)."""
+        return self.generate_batch([prompt], **options)[0]
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> Result:
+        """Answer a conversation, through the model's chat template."""
+        return self._results([self._prepare(messages, options, chat=True)])[0]
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt | Sequence[Message]], **options: Unpack[GenerationOptions]
+    ) -> list[Result]:
+        """Run the prompts together. If one is refused, none is run."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise PromptError(f"the prompts are {prompts!r:.60}; give a list of prompts")
+        return self._results([self._prepare(prompt, options) for prompt in prompts])
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]
+    ) -> Generator[Chunk, None, None]:
+        """Yield the answer as it is made. Closing the iterator cancels the rest."""
+        generation = self._prepare(prompt, options)  # here, so that bad input fails before iteration begins
+
+        def chunks() -> Generator[Chunk, None, None]:
+            with self._running([generation]):
+                yield from generation.request
+
+        return chunks()
+
+    def submit(self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]) -> Request:
+        """Start an answer and return at once."""
+        generation = self._prepare(prompt, options)
+        self._worker.post(lambda engine: engine.add(generation))
+        return generation.request
+
+    def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
+        return self.tokenizer.encode(text, add_special=add_special)
+
+    def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> NDArray[np.float32]:
+        """Float32 [tokens, vocabulary], or only the last rows."""
+        tokens = self._check_prompt(token_ids)
+        rows = len(tokens) if last is None else checks.integer("last", last, least=1, most=len(tokens))
+        scoring = Scoring(tokens, last=rows, vocab_size=self.vocab_size)
+        with self._running([scoring]):
+            return scoring.logits.result()
+
+    def reset(self, *, ctx_size: int | None = None) -> None:
+        """Drop all KV, and change the context size if one is given. Requests under way go on."""
+        self._reset(_size("ctx_size", ctx_size) or self._ctx_size)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters of the graph cache, the pool, KV blocks, requests and steps, ready for JSON."""
+        return self._worker.post(Engine.stats).result()
+
+    def close(self) -> None:
+        """Give back all memory and threads. Unfinished requests get a `ClosedError`."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _reset(self, ctx_size: int | None) -> None:
+        self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size)).result()
+
+    def _prepare(self, prompt: Any, given: Mapping[str, Any], *, chat: bool = False) -> Generation:
+        options = Options.settle(given, self._sampling_defaults, self.vocab_size)
+        chat = chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1]))
+        if chat:  # the template writes any BOS itself
+            prompt = self.tokenize(self.tokenizer.apply_chat_template(prompt))
+        elif isinstance(prompt, str):
+            prompt = self.tokenize(prompt, add_special=True)
+        return Generation(
+            self._check_prompt(prompt),
+            options,
+            text=TextStream(self.tokenizer.token_bytes, options.stop, trim_start=chat and self.tokenizer.adds_space),
+            end_tokens=self.tokenizer.end_tokens,
+            vocab_size=self.vocab_size,
+            cancel=self._cancel,
+        )
+
+    def _check_prompt(self, token_ids: Iterable[object]) -> list[int]:
+        tokens = check_token_ids(token_ids, self.vocab_size)
+        if not tokens:
+            raise PromptError("the prompt is empty; give at least one token")
+        if len(tokens) > self._ctx_size:
+            raise PromptError(
+                f"the prompt has {len(tokens)} tokens, but the context holds {self._ctx_size}; "
+                "shorten the prompt or raise ctx_size (--ctx-size)"
+            )
+        return tokens
+
+    def _results(self, generations: list[Generation]) -> list[Result]:
+        with self._running(generations):
+            return [generation.request.result() for generation in generations]
+
+    @contextlib.contextmanager
+    def _running(self, sequences: Sequence[EngineSequence]) -> Generator[None, None, None]:
+        """Whatever ends the block, Ctrl-C included, leaves no work behind."""
+        try:
+            self._worker.post(lambda engine: engine.add(*sequences))
+            yield
+        finally:
+            for sequence in sequences:
+                self._cancel(sequence)
+
+    def _cancel(self, sequence: EngineSequence) -> None:
+        if not sequence.finished:
+            with contextlib.suppress(ClosedError):
+                self._worker.post(lambda engine: engine.cancel(sequence))
+
+
+def _size(name: str, value: int | None) -> int | None:
+    return None if value is None else checks.integer(name, value, least=1)
+
+
+def _load(
+    graph: Graph,
+    placement: Placement,
+    options: DeviceOptions,
+    limits: Limits,
+    trained_context: int,
+    kv_cache_bytes: int | None,
+) -> Engine:
+    scheduler = Scheduler(graph, placement, options, limits)
+    return Engine(scheduler, trained_context=trained_context, kv_cache_bytes=kv_cache_bytes)

@@ -1,0 +1,56 @@
+"""Hands a checkpoint's tensors to a graph, and checks that they are all and only what the graph expects."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from runtime_core.errors import ModelError, UnsupportedError
+from runtime_core.formats import Checkpoint
+from runtime_core.formats.checkpoint import damaged
+from runtime_core.graph import WEIGHT_TYPES, Weight
+from runtime_core.models.config import unsupported
+
+
+class Tensors:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        if not checkpoint.tensors:
+            raise ModelError(f"{checkpoint.path} holds no weights; give the whole model, not its vocabulary alone")
+        # Older exports keep RoPE's table, which follows from the settings.
+        self._unused = {name: None for name in checkpoint.tensors if not name.endswith("rotary_emb.inv_freq")}
+
+    def find(self, name: str, *shape: int | None) -> Weight | None:
+        """The tensor if it is there. A None in the shape stands for any size."""
+        weight = self._checkpoint.tensors.get(self._checkpoint.stored_name(name))
+        if weight is None:
+            return None
+        if weight.type.name not in WEIGHT_TYPES:
+            raise unsupported(self._checkpoint, f"the type {weight.type.name} for {weight.name}", ", ".join(WEIGHT_TYPES))
+        expected = tuple(size or weight.shape[0] or 1 for size in shape)
+        if weight.shape != expected:
+            cause = f"{weight.name} has the shape {list(weight.shape)}, but the settings call for {list(expected)}"
+            raise damaged(self._checkpoint.path, cause)
+        self._unused.pop(weight.name, None)
+        return weight
+
+    def take(self, name: str, *shape: int | None) -> Weight:
+        weight = self.find(name, *shape)
+        if weight is None:
+            raise damaged(self._checkpoint.path, f"it lacks the tensor {self._checkpoint.stored_name(name)}")
+        return weight
+
+    def refuse_unused(self) -> None:
+        """A tensor that the graph ignored would mean wrong answers."""
+        for name in self._unused:
+            raise UnsupportedError(
+                f"{self._checkpoint.path} has the tensor {name!r:.80}, which is no part of a plain "
+                f"{self._checkpoint.architecture} model with its settings; use a model without that extension"
+            )
+
+
+def split_rope_halves(weight: Weight, head_size: int) -> Weight:
+    """Reorder a projection stored for RoPE on adjacent pairs, so that RoPE on halves gives the same scores."""
+    order = np.arange(weight.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
+    if len(weight.shape) == 2:
+        return replace(weight, row_order=order)
+    return replace(weight, type=WEIGHT_TYPES["F32"], storage=weight.to_float()[0, order].tobytes(), offset=0)

@@ -1,0 +1,100 @@
+"""The NumPy backend's hooks, program and executable."""
+
+import logging
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from runtime_core import backend
+from runtime_core.backend import Buffer, GraphCache, HostPool, Limits, Reuse, State, hookimpl
+from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Outputs, Step, Weight, ops
+from runtime_core.graph.quants import Floats
+from runtime_core.reference.operations import OPERATIONS, Pass
+
+log = logging.getLogger(__name__)
+
+
+class NumpyProgram(backend.Program):
+    block_size = 16
+
+    def __init__(self, graph: Graph, limits: Limits, threads: int) -> None:
+        self.graph, self.limits, self.threads = graph, limits, threads
+        self.block_bytes = {node.name: self.block_size * 2 * node.width * 4 for node in graph.find(ops.KVWrite)}
+        self._expanded: dict[Weight, Floats] = {}
+        if sum(4 * weight.rows * weight.columns for weight in graph.weights) < backend.available_memory() / 2:
+            self._expanded = {weight: weight.to_float() for weight in graph.weights}
+            for weight in graph.weights:
+                weight.release_pages()
+        else:
+            log.warning("the weights do not fit in memory as float32, so NumPy converts them on every step")
+        self.nbytes = sum(values.nbytes for values in self._expanded.values())
+
+    def values(self, weight: Weight) -> Floats:
+        return self._expanded[weight] if self._expanded else weight.to_float()
+
+    def close(self) -> None:
+        self._expanded.clear()
+
+
+class NumpyExecutable(backend.Executable):
+    def __init__(self, program: NumpyProgram, state: State) -> None:
+        self._program, self.state = program, state
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._last_reader = {source: node for node in program.graph.nodes for source in node.inputs}
+
+    def bind(self, state: State) -> None:
+        self.state = state
+
+    def run(self, step: Step) -> Outputs:
+        program = self._program
+        current = Pass(step=step, state=self.state, block_size=program.block_size, values=program.values)
+        results = {}
+        # Overflow is not hidden: the engine refuses non-finite logits.
+        with self._blas.limit(limits=program.threads), np.errstate(all="ignore"):
+            for node in program.graph.nodes:
+                inputs = [results[source] for source in node.inputs]
+                results[node] = OPERATIONS[type(node)](node, current, *inputs)
+                for source in set(node.inputs):
+                    if self._last_reader[source] is node and source not in program.graph.outputs.values():
+                        del results[source]
+        return {name: results[program.graph.outputs[name]] for name in step.outputs}
+
+    def close(self) -> None:
+        """It holds nothing of its own."""
+
+
+class NumpyDevice:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    @hookimpl
+    def supports(self, node: Node) -> bool:
+        return type(node) in OPERATIONS and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
+
+    @hookimpl
+    def memory_pool(self) -> HostPool:
+        return HostPool()
+
+    @hookimpl
+    def buffer_id(self, buffer: Buffer) -> int:
+        return buffer.serial
+
+    @hookimpl
+    def graph_cache(self) -> GraphCache:
+        return GraphCache(max_entries=4)
+
+    @hookimpl
+    def load_graph(self, graph: Graph, limits: Limits) -> NumpyProgram:
+        return NumpyProgram(graph, limits, self._threads)
+
+    @hookimpl
+    def graph_key(self) -> str:
+        return "any step"
+
+    @hookimpl
+    def check_reuse(self, executable: NumpyExecutable, state: State) -> Reuse:
+        return backend.rebind_if_changed(executable, state)
+
+    @hookimpl
+    def compile_graph(self, program: NumpyProgram, state: State) -> NumpyExecutable:
+        return NumpyExecutable(program, state)

@@ -1,0 +1,37 @@
+"""Turns an answer's tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Callable, Sequence
+
+
+class TextStream:
+    """Holds back an unfinished character, and whatever may yet become a stop string. Pieces are never retracted."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes], stop: Sequence[str], *, trim_start: bool = False) -> None:
+        self._token_bytes, self._stop, self._trim_start = token_bytes, stop, trim_start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        return self._release(self._decoder.decode(self._token_bytes(token)))
+
+    def flush(self) -> str:
+        """The rest, once no more tokens will come."""
+        if self.stopped:
+            return ""
+        return self._release(self._decoder.decode(b"", final=True)) + self._held
+
+    def _release(self, new: str) -> str:
+        if self._trim_start and new:
+            new, self._trim_start = new.removeprefix(" "), False
+        if not self._stop:
+            return new
+        text = self._held + new
+        found = [index for stop in self._stop if (index := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
+        self._held = text[safe:]
+        return text[:safe]

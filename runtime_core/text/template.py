@@ -1,0 +1,80 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from runtime_core.errors import Error, PromptError
+
+Message = Mapping[str, Any]
+
+_WITHOUT_TEMPLATE = "send plain text instead, with `generate` or `run --raw`"
+
+
+class ChatTemplate:
+    """Read and compiled on first use, so that trouble with a template affects only chat."""
+
+    def __init__(self, read_source: Callable[[], str | None], special_tokens: Mapping[str, str]) -> None:
+        self._read_source, self._special_tokens = read_source, special_tokens
+
+    def render(self, messages: Sequence[Message]) -> str:
+        _check(messages)
+        try:
+            return self._template.render(
+                self._special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Error:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise PromptError(f"the model's chat template failed ({error!s:.200}); {_WITHOUT_TEMPLATE}") from error
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        source = self._read_source()
+        if not source:
+            raise PromptError(f"the model has no chat template; {_WITHOUT_TEMPLATE}")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
+        return environment.from_string(source)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _check(messages: object) -> None:
+    example = "{'role': 'user', 'content': 'Hello'}"
+    if not isinstance(messages, list | tuple) or not messages:
+        raise PromptError(f"the conversation is {messages!r:.60}; give a list of messages such as {example}")
+    for index, message in enumerate(messages):
+        match message:
+            case {"role": str(), "content": str()} | {"role": str(), "tool_calls": list()}:
+                pass
+            case _:
+                raise PromptError(f"message {index} is {message!r:.80}; give a role and text, such as {example}")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _reject(reason: object) -> NoReturn:
+    raise PromptError(f"the model's chat template rejects the conversation: {reason}")

@@ -1,0 +1,127 @@
+"""A model's own tokenizer and chat template."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from numbers import Integral
+
+import tokenizers
+
+from runtime_core.errors import Error, PromptError
+from runtime_core.formats import Checkpoint, GGUFVocabulary, ModelSource, open_checkpoint
+from runtime_core.formats.checkpoint import damaged
+from runtime_core.text.gguf_pipeline import build_pipeline
+from runtime_core.text.template import ChatTemplate, Message
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    """Takes a file, a folder or a hub id, and loads no weights."""
+
+    def __init__(self, model: ModelSource | Checkpoint) -> None:
+        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, headers_only=True)
+        self._pipeline = _load_pipeline(checkpoint)
+        self._added = self._pipeline.get_added_tokens_decoder()
+        self._byte_level = _is_byte_level(self._pipeline)
+        self._bytes: dict[int, bytes] = {}
+
+        special = checkpoint.special_tokens()
+        self._template = ChatTemplate(checkpoint.chat_template, special)
+        bos, eos = (self._ids_of(special.get(name)) for name in ("bos_token", "eos_token"))
+        self._bos = bos
+        self._prefix = bos if checkpoint.adds("bos") else []
+        self._suffix = eos if checkpoint.adds("eos") else []
+        self.end_tokens = frozenset(checkpoint.end_tokens()).union(eos)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return int(self._pipeline.get_vocab_size())
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a text's first word is spelt with a space before it, which is then no part of the text."""
+        return b"".join(map(self.token_bytes, self.encode("a"))).startswith(b" ")
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        """With `add_special`, BOS is added if the model wants one and the text does not begin with it."""
+        if not isinstance(text, str):
+            raise PromptError(f"the text is {text!r:.60}; give a str")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"character {error.start} of the text is not valid Unicode; give it as UTF-8") from None
+        ids: list[int] = self._pipeline.encode(text, add_special_tokens=add_special).ids
+        if add_special:
+            ids = self._prefix + ids + self._suffix
+            if ids[:2] == 2 * self._bos and text.startswith(self._pipeline.id_to_token(ids[0]) or ""):
+                return ids[1:]
+        return ids
+
+    def decode(self, token_ids: Iterable[int], *, skip_special: bool = False) -> str:
+        ids = check_token_ids(token_ids, self.vocab_size)
+        return str(self._pipeline.decode(ids, skip_special_tokens=skip_special))
+
+    def apply_chat_template(self, messages: Sequence[Message]) -> str:
+        """The conversation as the model's prompt, up to where its answer begins."""
+        return self._template.render(messages)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to an answer: possibly part of a character, and nothing if it is special."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._pipeline.id_to_token(token)
+        added = self._added.get(token)
+        if piece is None or (added and added.special):  # None: the model's head is padded beyond the vocabulary
+            return b""
+        if self._byte_level:
+            literal = added or not all(character in _BYTE_OF for character in piece)
+            return piece.encode() if literal else bytes(_BYTE_OF[character] for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Decoders drop the space before a text's first token, so ask what a second one adds.
+        once, twice = self._pipeline.decode([token]), self._pipeline.decode([token, token])
+        return str(twice[len(once) :]).encode()
+
+    def _ids_of(self, piece: str | None) -> list[int]:
+        token = self._pipeline.token_to_id(piece) if piece else None
+        return [] if token is None else [token]
+
+
+def check_token_ids(token_ids: Iterable[object], vocab_size: int) -> list[int]:
+    if isinstance(token_ids, str | bytes | dict | set) or not isinstance(token_ids, Iterable):
+        raise PromptError(f"{token_ids!r:.60} is not a list of token ids; give whole numbers in a list")
+    checked = []
+    for token in token_ids:
+        if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= int(token) < vocab_size:
+            raise PromptError(f"{token!r:.60} is not a token id; use whole numbers from 0 to {vocab_size - 1}")
+        checked.append(int(token))
+    return checked
+
+
+def _load_pipeline(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    vocabulary = checkpoint.vocabulary()
+    try:
+        if isinstance(vocabulary, GGUFVocabulary):
+            return build_pipeline(vocabulary)
+        pipeline = tokenizers.Tokenizer.from_str(vocabulary.text)
+    except Error:
+        raise
+    except Exception as error:  # the library raises no narrower class
+        raise damaged(vocabulary.path, f"its vocabulary cannot be loaded ({error!s:.200})") from error
+    pipeline.no_truncation()  # some files carry the settings of their training run
+    pipeline.no_padding()
+    return pipeline
+
+
+def _is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:
+    decoder = pipeline.decoder
+    return decoder is not None and decoder.decode(["a", "\u0120"]) == "a "
