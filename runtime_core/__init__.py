@@ -13,9 +13,10 @@ from runtime_core.errors import (
     PromptError,
     UnsupportedError,
 )
+from runtime_core.log import TRACE
 
 if TYPE_CHECKING:
-    from runtime_core.engine import Chunk, GenerationOptions, Request, Result, TokenLogprobs
+    from runtime_core.engine import Chunk, GenerationOptions, Request, Result, TokenLogprobs, check_options
     from runtime_core.llm import LLM
     from runtime_core.reports import devices, inspect
     from runtime_core.text import Tokenizer
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "TRACE",
     "Chunk",
     "ClosedError",
     "DeviceError",
@@ -37,13 +39,14 @@ __all__ = [
     "TokenLogprobs",
     "Tokenizer",
     "UnsupportedError",
+    "check_options",
     "devices",
     "inspect",
 ]
 
 # Imported on first use: NumPy takes time and starts threads, and `--help` needs neither.
 _HOMES = {
-    **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs"], "engine"),
+    **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs", "check_options"], "engine"),
     **{"LLM": "llm", "Tokenizer": "text", "devices": "reports", "inspect": "reports"},
 }
 

@@ -2,7 +2,7 @@
 
 from runtime_core.engine.engine import Engine
 from runtime_core.engine.generation import Generation
-from runtime_core.engine.options import GenerationOptions, Options
+from runtime_core.engine.options import GenerationOptions, Options, check_options
 from runtime_core.engine.request import Chunk, Request, Result, TokenLogprobs
 from runtime_core.engine.scoring import Scoring
 from runtime_core.engine.worker import Worker
@@ -18,4 +18,5 @@ __all__ = [
     "Scoring",
     "TokenLogprobs",
     "Worker",
+    "check_options",
 ]

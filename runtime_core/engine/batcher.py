@@ -57,6 +57,8 @@ class Batcher:
             return True
         if not self.running:  # nobody is left to give way
             self.waiting.popleft().fail(
-                OutOfMemory(f"there is no memory for the KV of {len(sequence.tokens)} tokens; free some, or ask for less")
+                OutOfMemory(
+                    f"there is no memory for the KV of {len(sequence.tokens)} tokens; free some, or ask for less"
+                )
             )
         return False

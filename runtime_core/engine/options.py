@@ -58,6 +58,11 @@ class Options:
         return cls(**values)
 
 
+def check_options(**options: Any) -> None:
+    """Raise `OptionError` for generation options that no model would take."""
+    Options.settle(options, {}, vocab_size=2**31)
+
+
 def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
     return {
         "max_tokens": partial(checks.integer, least=0),

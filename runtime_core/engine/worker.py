@@ -32,7 +32,9 @@ class Worker:
 
     def post(self, job: Callable[[Engine], T]) -> Future[T]:
         if os.getpid() != self._process:
-            raise ClosedError("this model was loaded before a fork; load it in the child, or start children with 'spawn'")
+            raise ClosedError(
+                "this model was loaded before a fork; load it in the child, or start children with 'spawn'"
+            )
         future: Future[T] = Future()
         with self._lock:
             if self._refusal:

@@ -41,7 +41,15 @@ _TENSORS = {
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, _TENSORS)))
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A GGUF has room for three end tokens and converters often fill in one, so llama.cpp also knows these by their text.
-_END_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_END_OF_TURN = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+}
 _CONTROL = 3
 
 

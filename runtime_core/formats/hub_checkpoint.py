@@ -70,7 +70,9 @@ def _cached(repository: str) -> Path | None:
     with _explained(repository):
         try:
             folder = Path(
-                huggingface_hub.snapshot_download(repository, allow_patterns=_REQUIRED + _OPTIONAL, local_files_only=True)
+                huggingface_hub.snapshot_download(
+                    repository, allow_patterns=_REQUIRED + _OPTIONAL, local_files_only=True
+                )
             )
         except LocalEntryNotFoundError:
             return None

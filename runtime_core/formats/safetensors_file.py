@@ -25,7 +25,9 @@ def read_safetensors(path: Path) -> dict[str, Weight]:
                 *shape, begin, end - begin
             ):
                 weight_type = element_type(dtype, shape, end - begin)
-                weight = Weight(name=name, type=weight_type, shape=(*shape,) or (1,), storage=data, offset=start + begin)
+                weight = Weight(
+                    name=name, type=weight_type, shape=(*shape,) or (1,), storage=data, offset=start + begin
+                )
                 if weight.nbytes == end - begin:
                     tensors[name] = weight
                     continue

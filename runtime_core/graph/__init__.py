@@ -3,13 +3,12 @@
 from runtime_core.graph import ops
 from runtime_core.graph.graph import ARGMAX, LOGITS, Graph
 from runtime_core.graph.ops import Node
-from runtime_core.graph.quants import FLOAT_TYPES, WEIGHT_TYPES, Groups, WeightType
+from runtime_core.graph.quants import WEIGHT_TYPES, Groups, WeightType
 from runtime_core.graph.step import Outputs, Step
 from runtime_core.graph.weight import Weight
 
 __all__ = [
     "ARGMAX",
-    "FLOAT_TYPES",
     "LOGITS",
     "WEIGHT_TYPES",
     "Graph",

@@ -18,7 +18,7 @@ class Node:
     name: str
 
     def __post_init__(self) -> None:
-        _ = self.width  # settled while the inputs' widths are known, so that asking never recurses
+        _ = self.width, self.selected  # settled now, from the inputs' own, so that asking never recurses
 
     def __repr__(self) -> str:
         types = "".join(f", {weight.type.name}" for weight in self.weights)
@@ -35,6 +35,11 @@ class Node:
     @cached_property
     def width(self) -> int:
         return self.inputs[0].width
+
+    @cached_property
+    def selected(self) -> bool:
+        """Whether it has only the rows that `SelectRows` kept."""
+        return isinstance(self, SelectRows) or any(source.selected for source in self.inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -5,9 +5,7 @@ Every quantised type unpacks without loss to one form, `Groups`, so a backend ne
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,6 +48,16 @@ class WeightType:
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes
+
+    def to_float(self, rows: Bytes) -> Floats:
+        match self.name:
+            case "F32":
+                return rows.view(np.float32).copy()
+            case "F16":
+                return rows.view(np.float16).astype(np.float32)
+            case "BF16":  # the upper half of a float32
+                return np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return self.unpack(rows).to_float()
 
     def unpack(self, rows: Bytes) -> Groups:
         if self.unpack_blocks is None:
@@ -141,16 +149,12 @@ def _q6_k(blocks: Bytes) -> _Unpacked:
     return codes, _half(blocks, 208) * _take(blocks, 192, 208).view(np.int8), None
 
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
-
 WEIGHT_TYPES = {
     weight_type.name: weight_type
     for weight_type in (
-        *(WeightType(name, 1, dtype.itemsize) for name, dtype in FLOAT_TYPES.items()),
+        WeightType("F32", 1, 4),
+        WeightType("F16", 1, 2),
+        WeightType("BF16", 1, 2),
         WeightType("Q8_0", 32, 34, bits=8, group_size=32, zero=128, unpack_blocks=_q8_0),
         WeightType("Q4_0", 32, 18, bits=4, group_size=32, zero=8, unpack_blocks=_q4_0),
         WeightType("Q4_1", 32, 20, bits=4, group_size=32, has_offsets=True, unpack_blocks=_q4_1),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.graph.quants import FLOAT_TYPES, Bytes, Floats, Groups, WeightType
+from runtime_core.graph.quants import Bytes, Floats, Groups, WeightType
 
 Rows = slice | NDArray[np.integer[Any]]
 _ALL = slice(None)
@@ -49,9 +49,7 @@ class Weight:
 
     def to_float(self, rows: Rows = _ALL) -> Floats:
         """The rows' values: a new [rows, columns] array. A vector is one row."""
-        if dtype := FLOAT_TYPES.get(self.type.name):
-            return self.stored(rows).view(dtype).astype(np.float32)
-        return self.unpack(rows).to_float()
+        return self.type.to_float(self.stored(rows))
 
     def chunks(self, weights: int = 2**19) -> Iterator[slice]:
         """All rows, in runs small enough to convert within the CPU's cache."""

@@ -25,7 +25,9 @@ class Tensors:
         if weight is None:
             return None
         if weight.type.name not in WEIGHT_TYPES:
-            raise unsupported(self._checkpoint, f"the type {weight.type.name} for {weight.name}", ", ".join(WEIGHT_TYPES))
+            raise unsupported(
+                self._checkpoint, f"the type {weight.type.name} for {weight.name}", ", ".join(WEIGHT_TYPES)
+            )
         expected = tuple(size or weight.shape[0] or 1 for size in shape)
         if weight.shape != expected:
             cause = f"{weight.name} has the shape {list(weight.shape)}, but the settings call for {list(expected)}"

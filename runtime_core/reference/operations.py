@@ -58,7 +58,9 @@ def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) 
     for sequence, (start, stop) in enumerate(pairwise(current.step.starts)):
         # [KV heads, 1, length, head size] each, against [KV heads, query heads for each, tokens, head size]
         keys, values = cache[current.slots(sequence)].transpose(1, 2, 0, 3)[:, :, None]
-        own = queries[start:stop].reshape(stop - start, node.cache.heads, -1, node.cache.head_size).transpose(1, 2, 0, 3)
+        own = (
+            queries[start:stop].reshape(stop - start, node.cache.heads, -1, node.cache.head_size).transpose(1, 2, 0, 3)
+        )
         scores = own @ keys.swapaxes(2, 3) * node.scale
 
         index = np.arange(keys.shape[2])

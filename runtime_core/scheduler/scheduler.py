@@ -12,14 +12,12 @@ from runtime_core.backend import DeviceOptions, Executable, GraphCache, Limits, 
 from runtime_core.backend.hooks import DeviceHooks, bind_hooks
 from runtime_core.errors import DeviceError, Error, OutOfMemory, format_bytes
 from runtime_core.graph import Graph, Outputs, Step, ops
+from runtime_core.log import TRACE
 from runtime_core.scheduler.kv_store import KVStore
 from runtime_core.scheduler.placement import Placement
 from runtime_core.scheduler.validation import validate_step
 
 log = logging.getLogger(__name__)
-
-TRACE = 5  # the level of lines that are logged on every step
-logging.addLevelName(TRACE, "TRACE")
 
 _KV_SHARE = 0.8  # of the memory that the weights leave; the rest is for scratch and cached graphs
 _program_serials = itertools.count(1)
@@ -38,7 +36,7 @@ class Scheduler:
         with self._as_error("load the model"):
             assert placement.plugin.hooks is not None
             opened = placement.plugin.hooks.open_device(device=placement.device, options=options)
-            checks.known(f"backend option for {placement}:", options.given, options.offered)
+            checks.known(f"{placement} option", options.given, options.offered)
             self._hooks = bind_hooks(DeviceHooks, opened)
             self._check_support(graph)
             self._pool: MemoryPool = self._hooks.memory_pool()

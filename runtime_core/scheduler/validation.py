@@ -18,7 +18,9 @@ def validate_step(step: Step, program: Program, state: State, vocab_size: int) -
     # On a decode step's few values, lists are several times faster than NumPy.
     tokens, positions, starts, past_lengths, rows = (vector.tolist() for vector in vectors)
     _require(0 < len(tokens) == len(positions) <= program.limits.tokens, "a number of tokens within the limits")
-    _require(0 < len(past_lengths) == len(tables) <= program.limits.sequences, "a number of sequences within the limits")
+    _require(
+        0 < len(past_lengths) == len(tables) <= program.limits.sequences, "a number of sequences within the limits"
+    )
     _require(len(starts) == len(tables) + 1 and starts[0] == 0 and starts[-1] == len(tokens), "starts that cover it")
     _require(min(tokens) >= 0 and max(tokens) < vocab_size, "tokens in the vocabulary")
     _require(min(positions) >= 0 and max(positions) < state.context, "positions in the context")

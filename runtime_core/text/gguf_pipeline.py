@@ -52,7 +52,9 @@ def build_pipeline(vocabulary: GGUFVocabulary) -> tokenizers.Tokenizer:
 def _byte_level(vocabulary: GGUFVocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
     rules = _PRE_TOKENIZERS.get(vocabulary.pre_tokenizer or "")
     if rules is None:
-        raise _unsupported(vocabulary, f"the pre-tokenizer {vocabulary.pre_tokenizer!r:.60}", ", ".join(_PRE_TOKENIZERS))
+        raise _unsupported(
+            vocabulary, f"the pre-tokenizer {vocabulary.pre_tokenizer!r:.60}", ", ".join(_PRE_TOKENIZERS)
+        )
     merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.merges)]
     pipeline = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]

@@ -1,0 +1,3 @@
+from runtime_core.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,55 @@
+"""`chat`: a conversation in the terminal."""
+
+import contextlib
+import sys
+from typing import Any
+
+import runtime_core
+from runtime_core.cli import terminal
+from runtime_core.cli.options import Loading, Sampling, System, with_groups
+from runtime_core.cli.run import opening, write_answer
+
+_HELP = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to go on below."
+
+
+@with_groups
+def chat(loading: Loading, sampling: Sampling, system: System = None) -> None:
+    """Hold a conversation in the terminal."""
+    options = sampling.keywords()
+    with contextlib.suppress(ImportError):  # Windows' console edits lines itself
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    with loading.load() as llm:
+        messages = opening(system)
+        llm.tokenizer.apply_chat_template([*messages, {"role": "user", "content": "Hello"}])  # fails before any typing
+        if sys.stdin.isatty():
+            terminal.note(f"Running on {llm.device}. {_HELP}")
+        while (line := _read_turn()) not in (None, "/exit"):
+            if line == "/clear":
+                messages = opening(system)
+            elif line:
+                try:
+                    asked = [*messages, {"role": "user", "content": line}]
+                    messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, options)}]
+                except runtime_core.PromptError as error:
+                    terminal.note(f"error: {error}; /clear starts afresh")
+
+
+def _read_turn() -> str | None:
+    """None at the end of input. Ctrl-C drops what was typed."""
+    first, further = ("> ", ". ") if sys.stdin.isatty() else ("", "")
+    try:
+        text = input(first)
+        while text.endswith("\\"):
+            text = f"{text[:-1]}\n{input(further)}"
+    except (EOFError, KeyboardInterrupt) as ending:
+        terminal.write("\n" if first else "")
+        return None if isinstance(ending, EOFError) else ""
+    return text.strip()
+
+
+def _answer(llm: "runtime_core.LLM", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+    """As much of the answer as was shown."""
+    pieces: list[str] = []
+    with contextlib.suppress(KeyboardInterrupt):
+        write_answer(llm, messages, options, pieces)
+    return "".join(pieces)
