@@ -1,7 +1,7 @@
 """Chat templates, rendered as transformers renders them, in a sandbox."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from runtime_core.errors import Error, PromptError
+from runtime_core.formats import Checkpoint
 
 Message = Mapping[str, Any]
 
@@ -20,10 +21,14 @@ _WITHOUT_TEMPLATE = "send plain text instead, with `generate` or `run --raw`"
 
 
 class ChatTemplate:
-    """Read and compiled on first use, so that trouble with a template affects only chat."""
+    """Trouble with a template is reported when it is used, so that it affects only chat."""
 
-    def __init__(self, read_source: Callable[[], str | None], special_tokens: Mapping[str, str]) -> None:
-        self._read_source, self._special_tokens = read_source, special_tokens
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._special_tokens = checkpoint.special_tokens()
+        try:
+            self._source, self._absence = checkpoint.chat_template(), "the model has no chat template"
+        except Error as error:
+            self._source, self._absence = None, str(error)
 
     def render(self, messages: Sequence[Message]) -> str:
         _check(messages)
@@ -38,15 +43,14 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        source = self._read_source()
-        if not source:
-            raise PromptError(f"the model has no chat template; {_WITHOUT_TEMPLATE}")
+        if not self._source:
+            raise PromptError(f"{self._absence}; {_WITHOUT_TEMPLATE}")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
-        return environment.from_string(source)
+        return environment.from_string(self._source)
 
 
 class _GenerationTag(Extension):

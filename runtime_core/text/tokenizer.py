@@ -31,8 +31,8 @@ class Tokenizer:
         self._byte_level = _is_byte_level(self._pipeline)
         self._bytes: dict[int, bytes] = {}
 
+        self._template = ChatTemplate(checkpoint)
         special = checkpoint.special_tokens()
-        self._template = ChatTemplate(checkpoint.chat_template, special)
         bos, eos = (self._ids_of(special.get(name)) for name in ("bos_token", "eos_token"))
         self._bos = bos
         self._prefix = bos if checkpoint.adds("bos") else []

@@ -1,0 +1,1 @@
+pytest_plugins = ["tests.support.fixtures"]  # at the root, so that the plugins' tests have them too

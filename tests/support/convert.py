@@ -1,0 +1,75 @@
+"""Writes a Llama folder as a GGUF file, with the `gguf` package and none of our own code."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
+
+_SETTINGS = {
+    "num_hidden_layers": "add_block_count",
+    "hidden_size": "add_embedding_length",
+    "intermediate_size": "add_feed_forward_length",
+    "max_position_embeddings": "add_context_length",
+    "num_attention_heads": "add_head_count",
+    "num_key_value_heads": "add_head_count_kv",
+    "rms_norm_eps": "add_layer_norm_rms_eps",
+    "vocab_size": "add_vocab_size",
+}
+
+
+def quantised(type_name):
+    """An `encode` for `write_gguf` that stores every matrix in one type."""
+    return lambda name, values: (gguf.quantize(values, Type[type_name]), Type[type_name])
+
+
+def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
+    """`encode(name, values)` gives a matrix's data and type. `edit(writer)` may change anything before the writing."""
+    folder = Path(folder)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(path, "llama", **writer_options)
+    for name, method in _SETTINGS.items():
+        getattr(writer, method)(config[name])
+    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        add(head_size)
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    _add_vocabulary(writer, folder)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for source, tensor in load_file(folder / "model.safetensors").items():
+        name, values = names.get_name(source, (".weight", ".bias")), tensor.float().numpy()
+        if ".attn_q." in name or ".attn_k." in name:
+            values = values[adjacent_pairs(len(values), head_size)]
+        data, stored_type = (encode or quantised("F32"))(name, values) if values.ndim == 2 else (values, None)
+        writer.add_tensor(name, data, raw_dtype=stored_type)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)
+
+
+def adjacent_pairs(rows, head_size):
+    """The order in which GGUF stores query and key rows: each row of a head's first half, then its RoPE partner."""
+    row = np.arange(rows)
+    within = row % head_size
+    return row - within + within // 2 + within % 2 * (head_size // 2)
+
+
+def _add_vocabulary(writer, folder):
+    pipeline = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokens = {index: (text, gguf.TokenType.NORMAL) for text, index in pipeline["model"]["vocab"].items()}
+    for added in pipeline["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]] = added["content"], kind
+    texts, kinds = zip(*(tokens[index] for index in range(len(tokens))), strict=True)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)

@@ -1,0 +1,96 @@
+import os
+import shutil
+import sys
+import types
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from runtime_core import LLM
+from tests.support.convert import write_gguf
+from tests.support.probe import Probe
+from tests.support.reference import load_reference
+from tests.support.tiny import save_tiny
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+BACKENDS = sorted(entry_points(group="runtime_core.backends").names)
+# The options that turn a backend's deliberate rounding off, so that a test can tell a fault from rounding.
+EXACT = {"openvino": {"activations": "f32", "kv_type": "f32"}}
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def exact(backend):
+    """The keywords of `LLM` for each installed backend, in float32 throughout."""
+    return {"device": backend, "backend_options": EXACT.get(backend)}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny, tmp_path_factory):
+    return write_gguf(tiny, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny):
+    return load_reference(tiny)
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    """For a test to edit."""
+    return Path(shutil.copytree(tiny, tmp_path / "model"))
+
+
+@pytest.fixture
+def llm(tiny, exact):
+    with LLM(tiny, **exact) as loaded:
+        yield loaded
+        stats = loaded.stats()
+        assert (stats["kv"]["used_blocks"], stats["requests"]) == (0, {"running": 0, "waiting": 0})
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Installs a plugin for one test, as pip would: from source text, or from a module's attributes."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    modules = []
+
+    def install(name, source="", **attributes):
+        module = f"plugin{len(modules)}"
+        modules.append(module)
+        (site / f"{module}.py").write_text(source)
+        (info := site / f"{module}-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[runtime_core.backends]\n{name} = {module}\n")
+        os.utime(site, ns=(0, len(modules)))  # Python lists a folder again only if its time has changed
+        if attributes:
+            sys.modules[module] = types.ModuleType(module)
+            vars(sys.modules[module]).update(attributes)
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def probe(install_plugin):
+    """The opened device of the backend "probe"."""
+    device = Probe()
+    install_plugin("probe", **device.plugin())
+    return device

@@ -1,0 +1,31 @@
+"""Answers from transformers in float32, to compare ours with."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+# Plain English with some numbers and code, long enough for 384 tokens.
+PASSAGE = (Path(__file__).parent / "passage.txt").read_text(encoding="utf-8")
+
+
+def load_reference(model):
+    """From a folder, a hub id or a GGUF file, which transformers dequantises itself."""
+    where = {"gguf_file": model.name} if Path(model).is_file() else {}
+    return AutoModelForCausalLM.from_pretrained(model.parent if where else model, dtype=torch.float32, **where).eval()
+
+
+def reference_logits(reference, tokens):
+    with torch.no_grad():
+        return reference(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def log_softmax(logits):
+    return torch.log_softmax(torch.tensor(np.asarray(logits), dtype=torch.float64), dim=-1).numpy()
+
+
+def mean_kl(expected, logits):
+    """The mean over positions of KL(expected || logits), in nats."""
+    p, q = log_softmax(expected), log_softmax(logits)
+    return float((np.exp(p) * (p - q)).sum(axis=-1).mean())

@@ -1,0 +1,89 @@
+"""Batching and block tables, with integers alone."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runtime_core import OutOfMemory
+from runtime_core.backend import Limits
+from runtime_core.engine.batcher import Batcher
+from runtime_core.engine.blocks import Blocks
+
+BLOCK = 4
+
+
+class Storage:
+    def __init__(self, max_blocks, real_blocks=None):
+        self.max_blocks, self.real_blocks, self.sizes = max_blocks, real_blocks or max_blocks, []
+
+    def grow(self, blocks):
+        assert blocks <= self.max_blocks
+        if blocks > self.real_blocks:
+            raise OutOfMemory("no more")
+        self.sizes.append(blocks)
+
+
+class Counted:
+    def __init__(self, prompt, answer):
+        self.tokens, self.longest = [0] * prompt, prompt + answer
+        self.blocks, self.computed, self.error = [], 0, None
+
+    pending = property(lambda self: len(self.tokens) - self.computed)
+
+    def start(self):
+        pass
+
+    def fail(self, error):
+        self.error = error
+
+
+def drain(batcher, limits):
+    """Runs everything to its end, checking each step, and returns the steps' token counts."""
+    steps = []
+    while batcher.running or batcher.waiting:
+        batch = batcher.next_batch()
+        steps.append([count for _, count in batch])
+        assert len(steps) < 5000
+        assert sum(steps[-1]) <= limits.tokens
+        assert len(batch) <= limits.sequences
+        held = [block for sequence in batcher.running for block in sequence.blocks]
+        assert len(set(held)) == len(held) == batcher.blocks.used
+        assert all(0 < block <= batcher.blocks.total for block in held)
+        for sequence, count in batch:
+            sequence.computed += count
+            assert count > 0
+            assert sequence.computed <= BLOCK * len(sequence.blocks)
+            if not sequence.pending:
+                sequence.tokens.append(0)
+            if len(sequence.tokens) == sequence.longest:
+                batcher.remove(sequence)
+    assert batcher.blocks.used == 0
+    return steps
+
+
+def run(requests, storage, **limits):
+    batcher = Batcher(Limits(**limits), Blocks(storage, BLOCK))
+    batcher.waiting.extend(sequences := [Counted(*request) for request in requests])
+    return sequences, drain(batcher, Limits(**limits))
+
+
+@given(
+    requests=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), min_size=1, max_size=8),
+    blocks=st.integers(2, 30),
+    tokens=st.integers(1, 50),
+    sequences=st.integers(1, 5),
+)
+def test_whatever_fits_alone_finishes_and_the_rest_fails(requests, blocks, **limits):
+    for sequence in run(requests, Storage(1000, real_blocks=blocks), **limits)[0]:
+        fits = sequence.longest - 1 <= BLOCK * (blocks - 1)
+        assert len(sequence.tokens) == sequence.longest if fits else isinstance(sequence.error, OutOfMemory)
+
+
+def test_a_long_prompt_holds_no_answer_up():
+    _, steps = run([(2, 5), (25, 2)], Storage(100), tokens=8, sequences=4)
+    assert steps == [[2, 6], [1, 7], [1, 7], [1, 5], [1, 1]]
+
+
+def test_kv_doubles_up_to_its_budget():
+    storage = Storage(max_blocks=301)
+    run([(1, 1200)], storage, tokens=8, sequences=1)
+    assert storage.sizes == [65, 129, 257, 301]

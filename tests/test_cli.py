@@ -1,0 +1,163 @@
+import io
+import json
+import sys
+
+import pexpect
+import pytest
+
+from runtime_core import LLM
+from runtime_core.cli import main
+from tests.support.processes import python
+from tests.support.tiny import END
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def api(tiny):
+    with LLM(tiny, device="numpy") as llm:
+        yield llm
+
+
+def test_run_streams_the_answer_and_nothing_else(command, tiny, api):
+    common = ("run", tiny, "--device", "numpy", "-p", "Hello", "-n", 20)
+    assert command(*common) == (api.chat(HELLO, max_tokens=20).text + "\n", "")
+    assert command(*common, "--raw").out == api.generate("Hello", max_tokens=20).text + "\n"
+    expected = api.chat([{"role": "system", "content": "Hm"}, *HELLO], max_tokens=20, temperature=2, seed=3, top_k=5)
+    document = json.loads(
+        command(*common, "--system", "Hm", "--temperature", 2, "--seed", 3, "--top-k", 5, "--json").out
+    )
+    assert (document["text"], document["token_ids"]) == (expected.text, expected.token_ids)
+
+
+def test_run_says_when_the_context_cut_the_answer(command, tiny):
+    written = command("run", tiny, "--device", "numpy", "-p", "a", "--raw", "--ctx-size", 9, "--ignore-eos")
+    assert "the context of 9 tokens is full" in written.err
+
+
+def test_verbose_shows_decisions(command, tiny, backend):
+    def log(*flags):
+        return command("run", tiny, "--device", backend, "-p", "a", "-n", 2, *flags).err
+
+    assert "TRACE: step 1" in log("-vvv")
+    assert f"on {backend}:CPU" in log("-v")
+    assert "step 1" not in log("-vv")
+    assert log() == ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_tokenize_reads_a_file_as_editors_save_it(encoding, newline, command, tiny_gguf, api, tmp_path):
+    (path := tmp_path / "text").write_text("Grüße\n[b]", encoding=encoding, newline=newline)
+    assert json.loads(command("tokenize", tiny_gguf, "-f", path).out) == api.tokenize("Grüße\n[b]")
+
+
+def test_text_can_be_piped(tiny, api):
+    assert json.loads(python("-m", "runtime_core", "tokenize", tiny, stdin="Grüße").stdout) == api.tokenize("Grüße")
+
+
+def test_inspect(command, tiny, tiny_gguf, tiny_reference):
+    for model in (tiny, tiny_gguf):
+        report = json.loads(command("inspect", model, "--json").out)
+        assert (report["architecture"], report["layers"], report["kv_heads"]) == ("llama", 2, 2)
+        assert report["weight_bytes"] == 4 * report["parameters"] == 4 * tiny_reference.num_parameters()
+        assert report["kv_bytes_per_token"] == 256
+    assert "21 F32" in command("inspect", tiny).out
+
+
+def test_devices(command, backend):
+    assert f"{backend}:CPU" in command("devices").out
+    report = json.loads(command("devices", "--json").out)
+    statuses = {device["device"]: device["status"] for plugin in report["plugins"] for device in plugin["devices"]}
+    assert statuses.pop(report["auto"]) == "chosen by auto"
+    assert (report["advice"] is None) == bool(statuses)
+
+
+def test_bench(command, tiny, backend):
+    report = json.loads(command("bench", tiny, "--device", backend, "--ctx-size", 64, "--json").out)
+    assert [(run["prompt_n"], run["predicted_n"]) for run in report["runs"]] == [(48, 16)] * 3
+    assert report["graph_cache"]["compiles"] == 1
+    assert "decode 4" in command("bench", tiny, "--device", backend, "--prompt-tokens", 8, "-n", 4).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("run absent.gguf -p a", 1, "absent.gguf does not exist"),
+        ("run MODEL -p a --device tpu", 1, "there is no backend 'tpu'"),
+        ("run MODEL -p a --temperature -1", 1, "temperature is -1"),
+        ("run MODEL -p abc --ctx-size 2 --device numpy", 1, "the context holds 2"),
+        ("run MODEL -f absent.txt", 1, "cannot read absent.txt"),
+        ("run MODEL -p a --draft ngram", 1, "not implemented"),
+        ("bench MODEL --prompt-tokens 2000 --device numpy", 1, "do not fit the context"),
+        ("inspect absent.gguf --json", 1, "does not exist"),
+        ("run MODEL -p a -n many", 2, "--max-tokens"),
+        ("run MODEL -p a --logit-bias 5", 2, "--logit-bias"),
+        ("run MODEL -p a --raw --system b", 2, "--raw skips"),
+        ("run MODEL --promt a", 2, "--promt"),
+        ("run", 2, "model"),
+        ("fly", 2, "fly"),
+    ],
+)
+def test_a_failure_is_one_line(arguments, status, message, command, tiny):
+    written = command(*(tiny if word == "MODEL" else word for word in arguments.split()), status=status)
+    assert written.out == ""
+    (line,) = written.err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [(["--help"], {"numpy", "tokenizers", "openvino"}), (["inspect", "MODEL"], {"openvino", "huggingface_hub"})],
+)
+def test_light_commands_import_no_vendor_library(arguments, unwanted, tiny_gguf):
+    words = [tiny_gguf if word == "MODEL" else word for word in arguments]
+    imports = python("-X", "importtime", "-m", "runtime_core", *words).stderr
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports.splitlines()}
+    assert "typer" in imported
+    assert not imported & {*unwanted, "torch", "runtime_core_openvino"}
+
+
+def test_chat_keeps_the_conversation(command, tiny, api, probe, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\ntwo\\\nlines\n/clear\nHello\n/exit\nnever\n"))
+    written = command("chat", tiny, "--device", "probe", "-n", 1, "--logit-bias", f"{api.tokenize('x')[0]}=100")
+    assert written.out == "x\n" * 3
+    second = [*HELLO, {"role": "assistant", "content": "x"}, {"role": "user", "content": "two\nlines"}]
+    prompts = [api.tokenizer.decode(step.tokens) for step in probe.steps]
+    assert prompts == [api.tokenizer.apply_chat_template(messages) for messages in (HELLO, second, HELLO)]
+
+
+def test_in_a_terminal_ctrl_c_stops_the_answer_and_escapes_are_only_shown(tiny, api):
+    escape = api.tokenize("\x1b")[0]
+    options = [
+        "--device",
+        "numpy",
+        "--ctx-size",
+        "90000",
+        "--logit-bias",
+        f"{escape}=100",
+        "--logit-bias",
+        f"{END}=-99",
+    ]
+    chat = pexpect.spawn(
+        sys.executable, ["-m", "runtime_core", "chat", str(tiny), *options], encoding="utf-8", timeout=60
+    )
+    for _ in range(2):
+        chat.expect_exact("> ")
+        chat.sendline("Hello")
+        chat.expect_exact(r"\x1b\x1b")
+        chat.sendintr()
+    chat.expect_exact("> ")
+    chat.send("exit\x01/\r")  # Ctrl-A goes to the start of the line
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0

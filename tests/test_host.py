@@ -1,0 +1,64 @@
+import os
+
+import psutil
+import pytest
+
+from runtime_core.backend import HostPool, host
+
+
+@pytest.fixture
+def cgroup(tmp_path, monkeypatch):
+    """Describes a machine with 32 cores, of which affinity allows 8, and writes this process's cgroup files."""
+    monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+
+    return write
+
+
+V1 = {"membership": "4:cpu,cpuacct:/job", "cpu,cpuacct/job/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 8),
+        ({"membership": "0::/", "cpu.max": "max 100000"}, 8),
+        ({"membership": "0::/", "cpu.max": "250000 100000"}, 2),
+        ({"membership": "0::/", "cpu.max": "50000 100000"}, 1),
+        ({"membership": "0::/", "cpu.max": "2000000 100000"}, 8),
+        ({"membership": "0::/pod/job", "pod/cpu.max": "300000 100000", "pod/job/cpu.max": "max 100000"}, 3),
+        ({**V1, "cpu,cpuacct/job/cpu.cfs_quota_us": "400000"}, 4),
+        ({**V1, "cpu,cpuacct/job/cpu.cfs_quota_us": "-1"}, 8),
+    ],
+)
+def test_threads_keep_to_affinity_and_quota(files, threads, cgroup):
+    cgroup(files)
+    assert host.default_threads() == threads
+
+
+def test_memory_keeps_to_the_cgroups_limit(cgroup):
+    cgroup({"membership": "0::/", "memory.max": "1000000", "memory.stat": "anon 300000\nfile 600000"})
+    device = host.host_device(priority=0)
+    assert (device.total_bytes, device.free_bytes) == (1_000_000, 700_000)
+
+
+def test_a_buffer_grows_in_place_with_zeros():
+    pool = HostPool()
+    buffer = pool.allocate(100, may_grow_to=10_000)
+    pool.view(buffer)[:] = 7
+    assert pool.grow(buffer, 9_000)
+    assert not pool.grow(buffer, 10_001)
+    assert pool.view(buffer).tolist() == [7] * 100 + [0] * 8_900
+    pool.free(buffer)
+    assert pool.stats() == {"used_bytes": 0, "reserved_bytes": 0, "peak_bytes": 9_000}
+
+
+def test_a_refused_reservation_still_gives_a_buffer():
+    assert HostPool().allocate(100, may_grow_to=2**62).nbytes == 100

@@ -1,0 +1,133 @@
+"""Tiny random models give transformers' logits on every backend."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+
+import numpy as np
+import pytest
+import torch
+
+from runtime_core import LLM
+from runtime_core.graph import WEIGHT_TYPES
+from tests.support.convert import write_gguf
+from tests.support.reference import load_reference, log_softmax, mean_kl, reference_logits
+from tests.support.tiny import edit_json, encode_any, random_tokens, save_tiny
+
+TOKENS = random_tokens(150)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "grouped heads": {},
+    "one KV head": {"num_key_value_heads": 1},
+    "a KV head for each": {"num_key_value_heads": 4},
+    "tied embeddings": {"tie_word_embeddings": True},
+    "a declared head size": {"head_dim": 40},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "a large epsilon": {"rms_norm_eps": 0.01},
+    "another RoPE base": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+}
+FOLDER_VARIANTS = VARIANTS | {
+    "linear RoPE": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "llama3 RoPE": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}},
+    "float16": {"dtype": torch.float16},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "shards": {"save_options": {"max_shard_size": "100KB"}},
+}
+
+
+def assert_matches(model, reference, **options):
+    with LLM(model, **options) as llm:
+        np.testing.assert_allclose(llm.logits(TOKENS), reference_logits(reference, TOKENS), atol=5e-4)
+
+
+@pytest.mark.parametrize("variant", FOLDER_VARIANTS)
+def test_a_folder(variant, exact, tmp_path):
+    folder = save_tiny(tmp_path, **FOLDER_VARIANTS[variant])
+    assert_matches(folder, load_reference(folder), **exact)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_gguf_file(variant, exact, tmp_path):
+    folder = save_tiny(tmp_path, **VARIANTS[variant])
+    assert_matches(write_gguf(folder, tmp_path / "model.gguf"), load_reference(folder), **exact)
+
+
+def test_rope_scaling_as_older_configs_state_it(tiny_copy):
+    edit_json(
+        tiny_copy / "config.json", rope_parameters=None, rope_theta=777, rope_scaling={"type": "linear", "factor": 2}
+    )
+    assert_matches(tiny_copy, load_reference(tiny_copy), device="numpy")
+
+
+@pytest.mark.parametrize("variant", ["linear RoPE", "llama3 RoPE"])
+def test_rope_scaling_as_gguf_states_it(variant, tmp_path):
+    folder = save_tiny(tmp_path, **FOLDER_VARIANTS[variant])
+    reference = load_reference(folder)
+
+    def state_scaling(writer):
+        if variant == "linear RoPE":
+            writer.add_string("llama.rope.scaling.type", "linear")
+            writer.add_rope_scaling_factor(4.0)
+        else:
+            divisors = 1e4 ** -(np.arange(8) / 8) / reference.model.rotary_emb.inv_freq.numpy()
+            writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
+
+    assert_matches(write_gguf(folder, tmp_path / "model.gguf", edit=state_scaling), reference, device="numpy")
+
+
+@pytest.fixture(scope="module", params=[*WEIGHT_TYPES, "mixed"])
+def quantised_file(request, tmp_path_factory):
+    """A file of one type, or with another type for each matrix; and transformers' own reading of it."""
+    folder = save_tiny(tmp_path_factory.mktemp("wide"), hidden_size=256, intermediate_size=512)
+    types = cycle(WEIGHT_TYPES if request.param == "mixed" else [request.param])
+    path = tmp_path_factory.mktemp("quantised") / "model.gguf"
+    write_gguf(folder, path, encode=lambda name, values: encode_any(values, next(types)))
+    return path, load_reference(path)
+
+
+def test_each_weight_type(quantised_file, exact):
+    assert_matches(*quantised_file, **exact)
+
+
+def test_each_weight_type_with_the_default_rounding(quantised_file, backend):
+    path, reference = quantised_file
+    expected = reference_logits(reference, TOKENS)
+    for step_tokens in (512, 1):  # vendors use other kernels for a single row
+        with LLM(path, device=backend, max_step_tokens=step_tokens) as llm:
+            assert mean_kl(expected, llm.logits(TOKENS)) < 0.0015
+
+
+@pytest.mark.parametrize("step_tokens", [1, 7, 32, 33])
+def test_a_prompt_in_chunks(step_tokens, tiny, tiny_reference, exact):
+    assert_matches(tiny, tiny_reference, max_step_tokens=step_tokens, **exact)
+
+
+def test_only_the_last_rows(llm, tiny_reference):
+    np.testing.assert_allclose(llm.logits(TOKENS, last=3), reference_logits(tiny_reference, TOKENS)[-3:], atol=5e-4)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_step_tokens": 24}, {"max_sequences": 2}], ids=str)
+def test_a_batch_of_unequal_prompts(limits, tiny, tiny_reference, exact):
+    prompts = [random_tokens(length, seed=length) for length in (1, 31, 32, 33, 5, 200)]
+    with LLM(tiny, **exact, **limits) as llm:
+        results = llm.generate_batch(prompts, max_tokens=40, temperature=0, ignore_eos=True, logprobs=0)
+        assert llm.stats()["steps"]["count"] < 40 * len(prompts) * 0.6
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = log_softmax(reference_logits(tiny_reference, prompt + result.token_ids))[len(prompt) - 1 : -1]
+        chosen = expected[range(40), result.token_ids]
+        np.testing.assert_allclose([entry.logprob for entry in result.logprobs], chosen, atol=5e-4)
+        np.testing.assert_allclose(chosen, expected.max(axis=1), atol=5e-4)  # the best token, or a near tie
+
+
+def test_greedy_text_is_transformers(llm, tiny_reference):
+    prompt = random_tokens(20)
+    expected = tiny_reference.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False)[0, 20:].tolist()
+    assert llm.generate(prompt, max_tokens=30, temperature=0).token_ids == expected
+
+
+def test_models_that_look_alike_run_side_by_side(tiny, exact, tmp_path):
+    other_weights = save_tiny(tmp_path / "weights", seed=1)
+    other_rope = save_tiny(tmp_path / "rope", **VARIANTS["another RoPE base"])
+    folders = [tiny, other_weights, other_rope]
+    references = [load_reference(folder) for folder in folders]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda folder, reference: assert_matches(folder, reference, **exact), folders, references))

@@ -1,0 +1,60 @@
+"""SmolLM2-135M-Instruct, from the hub and as GGUF files, against transformers."""
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from transformers import AutoTokenizer
+
+from runtime_core import LLM, Tokenizer
+from tests.support.convert import quantised, write_gguf
+from tests.support.reference import PASSAGE, load_reference, mean_kl, reference_logits
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# The least that llama.cpp diverges on the same file and passage, with or without flash attention.
+LLAMA_CPP_KL = {"Q8_0": 0.0037, "Q4_0": 0.0037}
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def source(folder):
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module", params=LLAMA_CPP_KL)
+def gguf_case(request, folder, source, tmp_path_factory):
+    path = write_gguf(folder, tmp_path_factory.mktemp("real") / "model.gguf", encode=quantised(request.param))
+    tokens = source.encode(PASSAGE)[:384]
+    return path, tokens, reference_logits(load_reference(path), tokens), LLAMA_CPP_KL[request.param]
+
+
+def test_the_hub_model_answers_as_in_transformers(folder, source, backend):
+    prompt = source.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    reference, tokens = load_reference(folder), source.encode(PASSAGE)[:384]
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :].tolist()
+    with LLM(MODEL, device=backend) as llm:
+        result = llm.chat(QUESTION, max_tokens=20)
+        assert mean_kl(reference_logits(reference, tokens), llm.logits(tokens)) < 1e-4
+    assert (result.token_ids, result.timings["prompt_n"]) == (expected, len(prompt))
+    assert "Paris" in result.text
+
+
+def test_a_gguf_file_is_as_accurate_as_in_llama_cpp(gguf_case, backend):
+    path, tokens, expected, llama_cpp_kl = gguf_case
+    with LLM(path, device=backend) as llm:
+        logits = llm.logits(tokens)
+        assert "Paris" in llm.chat(QUESTION, max_tokens=20).text
+    assert mean_kl(expected, logits) <= 1.5 * llama_cpp_kl
+    assert np.mean(logits.argmax(axis=1) == expected.argmax(axis=1)) > 0.9
+
+
+def test_a_gguf_vocabulary_gives_the_source_ids(gguf_case, folder):
+    source = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")  # transformers 5 drops its rule for digits
+    text = PASSAGE + "日本語 🦙‍🔥 l'été  \t\r\n\n 1234567 WE'LL<|im_end|>x"
+    assert Tokenizer(gguf_case[0]).encode(text) == source.encode(text).ids
