@@ -88,6 +88,14 @@ def test_each_weight_type(quantised_file, exact):
     assert_matches(*quantised_file, **exact)
 
 
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "Q2_K"])
+def test_wide_matrices(type_name, exact, tmp_path):
+    """Backends cut these up, and 17 blocks of 256 columns make unequal parts."""
+    folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=17 * 256, num_hidden_layers=1)
+    path = write_gguf(folder, tmp_path / "model.gguf", encode=lambda name, values: encode_any(values, type_name))
+    assert_matches(path, load_reference(path), **exact)
+
+
 def test_each_weight_type_with_the_default_rounding(quantised_file, backend):
     path, reference = quantised_file
     expected = reference_logits(reference, TOKENS)

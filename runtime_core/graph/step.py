@@ -25,6 +25,20 @@ class Step:
     rows: Ints  # the tokens that `SelectRows` keeps
     outputs: tuple[str, ...]  # the graph's outputs to return
 
+    @classmethod
+    def padding(cls, tokens: int) -> "Step":
+        """A step that touches only block 0, for warming up. It has at most a block of tokens."""
+        zero = np.zeros(1, np.int32)
+        return cls(
+            tokens=np.zeros(tokens, np.int32),
+            positions=np.arange(tokens, dtype=np.int32),
+            starts=np.array([0, tokens], np.int32),
+            past_lengths=zero,
+            block_tables=zero[None],
+            rows=zero,
+            outputs=(),
+        )
+
     @property
     def lengths(self) -> Ints:
         """The tokens in each sequence's KV after this step."""

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from runtime_core import backend
 from runtime_core.backend import HostPool, Limits, State
 from runtime_core.graph import Graph, Outputs, Step, ops
@@ -31,26 +29,15 @@ class OpenVINOProgram(backend.Program):
         del self.compiled, self.lowering  # in this order: the model reads the lowering's arrays
 
     def _warm_up(self) -> None:
-        """OpenVINO repacks weights in its first run. After that the file's pages can go."""
+        """OpenVINO repacks weights as it first runs, and floats again for 8 tokens. Then the file's pages can go."""
         pool = HostPool()
         buffers = {name: pool.allocate(nbytes) for name, nbytes in self.block_bytes.items()}
-        zero = np.zeros(1, np.int32)
-        starts = np.arange(2, dtype=np.int32)
-        request = InferRequest(self, State(buffers=buffers, buffer_ids=(), blocks=1, context=1))
-        request.run(
-            Step(
-                tokens=zero,
-                positions=zero,
-                starts=starts,
-                past_lengths=zero,
-                block_tables=zero[None],
-                rows=zero,
-                outputs=(),
-            )
-        )
+        request = InferRequest(self, State(buffers=buffers, buffer_ids=(), blocks=1, context=self.block_size))
+        for count in (1, 8):
+            request.run(Step.padding(count))
+            for weight in self.graph.weights:
+                weight.release_pages()
         request.close()
-        for weight in self.graph.weights:
-            weight.release_pages()
         pool.trim()
 
 

@@ -1,6 +1,7 @@
 """Products with weights, in the patterns that OpenVINO runs without expanding the weights."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from runtime_core.backend import map_memory
-from runtime_core.graph import Weight
+from runtime_core.graph import Groups, Weight, WeightType
 from runtime_core_openvino.vendor import op, ov
 
 _FLOAT_ELEMENTS = {"F32": ov.Type.f32, "F16": ov.Type.f16, "BF16": ov.Type.bf16}
+# From 2,048 columns on, OpenVINO's 4-bit kernel takes 1.5 times as long for 4 to 8 tokens, so wider matrices are cut.
+_WIDEST_NIBBLE_BAND = 1920
 
 
 class Products:
@@ -41,34 +44,27 @@ class Products:
         return matrix
 
     def _multiply_quantised(self, x: Any, weights: Sequence[Weight]) -> Any:
-        kind, columns = weights[0].type, weights[0].columns
-        rows, groups = sum(weight.rows for weight in weights), columns // kind.group_size
-        nibbles, middle = kind.bits <= 4, 2 ** (kind.bits - 1)
-        codes = self._empty((rows, groups, kind.group_size // 2 if nibbles else kind.group_size), np.uint8)
-        scales = self._empty((rows, groups, 1), np.float32)
+        kind, rows = weights[0].type, sum(weight.rows for weight in weights)
+        groups, middle = weights[0].columns // kind.group_size, 2 ** (kind.bits - 1)
+        bands = [_Band(kind, rows, span, self._empty) for span in _spans(kind, groups)]
         offsets = self._empty((rows, groups, 1), np.float32) if kind.has_offsets else None
 
         def convert(weight: Weight, source: slice, target: slice) -> None:
             unpacked = weight.unpack(source)
-            pairs = unpacked.codes.view(np.uint16)
-            codes[target] = pairs | pairs >> 4 if nibbles else unpacked.codes
-            scales[target] = unpacked.scales
+            for band in bands:
+                band.fill(target, unpacked)
             if offsets is not None:
                 with np.errstate(invalid="ignore"):  # damaged scales are reported as non-finite logits
                     offsets[target] = unpacked.offsets + (middle - unpacked.zero) * unpacked.scales
 
         self._in_parallel(convert, weights)
-        matrix = op.convert(
-            _shared(codes, (rows, groups, kind.group_size), ov.Type.u4 if nibbles else ov.Type.u8), "f32"
-        )
-        matrix = op.subtract(matrix, op.convert(op.constant(np.full((1, 1, 1), middle, np.uint8)), "f32"))
-        matrix = op.multiply(matrix, _shared(scales, scales.shape, ov.Type.f32))
-        product = _matmul(x, op.reshape(matrix, [rows, columns], False))
-        if offsets is None:
-            return product
-        # The integer kernels take only whole zero points, so a group's offset multiplies the sum of its inputs.
-        sums = op.reduce_sum(op.reshape(x, [-1, 1, groups, kind.group_size], False), [3], False)
-        return op.add(product, _matmul(sums, _shared(offsets, (rows, groups), ov.Type.f32)))
+        inputs = op.variadic_split(x, 2, [band.columns for band in bands]).outputs() if bands[1:] else [x]
+        terms = [_matmul(part, band.matrix(middle)) for part, band in zip(inputs, bands, strict=True)]
+        if offsets is not None:
+            # The integer kernels take only whole zero points, so a group's offset multiplies the sum of its inputs.
+            sums = op.reduce_sum(op.reshape(x, [-1, 1, groups, kind.group_size], False), [3], False)
+            terms.append(_matmul(sums, _shared(offsets, (rows, groups), ov.Type.f32)))
+        return functools.reduce(op.add, terms)
 
     def _in_parallel(self, convert: Callable[[Weight, slice, slice], None], weights: Sequence[Weight]) -> None:
         start = 0
@@ -87,6 +83,37 @@ class Products:
         self._arrays.append(array)
         self.nbytes += array.nbytes
         return array
+
+
+class _Band:
+    """Some columns of a quantised matrix, as OpenVINO takes them."""
+
+    def __init__(self, kind: WeightType, rows: int, groups: slice, empty: Callable[..., NDArray[Any]]) -> None:
+        self._groups, self._nibbles = groups, kind.bits <= 4
+        self._shape = (rows, groups.stop - groups.start, kind.group_size)
+        self._codes = empty((*self._shape[:2], kind.group_size // 2 if self._nibbles else kind.group_size), np.uint8)
+        self._scales = empty((*self._shape[:2], 1), np.float32)
+        self.columns = math.prod(self._shape[1:])
+
+    def fill(self, rows: slice, unpacked: Groups) -> None:
+        codes = unpacked.codes[:, self._groups]
+        pairs = codes.view(np.uint16)
+        self._codes[rows] = pairs | pairs >> 4 if self._nibbles else codes
+        self._scales[rows] = unpacked.scales[:, self._groups]
+
+    def matrix(self, zero: int) -> Any:
+        values = op.convert(_shared(self._codes, self._shape, ov.Type.u4 if self._nibbles else ov.Type.u8), "f32")
+        values = op.subtract(values, op.convert(op.constant(np.full((1, 1, 1), zero, np.uint8)), "f32"))
+        values = op.multiply(values, _shared(self._scales, self._scales.shape, ov.Type.f32))
+        return op.reshape(values, [self._shape[0], self.columns], False)
+
+
+def _spans(kind: WeightType, groups: int) -> list[slice]:
+    """The groups of each band: the fewest bands of about one size, in whole multiples of 128 columns."""
+    bands = math.ceil(groups * kind.group_size / _WIDEST_NIBBLE_BAND) if kind.bits <= 4 else 1
+    unit = 128 // kind.group_size
+    size = math.ceil(groups / bands / unit) * unit
+    return [slice(start, min(start + size, groups)) for start in range(0, groups, size)]
 
 
 def _shared(array: NDArray[Any], shape: Sequence[int], element: Any) -> Any:
