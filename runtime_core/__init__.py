@@ -47,7 +47,10 @@ __all__ = [
 # Imported on first use: NumPy takes time and starts threads, and `--help` needs neither.
 _HOMES = {
     **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs", "check_options"], "engine"),
-    **{"LLM": "llm", "Tokenizer": "text", "devices": "reports", "inspect": "reports"},
+    "LLM": "llm",
+    "Tokenizer": "text",
+    "devices": "reports",
+    "inspect": "reports",
 }
 
 if not TYPE_CHECKING:

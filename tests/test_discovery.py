@@ -44,7 +44,7 @@ def test_a_plugin_that_prints_leaves_json_clean(install_plugin):
 def test_a_name_claimed_twice_is_refused(install_plugin):
     install_plugin("twin", HEAD)
     install_plugin("twin", HEAD)
-    with pytest.raises(DeviceError, match="plugin. 1.0 and plugin. 1.0 both claim this name"):
+    with pytest.raises(DeviceError, match=r"plugin. 1.0 and plugin. 1.0 both claim this name"):
         choose_device("twin")
 
 

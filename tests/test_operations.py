@@ -1,5 +1,7 @@
 """The operations and attributes that no Llama model uses, against torch on every backend."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -27,7 +29,7 @@ def run(node, exact, cuts=(0, TOKENS)):
     scheduler.kv.reset(context=TOKENS, max_blocks=8)
     scheduler.kv.grow(8)
     rows = []
-    for start, stop in zip(cuts, cuts[1:], strict=False):
+    for start, stop in pairwise(cuts):
         tokens = np.arange(start, stop, dtype=np.int32)
         step = Step(
             tokens=tokens,

@@ -16,7 +16,7 @@ CONVERSATION = [
     "template",
     [
         TEMPLATE,
-        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n{{ m.content | trim }}\n{% endfor %}\n",
+        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n{{ m.content|trim }}{% endfor %}\n",
         "{{ messages | tojson }}{{ messages[0] | tojson(indent=2) }}",
         "{% for m in messages %}{% generation %}{{ m['content'] }}{% endgeneration %}{% endfor %}",
         "{{ strftime_now('%Y') | length }}{% if tools is not none %}tools{% endif %}{{ pad_token }}{{ missing }}",

@@ -77,7 +77,7 @@ def test_llama_cpps_own_cases(name):
     for text, ids in zip(texts, expected, strict=True):
         assert tokenizer.decode(ids) == text
         assert streamed(tokenizer, ids) == (" " if tokenizer.adds_space and text else "") + text
-    with pytest.raises(ModelError, match="holds no weights|not supported"):
+    with pytest.raises(ModelError, match=r"holds no weights|not supported"):
         LLM(path, device="numpy")
 
 

@@ -9,7 +9,7 @@ from runtime_core import backend
 from runtime_core.backend import Buffer, GraphCache, HostPool, Limits, Reuse, State, hookimpl
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Outputs, Step, Weight, ops
 from runtime_core.graph.quants import Floats
-from runtime_core.reference.operations import OPERATIONS, Pass
+from runtime_core.reference.operations import OPERATIONS, Array, Pass
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class NumpyExecutable(backend.Executable):
     def run(self, step: Step) -> Outputs:
         program = self._program
         current = Pass(step=step, state=self.state, block_size=program.block_size, values=program.values)
-        results = {}
+        results: dict[Node, Array] = {}
         # Overflow is not hidden: the engine refuses non-finite logits.
         with self._blas.limit(limits=program.threads), np.errstate(all="ignore"):
             for node in program.graph.nodes:

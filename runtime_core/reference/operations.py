@@ -24,7 +24,8 @@ class Pass:
     def slots(self, sequence: int) -> Array:
         """Where each of a sequence's tokens lies in a cache, this step's included."""
         index = np.arange(self.step.lengths[sequence])
-        return self.step.block_tables[sequence, index // self.block_size] * self.block_size + index % self.block_size
+        blocks = self.step.block_tables[sequence, index // self.block_size]
+        return np.asarray(blocks * self.block_size + index % self.block_size)
 
 
 def linear(node: ops.Linear, current: Pass, x: Array) -> Array:

@@ -21,7 +21,9 @@ def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_p
     with LLM(write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored)), device="openvino") as llm:
         nodes = runtime_nodes(llm)
     products = [node.input(1) for kind, node in nodes if kind == "FullyConnected"]
-    assert {weights.get_element_type().get_type_name() for weights in products if weights.get_shape()[1] >= 256} == {element}
+    assert {weights.get_element_type().get_type_name() for weights in products if weights.get_shape()[1] >= 256} == {
+        element
+    }
     kinds = Counter(kind for kind, _ in nodes)
     assert (kinds["PagedAttention"], kinds["RoPE"], kinds["RMS"]) == (2, 4, 5)
 

@@ -1,0 +1,33 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    name: ${{ matrix.sessions }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", sessions: lint types layers install }
+          - { python: "3.10", sessions: matrix-3.10 }
+          - { python: "3.11", sessions: matrix-3.11 }
+          - { python: "3.12", sessions: matrix-3.12 }
+          - { python: "3.13", sessions: matrix-3.13 }
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # pip cannot install from a shallow clone's URL
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install nox
+      - run: nox --sessions ${{ matrix.sessions }}

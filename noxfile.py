@@ -1,0 +1,88 @@
+"""`nox` runs every check on this Python. `nox -s matrix` and `nox -s benchmark` run only when named."""
+
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "venv"
+
+ROOT = Path(__file__).parent.resolve()
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff's rules and format, on all code."""
+    session.install(*_group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy, on the source."""
+    session.install(*_group("types"), *_editable(PLUGINS))
+    session.run("mypy")
+
+
+@nox.session
+def layers(session: nox.Session) -> None:
+    """Who may import what."""
+    session.install(*_group("layers"))
+    session.install("--no-deps", *_editable(PLUGINS))
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests, on every backend. Arguments after -- go to pytest."""
+    session.install(*_group("test"), *_editable(PLUGINS))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
+def install(session: nox.Session, source: str) -> None:
+    """Install as a user would, and run a real model away from the checkout. Git gives the last commit."""
+    folders = [f"plugins/{plugin}" for plugin in PLUGINS]
+    with tempfile.TemporaryDirectory() as elsewhere:
+        if source == "wheels":
+            session.run("pip", "wheel", "--quiet", "--no-deps", "-w", elsewhere, ".", *(f"./{f}" for f in folders))
+            session.install(*Path(elsewhere).glob("*.whl"))
+        else:
+            url = f"git+{ROOT.as_uri()}"
+            session.install(url, *(f"{url}#subdirectory={folder}" for folder in folders))
+        with session.chdir(elsewhere):
+            for device in ("numpy", *PLUGINS):
+                question = ["-p", "What is the capital of France?", "-n", "20", "--device", device]
+                answer = session.run("runtime-core", "run", MODEL, *question, silent=True)
+                if "Paris" not in str(answer):
+                    session.error(f"{device} answered {answer!r}")
+
+
+@nox.session(python=["3.10", "3.11", "3.12", "3.13"], default=False)
+@nox.parametrize("plugin", ["none", *PLUGINS], ids=["none", *PLUGINS])
+def matrix(session: nox.Session, plugin: str) -> None:
+    """The tests on each Python, with each plugin alone and with none."""
+    plugins = [name for name in PLUGINS if name == plugin]
+    session.install(*_group("test"), *_editable(plugins))
+    session.run("pytest", "tests", *(f"plugins/{name}/tests" for name in plugins), *session.posargs)
+
+
+@nox.session(default=False)
+def benchmark(session: nox.Session) -> None:
+    """Measure beside llama.cpp and OpenVINO GenAI, and write the figures into docs/performance.md."""
+    session.install(*_group("benchmark"), *_editable(PLUGINS))
+    session.run("python", "-m", "benchmarks.peers", *session.posargs)
+
+
+def _group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, name)
+
+
+def _editable(plugins: list[str]) -> list[str]:
+    return [f"--editable={folder}" for folder in (".", *(f"plugins/{plugin}" for plugin in plugins))]
