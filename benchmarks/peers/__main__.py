@@ -1,0 +1,38 @@
+"""Measures runtime-core beside llama.cpp and OpenVINO GenAI, and writes the figures into docs/performance.md."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.peers.measure import Runs
+from benchmarks.peers.report import write_report
+from benchmarks.prepare import DEFAULT_WORK, model_file
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+parser.add_argument("--work", type=Path, default=DEFAULT_WORK, help="where models, peers and raw results are kept")
+parser.add_argument("--models", nargs="+", default=["360M-Q8_0", "360M-Q4_0", "1.7B-Q8_0", "1.7B-Q4_0"])
+parser.add_argument("--device", default="openvino")
+parser.add_argument("--rounds", type=int, default=6, choices=range(2, 100), metavar="N")
+parser.add_argument("--long-rounds", type=int, default=3, choices=range(2, 100), metavar="N", help="of 4,096 tokens")
+parser.add_argument("--resume", action="store_true", help="keep the rounds that an earlier run finished")
+arguments = parser.parse_args()
+
+arguments.work.mkdir(parents=True, exist_ok=True)
+runs, raw = Runs(arguments.work, arguments.device), arguments.work / "results.json"
+files = {name: model_file(arguments.work, name) for name in arguments.models}
+kept = json.loads(raw.read_text()) if arguments.resume and raw.exists() else {}
+results = {name: kept.get(name, {"short": [], "long": []}) for name in files}
+
+for task, rounds in (("short", arguments.rounds), ("long", arguments.long_rounds)):
+    for number in range(rounds):
+        for name, file in files.items():
+            if len(results[name][task]) == number:
+                print(f"{name}: {task} round {number + 1} of {rounds}", file=sys.stderr)
+                results[name][task].append(runs.round(file, task, number))
+                raw.write_text(json.dumps(kept | results))
+for name, file in files.items():
+    if "divergence" not in results[name]:
+        results[name]["divergence"] = runs.divergence(file)
+        raw.write_text(json.dumps(kept | results))
+write_report(results, runs.setting())

@@ -1,0 +1,63 @@
+"""Runs each runtime in fresh processes, for speed and for accuracy."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.prepare import PEERS, peer_python
+from runtime_core import Tokenizer
+from runtime_core.backend.host import default_threads, host_device
+
+OURS = "runtime-core"
+RUNNERS = {OURS: "run_ours.py", "llama.cpp": "run_llama_cpp.py", "GenAI": "run_genai.py"}
+
+
+class Runs:
+    def __init__(self, work: Path, device: str) -> None:
+        self._work, self._device = work, device
+
+    def run(self, runtime: str, model: Path, task: str, **settings: object) -> str:
+        python = sys.executable if runtime == OURS else peer_python(self._work, runtime)
+        job = {"model": str(model), "task": task, "device": self._device, "threads": default_threads(), **settings}
+        command = [python, Path(__file__).parent / "runners" / RUNNERS[runtime]]
+        environment = os.environ | {"CI": "true"}  # or GenAI's `import openvino` reports usage
+        job["spawned"] = time.monotonic()
+        finished = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, env=environment)
+        if finished.returncode:
+            sys.exit(f"{runtime} failed on {model.name}:\n{finished.stderr[-2000:]}")
+        return finished.stdout
+
+    def round(self, model: Path, task: str, number: int) -> dict[str, dict[str, float]]:
+        """One process for each runtime. Who goes first changes from round to round."""
+        with model.open("rb") as file:  # nobody pays for the disk
+            while file.read(2**24):
+                pass
+        first = number % len(RUNNERS)
+        order = [*RUNNERS][first:] + [*RUNNERS][:first]
+        return {runtime: json.loads(self.run(runtime, model, task).splitlines()[-1]) for runtime in order}
+
+    def divergence(self, model: Path) -> dict[str, float]:
+        """Mean KL from float32 transformers on this file. GenAI gives no logits; llama.cpp gets its better mode."""
+        from tests.support.reference import PASSAGE, load_reference, mean_kl, reference_logits
+
+        tokens, output = Tokenizer(model).encode(PASSAGE)[:384], self._work / "logits.npy"
+        expected = reference_logits(load_reference(model), tokens)
+
+        def divergence_of(runtime: str, **settings: object) -> float:
+            self.run(runtime, model, "logits", tokens=tokens, output=str(output), **settings)
+            return mean_kl(expected, np.load(output))
+
+        peer = min(divergence_of("llama.cpp", flash_attention=mode) for mode in (True, False))
+        return {OURS: divergence_of(OURS), "llama.cpp": peer}
+
+    def setting(self) -> str:
+        machine = f"{host_device(priority=0).name}, {default_threads()} threads, Python {platform.python_version()}"
+        peers = " and ".join(f"`{requirement}`" for requirement in PEERS.values())
+        return f"{machine}. Device `{self._device}` with OpenVINO {version('openvino')}, beside {peers}."

@@ -1,0 +1,84 @@
+"""Turns the rounds into the tables and the chart of docs/performance.md."""
+
+import statistics
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.peers.measure import OURS, RUNNERS
+from benchmarks.publish import DOCS, publish, table
+from benchmarks.ratios import Ratio
+
+Results = dict[str, dict[str, Any]]
+
+PEERS = [runtime for runtime in RUNNERS if runtime != OURS]
+RATES = {
+    "decode_after_16": "Decode, 128 tokens",
+    "prefill_512": "Prefill, 512 tokens",
+    "batch": "Eight sequences",
+    "decode_after_512": "Decode after 512",
+    "decode_after_4096": "Decode after 4,096",
+    "prefill_4096": "Prefill, 4,096 tokens",
+}
+COSTS = {"first_token_seconds": "Start to first token, s", "peak_megabytes": "Peak memory, MB"}
+_COLOURS = dict(zip(RUNNERS, ("#0b6e99", "#c9772b", "#9aa0a6"), strict=True))
+
+
+def write_report(results: Results, setting: str) -> None:
+    lengths = (16, 512, 4096)
+    python = [[name, *(f"{_median(r, f'python_ms_after_{n}'):.2f}" for n in lengths)] for name, r in results.items()]
+    sections = {
+        "setting": setting,
+        "rates": _comparison(results, RATES),
+        "costs": _comparison(results, COSTS),
+        "python": table(["File", *(f"After {length:,} tokens" for length in lengths)], python),
+        "accuracy": table(["File", OURS, "llama.cpp", "Ratio"], map(_accuracy, results.items())),
+    }
+    for name, text in sections.items():
+        publish("performance.md", name, text)
+    _chart(results).savefig(DOCS / "performance.png", dpi=110)
+
+
+def _series(result: dict[str, Any], figure: str, runtime: str = OURS) -> list[float]:
+    return [each[runtime][figure] for each in result["short"] + result["long"] if figure in each[runtime]]
+
+
+def _median(result: dict[str, Any], figure: str, runtime: str = OURS) -> float:
+    return statistics.median(_series(result, figure, runtime))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _comparison(results: Results, figures: dict[str, str]) -> str:
+    rows = []
+    for figure, title in figures.items():
+        for index, (name, result) in enumerate(results.items()):
+            medians = [_number(_median(result, figure, runtime)) for runtime in RUNNERS]
+            ratios = [Ratio.of(_series(result, figure), _series(result, figure, peer)) for peer in PEERS]
+            rows.append(["" if index else title, name, *medians, *ratios])
+    return table(["", "File", *RUNNERS, *(f"Over {peer}" for peer in PEERS)], rows)
+
+
+def _accuracy(entry: tuple[str, dict[str, Any]]) -> list[str]:
+    name, (ours, theirs) = entry[0], (entry[1]["divergence"][runtime] for runtime in (OURS, "llama.cpp"))
+    return [name, f"{ours:.4f}", f"{theirs:.4f}", f"{ours / theirs:.2f}"]
+
+
+def _chart(results: Results) -> Figure:
+    rates = {
+        figure: f"{RATES[figure]}, tokens/s" for figure in RATES if figure not in ("decode_after_512", "prefill_4096")
+    }
+    panels = rates | {figure: f"{title} (lower is better)" for figure, title in COSTS.items()}
+    chart = Figure(figsize=(13, 6.5), layout="constrained")
+    for axes, (figure, title) in zip(chart.subplots(2, 3).flat, panels.items(), strict=True):
+        for offset, runtime in enumerate(RUNNERS, start=-1):
+            places = [index + 0.28 * offset for index in range(len(results))]
+            medians = [_median(result, figure, runtime) for result in results.values()]
+            bars = axes.bar(places, medians, 0.27, label=runtime, color=_COLOURS[runtime])
+            axes.bar_label(bars, map(_number, medians), fontsize=7)
+        axes.set(title=title, xticks=range(len(results)), xticklabels=list(results), yticks=[])
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    chart.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return chart

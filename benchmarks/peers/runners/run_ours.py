@@ -1,0 +1,43 @@
+import statistics
+import time
+from itertools import pairwise
+
+from workload import main
+
+from runtime_core import LLM
+from runtime_core.backend import Executable
+
+
+class Ours:
+    def __init__(self, job, context):
+        self.llm = LLM(job["model"], device=job["device"], ctx_size=context, threads=job["threads"])
+        self._runs = []
+        for executable_class in Executable.__subclasses__():
+            executable_class.run = self._timed(executable_class.run)
+
+    def first_token(self, text):
+        self.llm.generate(text, max_tokens=1, temperature=0)
+
+    def generate(self, prompts, count):
+        results = self.llm.generate_batch(prompts, max_tokens=count, temperature=0, ignore_eos=True)
+        assert all(len(result.token_ids) == count for result in results)
+        return max(result.timings["prompt_ms"] for result in results) / 1000
+
+    def logits(self, tokens):
+        return self.llm.logits(tokens)
+
+    def python_ms(self, steps):
+        """The mean time from the end of one backend call to the start of the next, over the last steps."""
+        return 1000 * statistics.mean(start - end for (_, end), (start, _) in pairwise(self._runs[-steps - 1 :]))
+
+    def _timed(self, run):
+        def timed(executable, step):
+            started = time.perf_counter()
+            outputs = run(executable, step)
+            self._runs.append((started, time.perf_counter()))
+            return outputs
+
+        return timed
+
+
+main(Ours)

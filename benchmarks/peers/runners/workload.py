@@ -1,0 +1,56 @@
+"""What every runtime is asked to do, in a fresh process. It also runs in the peers' environments."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+SHORT_PROMPT = 16
+
+
+def main(runtime_class):
+    """A runtime has `first_token(text)`, and `generate(prompts, count)`, which gives the seconds to the first token."""
+    job = json.loads(sys.argv[1])
+    if job["task"] == "logits":
+        import numpy as np
+
+        return np.save(job["output"], runtime_class(job, context=1024).logits(job["tokens"]))
+    figures = {"short": _short, "long": _long}[job["task"]](runtime_class, job)
+    print("\n" + json.dumps(figures))
+
+
+def _short(runtime_class, job):
+    runtime = runtime_class(job, context=1024)
+    runtime.first_token("The capital of France is")
+    figures = {"first_token_seconds": time.monotonic() - job["spawned"]}
+    _measure(runtime, SHORT_PROMPT, 2, sequences=8)  # warm-up
+    figures |= _decode(runtime, SHORT_PROMPT, 128)
+    figures |= _decode(runtime, 512, 32)
+    figures["batch"] = _measure(runtime, SHORT_PROMPT, 32, sequences=8)[1]
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return figures | {"peak_megabytes": int(peak.split()[1]) * 1024 / 1e6}
+
+
+def _long(runtime_class, job):
+    runtime = runtime_class(job, context=4352)
+    _measure(runtime, SHORT_PROMPT, 2)  # warm-up
+    return _decode(runtime, 4096, 32)
+
+
+def _decode(runtime, prompt_length, steps):
+    prefill, decode = _measure(runtime, prompt_length, steps)
+    own = {f"python_ms_after_{prompt_length}": runtime.python_ms(steps)} if hasattr(runtime, "python_ms") else {}
+    return {f"prefill_{prompt_length}": prefill, f"decode_after_{prompt_length}": decode, **own}
+
+
+_random = random.Random(0)  # the same prompts for every runtime, and no two alike, so no prefix cache helps
+
+
+def _measure(runtime, prompt_length, steps, sequences=1):
+    """Prefill and decode rates. The first token comes from the prompt's pass, so there is one more than `steps`."""
+    prompts = [_random.choices(range(100, 40_000), k=prompt_length) for _ in range(sequences)]
+    started = time.perf_counter()
+    to_first = runtime.generate(prompts, steps + 1)
+    after_first = time.perf_counter() - started - to_first
+    return sequences * prompt_length / to_first, sequences * steps / after_first

@@ -1,0 +1,51 @@
+"""Sets up the peers and the model files in a work folder. What is already there is kept."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+DEFAULT_WORK = Path(__file__).parent.parent / "build/benchmarks"
+PEERS = {
+    "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
+    "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer
+}
+_QUANTISE = """
+import ctypes, sys, llama_cpp as llama
+settings = llama.llama_model_quantize_default_params()
+settings.ftype = getattr(llama, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3])
+sys.exit(llama.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), ctypes.byref(settings)))
+"""
+
+
+def peer_python(work: Path, peer: str) -> Path:
+    folder = work / PEERS[peer]
+    python, ready = folder / "bin/python", folder / "ready"
+    if not ready.exists():
+        print(f"installing {PEERS[peer]}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", PEERS[peer]], check=True)
+        ready.touch()
+    return python
+
+
+def model_file(work: Path, name: str) -> Path:
+    """A name is a size of SmolLM2 Instruct and a type, such as 360M-Q4_0. llama.cpp does the quantising."""
+    size, stored_type = name.split("-")
+    path, unfinished = work / f"{name}.gguf", work / f"{name}.part"
+    if path.exists():
+        return path
+    print(f"making {path.name}", file=sys.stderr)
+    if stored_type == "F16":
+        from huggingface_hub import snapshot_download
+
+        from tests.support.convert import quantised, write_gguf
+
+        folder = snapshot_download(
+            f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "model.safetensors"]
+        )
+        write_gguf(folder, unfinished, encode=quantised("F16"))
+    else:
+        arguments = [model_file(work, f"{size}-F16"), unfinished, stored_type]
+        subprocess.run([peer_python(work, "llama.cpp"), "-c", _QUANTISE, *arguments], check=True, capture_output=True)
+    return unfinished.rename(path)

@@ -1,0 +1,21 @@
+"""Writes figures into the docs, between a pair of named markers."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def publish(page: str, name: str, text: str) -> None:
+    path, start, end = DOCS / page, f"<!-- {name} -->", f"<!-- /{name} -->"
+    content, found = re.subn(f"(?s){start}.*{end}", lambda _: f"{start}\n{text}\n{end}", path.read_text("utf-8"))
+    if not found:
+        raise SystemExit(f"{path} lacks the markers {start} and {end}")
+    path.write_text(content, "utf-8")
+    print(text, end="\n\n")
