@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM, TRACE, DeviceError, OptionError
-from runtime_core.backend import Reuse, State, Verdict, rebind_if_changed
+from runtime_core.backend import Limits, Reuse, State, Verdict, rebind_if_changed
 from runtime_core.graph import ops
 from runtime_core.scheduler.validation import validate_step
 from tests.support.probe import MovingPool
@@ -108,13 +108,11 @@ def test_an_unknown_backend_option_is_refused(tiny, backend):
 def test_a_wrong_step_never_reaches_a_backend(change, tiny, probe):
     with LLM(tiny, device="probe") as llm:
         llm.logits([5, 6])
-        program = llm._worker.post(lambda engine: engine._scheduler.program).result()
-    step, state = probe.steps[0], State(buffers={}, buffer_ids=(), blocks=4, context=64)
-    validate_step(step, program, state, VOCAB_SIZE)
+    bounds = {"vocab_size": VOCAB_SIZE, "context": 64, "blocks": 4, "block_size": 16}
+    step, limits = probe.steps[0], Limits(tokens=8, sequences=2)
+    validate_step(step, limits, **bounds)
     with pytest.raises(ValueError, match="a step needs"):
-        validate_step(
-            dataclasses.replace(step, **{k: np.int32(v) for k, v in change.items()}), program, state, VOCAB_SIZE
-        )
+        validate_step(dataclasses.replace(step, **{k: np.int32(v) for k, v in change.items()}), limits, **bounds)
 
 
 @pytest.mark.parametrize(("level", "grows"), [(logging.DEBUG, False), (TRACE, True)])

@@ -5,15 +5,16 @@ import numpy as np
 from runtime_core.engine.batcher import Batch
 from runtime_core.graph import Step
 
+_INT32 = np.dtype(np.int32)
+
 
 def build_step(batch: Batch) -> tuple[Step, list[int]]:
     """The step, and where each sequence's rows end in its outputs."""
     tokens: list[int] = []
     positions: list[int] = []
     rows: list[int] = []
-    starts, past_lengths, row_ends = [0], [], []
-    tables = np.zeros((len(batch), max(len(sequence.blocks) for sequence, _ in batch)), np.int32)
-    for index, (sequence, count) in enumerate(batch):
+    starts, past_lengths, row_ends, outputs, widest = [0], [], [], {}, 0
+    for sequence, count in batch:
         past = sequence.computed
         tokens += sequence.tokens[past : past + count]
         positions += range(past, past + count)
@@ -21,14 +22,18 @@ def build_step(batch: Batch) -> tuple[Step, list[int]]:
         starts.append(len(tokens))
         past_lengths.append(past)
         row_ends.append(len(rows))
-        tables[index, : len(sequence.blocks)] = sequence.blocks
+        outputs[sequence.output] = True
+        widest = max(widest, len(sequence.blocks))
+    tables = bytearray()
+    for sequence, _ in batch:
+        tables += sequence.blocks.tobytes().ljust(widest * _INT32.itemsize, b"\0")
     step = Step(
-        tokens=np.array(tokens, np.int32),
-        positions=np.array(positions, np.int32),
-        starts=np.array(starts, np.int32),
-        past_lengths=np.array(past_lengths, np.int32),
-        block_tables=tables,
-        rows=np.array(rows, np.int32),
-        outputs=tuple({sequence.output for sequence, _ in batch}),
+        tokens=np.array(tokens, _INT32),
+        positions=np.array(positions, _INT32),
+        starts=np.array(starts, _INT32),
+        past_lengths=np.array(past_lengths, _INT32),
+        block_tables=np.ndarray((len(batch), widest), _INT32, tables),
+        rows=np.array(rows, _INT32),
+        outputs=tuple(outputs),
     )
     return step, row_ends

@@ -52,7 +52,15 @@ class Scheduler:
         return int(max(0, self.placement.device.free_bytes - self.program.nbytes) * _KV_SHARE)
 
     def run(self, step: Step) -> Outputs:
-        validate_step(step, self.program, self.kv.state, self._vocab_size)
+        program, state = self.program, self.kv.state
+        validate_step(
+            step,
+            program.limits,
+            vocab_size=self._vocab_size,
+            context=state.context,
+            blocks=state.blocks,
+            block_size=program.block_size,
+        )
         try:
             executable = self._executable_for(step)
             started = time.perf_counter()

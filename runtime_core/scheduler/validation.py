@@ -2,33 +2,37 @@
 
 import numpy as np
 
-from runtime_core.backend import Program, State
+from runtime_core.backend import Limits
 from runtime_core.graph import Step
 
 _INT32 = np.dtype(np.int32)
+_UINT32 = np.dtype(np.uint32)
 
 
-def validate_step(step: Step, program: Program, state: State, vocab_size: int) -> None:
-    """A failure is a fault in the caller, never in a user's input."""
-    vectors = (step.tokens, step.positions, step.starts, step.past_lengths, step.rows)
-    tables = step.block_tables
-    _require(all(a.dtype == _INT32 and a.flags.c_contiguous for a in (*vectors, tables)), "contiguous int32 arrays")
-    _require(tables.ndim == 2 and all(vector.ndim == 1 for vector in vectors), "vectors, and a matrix of blocks")
+def validate_step(step: Step, limits: Limits, *, vocab_size: int, context: int, blocks: int, block_size: int) -> None:
+    """A failure is a fault in the caller, never in a user's input.
 
-    # On a decode step's few values, lists are several times faster than NumPy.
-    tokens, positions, starts, past_lengths, rows = (vector.tolist() for vector in vectors)
-    _require(0 < len(tokens) == len(positions) <= program.limits.tokens, "a number of tokens within the limits")
-    _require(
-        0 < len(past_lengths) == len(tables) <= program.limits.sequences, "a number of sequences within the limits"
-    )
+    It works on lists: each step evicts the CPU's caches, and then every kind of NumPy call costs about 10 us.
+    """
+    tables, lists = step.block_tables, []
+    for vector in (step.tokens, step.positions, step.starts, step.past_lengths, step.rows):
+        _require(vector.dtype == _INT32 and vector.ndim == 1 and vector.flags.c_contiguous, "contiguous int32 vectors")
+        lists.append(vector.tolist())
+    _require(tables.dtype == _INT32 and tables.ndim == 2 and tables.flags.c_contiguous, "an int32 matrix of blocks")
+
+    tokens, positions, starts, past_lengths, rows = lists
+    _require(0 < len(tokens) == len(positions) <= limits.tokens, "a number of tokens within the limits")
+    _require(0 < len(past_lengths) == len(tables) <= limits.sequences, "a number of sequences within the limits")
     _require(len(starts) == len(tables) + 1 and starts[0] == 0 and starts[-1] == len(tokens), "starts that cover it")
     _require(min(tokens) >= 0 and max(tokens) < vocab_size, "tokens in the vocabulary")
-    _require(min(positions) >= 0 and max(positions) < state.context, "positions in the context")
+    _require(min(positions) >= 0 and max(positions) < context, "positions in the context")
     _require(not rows or (min(rows) >= 0 and max(rows) < len(tokens)), "rows among its tokens")
-    room = min(state.context, tables.shape[1] * program.block_size)
-    for past, start, stop in zip(past_lengths, starts, starts[1:], strict=False):
-        _require(start < stop and 0 <= past <= room - (stop - start), "sequences that fit their blocks and the context")
-    _require(tables.view(np.uint32).max() < state.blocks, "blocks that exist")  # unsigned, so negatives are huge
+    room = min(context, tables.shape[1] * block_size)
+    for index, past in enumerate(past_lengths):
+        count = starts[index + 1] - starts[index]
+        _require(count > 0 and 0 <= past <= room - count, "sequences that fit their blocks and the context")
+    unsigned = tables.view(_UINT32)  # so that a negative block is a huge one
+    _require(unsigned.item(unsigned.argmax()) < blocks, "blocks that exist")
 
 
 def _require(condition: object, what: str) -> None:
