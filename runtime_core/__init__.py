@@ -18,7 +18,7 @@ from runtime_core.log import TRACE
 if TYPE_CHECKING:
     from runtime_core.engine import Chunk, GenerationOptions, Request, Result, TokenLogprobs, check_options
     from runtime_core.llm import LLM
-    from runtime_core.reports import devices, inspect
+    from runtime_core.reports import cache_info, clear_cache, devices, inspect
     from runtime_core.text import Tokenizer
 
 __version__ = "0.1.0"
@@ -39,7 +39,9 @@ __all__ = [
     "TokenLogprobs",
     "Tokenizer",
     "UnsupportedError",
+    "cache_info",
     "check_options",
+    "clear_cache",
     "devices",
     "inspect",
 ]
@@ -49,8 +51,7 @@ _HOMES = {
     **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs", "check_options"], "engine"),
     "LLM": "llm",
     "Tokenizer": "text",
-    "devices": "reports",
-    "inspect": "reports",
+    **dict.fromkeys(["cache_info", "clear_cache", "devices", "inspect"], "reports"),
 }
 
 if not TYPE_CHECKING:

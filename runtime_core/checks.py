@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 
 from runtime_core.errors import OptionError
@@ -12,6 +13,11 @@ def integer(name: str, value: object, *, least: int, most: float = math.inf) -> 
     if not isinstance(value, bool) and isinstance(value, numbers.Integral) and least <= int(value) <= most:
         return int(value)
     raise OptionError(f"{name} is {value!r:.60}; use a whole number {_span(least, most)}")
+
+
+def from_text(value: object) -> object:
+    """The whole number that a flag or a variable spells; anything else as it is, for `integer` to judge."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,30}\s*", value) else value
 
 
 def number(name: str, value: object, *, least: float, most: float) -> float:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,11 +18,12 @@ from runtime_core.engine import Chunk, Engine, Generation, GenerationOptions, Op
 from runtime_core.engine.sequence import Sequence as EngineSequence
 from runtime_core.errors import ClosedError, OptionError, PromptError, UnsupportedError
 from runtime_core.formats import ModelSource, open_checkpoint
-from runtime_core.graph import LOGITS, Graph
+from runtime_core.graph import LOGITS
 from runtime_core.models import DecoderConfig, build_decoder
-from runtime_core.scheduler import Placement, Scheduler, choose_device
+from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
 from runtime_core.text import Message, TextStream, Tokenizer
 from runtime_core.text.tokenizer import check_token_ids
+from runtime_core.timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -43,10 +44,13 @@ class LLM:
         device: str = "auto",
         ctx_size: int | None = None,
         threads: int | None = None,
+        n_gpu_layers: int | None = None,
         kv_cache_bytes: int | None = None,
+        prefix_cache_tokens: int | None = None,
         max_step_tokens: int = 512,
         max_sequences: int = 64,
         backend_options: Mapping[str, object] | None = None,
+        trace: str | os.PathLike[str] | None = None,
         draft: ModelSource | None = None,
         draft_device: str | None = None,
     ) -> None:
@@ -55,6 +59,8 @@ class LLM:
         if not isinstance(backend_options, Mapping | None):
             raise OptionError(f"backend_options is {backend_options!r:.60}; use a dict from names to values")
         ctx_size, kv_cache_bytes = _size("ctx_size", ctx_size), _size("kv_cache_bytes", kv_cache_bytes)
+        if prefix_cache_tokens is not None:
+            checks.integer("prefix_cache_tokens", prefix_cache_tokens, least=0)
         self.threads = default_threads() if threads is None else checks.integer("threads", threads, least=1, most=1024)
         options = DeviceOptions(threads=self.threads, given=dict(backend_options or {}))
         limits = Limits(
@@ -67,19 +73,29 @@ class LLM:
         config = DecoderConfig.read(checkpoint)
         self.tokenizer = Tokenizer(checkpoint)
         self._sampling_defaults = checkpoint.sampling_defaults()
-        placement = choose_device(device)
+        candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
         graph = build_decoder(config, checkpoint)
-        self.device = str(placement)
         self.vocab_size = graph.outputs[LOGITS].width
+        timeline = Timeline(trace)
 
-        load = partial(_load, graph, placement, options, limits, config.context, kv_cache_bytes)
+        def load() -> Engine:
+            context = ctx_size or min(config.context, USUAL_CONTEXT)
+            return Engine(
+                Scheduler(graph, candidates, options, limits, context=context, timeline=timeline),
+                trained_context=config.context,
+                kv_cache_bytes=kv_cache_bytes,
+                prefix_cache_tokens=prefix_cache_tokens,
+            )
+
         self._worker = Worker(load)
         self._finalizer = weakref.finalize(self, self._worker.stop)
         try:
             self._worker.loaded.result()
+            self.device = self._worker.post(lambda engine: engine.scheduler.name).result()
             self._reset(ctx_size)
         except BaseException:
             self.close()
+            timeline.close()
             raise
 
     @property
@@ -132,9 +148,9 @@ class LLM:
         with self._running([scoring]):
             return scoring.logits.result()
 
-    def reset(self, *, ctx_size: int | None = None) -> None:
-        """Drop all KV, and change the context size if one is given. Requests under way go on."""
-        self._reset(_size("ctx_size", ctx_size) or self._ctx_size)
+    def reset(self, *, ctx_size: int | None = None, pool: str | None = None) -> None:
+        """Drop all KV, and change the context size or the pool's strategy if given. Requests under way go on."""
+        self._reset(_size("ctx_size", ctx_size) or self._ctx_size, pool)
 
     def stats(self) -> dict[str, Any]:
         """Counters of the graph cache, the pool, KV blocks, requests and steps, ready for JSON."""
@@ -150,8 +166,8 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _reset(self, ctx_size: int | None) -> None:
-        self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size)).result()
+    def _reset(self, ctx_size: int | None, pool: str | None = None) -> None:
+        self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size, pool)).result()
 
     def _prepare(self, prompt: Any, given: Mapping[str, Any], *, chat: bool = False) -> Generation:
         options = Options.settle(given, self._sampling_defaults, self.vocab_size)
@@ -202,15 +218,3 @@ class LLM:
 
 def _size(name: str, value: int | None) -> int | None:
     return None if value is None else checks.integer(name, value, least=1)
-
-
-def _load(
-    graph: Graph,
-    placement: Placement,
-    options: DeviceOptions,
-    limits: Limits,
-    trained_context: int,
-    kv_cache_bytes: int | None,
-) -> Engine:
-    scheduler = Scheduler(graph, placement, options, limits)
-    return Engine(scheduler, trained_context=trained_context, kv_cache_bytes=kv_cache_bytes)

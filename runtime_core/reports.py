@@ -1,20 +1,36 @@
-"""What can be said without loading a model: the machine's devices, and a model's headers."""
+"""What can be said without loading a model: the machine's devices, a model's headers, the disk cache."""
 
 from collections import Counter
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
-from runtime_core.backend.discovery import load_plugin, plugin_names
-from runtime_core.errors import UnsupportedError
+from runtime_core import checks
+from runtime_core.backend import DeviceKind, DeviceOptions, DiskCache, Limits, host_device
+from runtime_core.backend.caches.disk_cache import label_of
+from runtime_core.backend.discovery import Plugin, load_plugins
+from runtime_core.errors import OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import ModelSource, open_checkpoint
+from runtime_core.graph import Graph
 from runtime_core.models import DecoderConfig, build_decoder
-from runtime_core.scheduler.placement import FAST_BACKEND_HINT, Placement, automatic_choice
+from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, scratch_bytes
+from runtime_core.scheduler.choice import FAST_BACKEND_HINT, Placement, automatic_choices, candidates_by_layer
+from runtime_core.scheduler.opened import OpenedDevices
+from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
+from runtime_core.timeline import Timeline
+
+_LIMITS = Limits(tokens=512, sequences=64)  # `LLM`'s defaults
+_PREFERENCE = {
+    DeviceKind.DISCRETE: "the discrete device with the most free memory",
+    DeviceKind.INTEGRATED: "the best integrated device, with no discrete one here",
+    DeviceKind.CPU: "the fastest CPU backend, with no GPU here",
+}
 
 
 def devices() -> dict[str, Any]:
     """Every plugin and device, the automatic choice, and why the others are out. Ready for JSON."""
-    plugins = [load_plugin(name) for name in plugin_names()]
-    chosen = automatic_choice(plugins)
+    plugins = load_plugins()
+    chosen = next(iter(automatic_choices(plugins)), None)
     return {
         "auto": str(chosen) if chosen else None,
         "advice": FAST_BACKEND_HINT if chosen is None or chosen.device.priority < 0 else None,
@@ -30,8 +46,13 @@ def devices() -> dict[str, Any]:
     }
 
 
-def inspect(model: ModelSource) -> dict[str, Any]:
-    """A model's architecture, types and memory needs, from its headers alone. Ready for JSON."""
+def inspect(model: ModelSource, *, device: str | None = None, ctx_size: int | None = None) -> dict[str, Any]:
+    """A model's architecture, types and memory needs, and whether it fits, from its headers alone. Ready for JSON.
+
+    With no device it imports no plugin, and weighs the weights as stored against the host's free memory.
+    """
+    if ctx_size is not None:
+        checks.integer("ctx_size", ctx_size, least=1)
     checkpoint = open_checkpoint(model, headers_only=True)
     weights = checkpoint.tensors.values()
     report: dict[str, Any] = {
@@ -44,32 +65,77 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     }
     try:
         config = DecoderConfig.read(checkpoint)
-        build_decoder(config, checkpoint)
+        graph = build_decoder(config, checkpoint)
     except UnsupportedError as error:
-        return report | {"supported": False, "problem": str(error), "draft_strategy": None}
-    kv_bytes_per_token = config.layers * 2 * config.kv_heads * config.head_size * 2  # keys and values, in 16 bits
+        return report | {"supported": False, "problem": str(error), "fits": None, "draft_strategy": None}
+    context = ctx_size or min(config.context, USUAL_CONTEXT)
+    where, kv_tokens = _room_on_host(graph) if device is None else _room_on(device, graph, config, context)
     return report | {
         **asdict(config),
-        "kv_bytes_per_token": kv_bytes_per_token,
-        "full_context_bytes": report["weight_bytes"] + kv_bytes_per_token * config.context,
+        "kv_bytes_per_token": kv_bytes_per_token(graph.nodes),
+        "full_context_bytes": report["weight_bytes"] + kv_bytes_per_token(graph.nodes) * config.context,
+        "fits": kv_tokens >= context,
+        "judged_on": where,
+        "judged_at_context": context,
+        "largest_context": min(kv_tokens, max(context, config.context)),
         "supported": True,
         "problem": None,
         "draft_strategy": "model",
     }
 
 
+def cache_info() -> dict[str, Any]:
+    """The compiled models on disk, longest unused first. Ready for JSON."""
+    cache = DiskCache()
+    found = cache.entries()
+    entries = [
+        {
+            "backend": label_of(path),
+            "bytes": status.st_size,
+            "last_used": datetime.fromtimestamp(status.st_mtime).astimezone().isoformat(" ", "seconds"),
+            "file": path.name,
+        }
+        for path, status in found.items()
+    ]
+    nbytes = sum(status.st_size for status in found.values())
+    return {"folder": str(cache.folder), "bytes": nbytes, "max_bytes": cache.max_bytes, "entries": entries}
+
+
+def clear_cache() -> None:
+    """Remove the compiled models on disk. Loaded models go on working."""
+    DiskCache().clear()
+
+
+def _room_on_host(graph: Graph) -> tuple[str, int]:
+    budget, host = Budget(), Placement(Plugin(name="host", distribution=""), host_device(priority=0))
+    fixed = sum(weight.nbytes for weight in graph.weights) + scratch_bytes(graph, _LIMITS)
+    budget.charge(host, fixed, per_token=kv_bytes_per_token(graph.nodes))
+    return f"the host, with {format_bytes(host.device.free_bytes)} free", budget.kv_tokens()
+
+
+def _room_on(device: str, graph: Graph, config: DecoderConfig, context: int) -> tuple[str, int]:
+    opened = OpenedDevices(DeviceOptions(threads=1), Timeline())
+    try:
+        plan = Plan(graph, candidates_by_layer(device, config.layers), opened.open, limits=_LIMITS, context=context)
+    except OutOfMemory as error:
+        return str(error), 0
+    finally:
+        opened.close()
+    return str(plan), plan.budget.kv_tokens()
+
+
 def _describe(placement: Placement, chosen: Placement | None) -> dict[str, Any]:
     device = placement.device
     if placement == chosen:
-        status = "chosen by auto"
+        status = f"chosen by auto: {_PREFERENCE[device.kind]}"
     elif not device.automatic or chosen is None:
         status = "used only when named"
     elif device.kind is not chosen.device.kind:
         status = f"auto prefers the {chosen.device.kind.value} device {chosen}"
-    elif device.priority < chosen.device.priority:
-        status = f"slower than {chosen}"
+    elif device.kind is DeviceKind.DISCRETE and device.free_bytes < chosen.device.free_bytes:
+        status = f"less free memory than {chosen}"
     else:
-        status = f"no more free memory than {chosen}"
+        status = f"{'slower' if device.priority < chosen.device.priority else 'no faster'} than {chosen}"
     return {
         "device": str(placement),
         "name": device.name,

@@ -1,10 +1,12 @@
 """A device as a plugin lists it, and the options that it is opened with."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeVar
+from typing import TypeVar, get_type_hints
 
+from runtime_core import checks
 from runtime_core.errors import OptionError
 
 T = TypeVar("T")
@@ -14,7 +16,7 @@ class DeviceKind(Enum):
     """In the order that `auto` prefers."""
 
     DISCRETE = "discrete"  # a GPU or another accelerator with memory of its own
-    INTEGRATED = "integrated"  # a GPU that shares the host's memory
+    INTEGRATED = "integrated"  # a GPU or another accelerator that shares the host's memory
     CPU = "cpu"
 
 
@@ -29,18 +31,34 @@ class Device:
     priority: int = 0  # within a kind, `auto` takes the highest, and warns of slowness below 0
     automatic: bool = True  # False if it is to be used only when named
 
+    def __post_init__(self) -> None:
+        """A slip here fails its own plugin, and not the ranking of all."""
+        for name, kind in get_type_hints(Device).items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"Device.{name} is {getattr(self, name)!r:.60}, which is of a wrong type")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
     threads: int  # for every thread pool that the backend uses
-    given: Mapping[str, object] = field(default_factory=dict)  # the user's `backend_options`
+    given: Mapping[str, object] = field(default_factory=dict)  # `backend_options`, which beat RUNTIME_CORE_<NAME>
     offered: set[str] = field(default_factory=set)  # the core refuses a given option that no backend asked for
 
-    def choose(self, name: str, choices: Sequence[T]) -> T:
-        """The user's value for an option, or the first choice. Call it in `open_device`."""
-        self.offered.add(name)
-        value = self.given.get(name, choices[0])
+    def choose(self, name: str, choices: Sequence[T], default: T | None = None) -> T:
+        """The user's value for an option, else the default, else the first choice. Call it in `open_device`."""
+        source, value = self._look_up(name, choices[0] if default is None else default)
         for choice in choices:
             if str(value).lower() == str(choice).lower():  # the command line gives only text
                 return choice
-        raise OptionError(f"backend option {name} is {value!r:.60}; choose from: {', '.join(map(str, choices))}")
+        raise OptionError(f"{source} is {value!r:.60}; choose from: {', '.join(map(str, choices))}")
+
+    def integer(self, name: str, default: int, *, least: int) -> int:
+        source, value = self._look_up(name, default)
+        return checks.integer(source, checks.from_text(value), least=least)
+
+    def _look_up(self, name: str, default: object) -> tuple[str, object]:
+        self.offered.add(name)
+        variable = f"RUNTIME_CORE_{name.upper()}"
+        if name not in self.given and os.environ.get(variable):
+            return variable, os.environ[variable]
+        return f"backend option {name}", self.given.get(name, default)

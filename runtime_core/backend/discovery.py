@@ -27,20 +27,43 @@ def plugin_names() -> list[str]:
 
 def load_plugin(name: str) -> Plugin:
     """Import one of `plugin_names()` and list its devices."""
+    return _load_claimants(name)[0]
+
+
+def load_plugins() -> list[Plugin]:
+    """All of them, with those that lost their name to another."""
+    return [plugin for name in plugin_names() for plugin in _load_claimants(name)]
+
+
+def _load_claimants(name: str) -> list[Plugin]:
+    """A name that is claimed twice stays with the distribution that is called after it, and otherwise with nobody."""
     entries = list(entry_points(group=ENTRY_POINT_GROUP, name=name))
-    distribution = " and ".join(f"{entry.dist.name} {entry.dist.version}" for entry in entries if entry.dist)
+    own_names = ("runtime-core", f"runtime-core-{name}".replace("_", "-"))
+    owners = [entry for entry in entries if entry.dist and entry.dist.name.replace("_", "-") in own_names] or entries
+    problem = f"{' and '.join(map(_distribution, entries))} both claim this name; uninstall one"
+    owner = owners[0] if len(owners) == 1 else None
+    refused = [Plugin(name=name, distribution=_distribution(e), problem=problem) for e in entries if e is not owner]
+    return [_load(owner), *refused] if owner else refused
+
+
+def _load(entry: EntryPoint) -> Plugin:
     try:
-        if len(entries) > 1:
-            raise Unavailable(f"{distribution} both claim this name; uninstall one")
-        with contextlib.redirect_stdout(sys.stderr):  # standard output is the answer's, or the JSON document's
-            hooks = bind_hooks(PluginHooks, _import(entries[0]))
-            devices = list(hooks.list_devices())
+        with contextlib.redirect_stdout(sys.stderr):  # standard output belongs to the user's program
+            hooks = bind_hooks(PluginHooks, _import(entry))
+            devices = list(hooks.list_devices() or [])
         if not devices:
             raise Unavailable("it found no device")
+        for device in devices:
+            if not isinstance(device, Device):
+                raise TypeError(f"list_devices gave {device!r:.60}, which is not a Device")
     except (Exception, SystemExit) as error:
         problem = error if isinstance(error, Error) else Error(f"{type(error).__name__}: {error}; reinstall the plugin")
-        return Plugin(name=name, distribution=distribution, problem=str(problem))
-    return Plugin(name=name, distribution=distribution, hooks=hooks, devices=devices)
+        return Plugin(name=entry.name, distribution=_distribution(entry), problem=str(problem))
+    return Plugin(name=entry.name, distribution=_distribution(entry), hooks=hooks, devices=devices)
+
+
+def _distribution(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
 
 
 def _import(entry: EntryPoint) -> object:

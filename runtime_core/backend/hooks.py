@@ -6,9 +6,10 @@ from collections.abc import Hashable
 
 import pluggy
 
-from runtime_core.backend.cache import GraphCache
+from runtime_core.backend.caches.graph_cache import GraphCache
 from runtime_core.backend.device import Device, DeviceOptions
-from runtime_core.backend.pool import Buffer, MemoryPool
+from runtime_core.backend.memory.allocator import Buffer
+from runtime_core.backend.memory.pool import MemoryPool
 from runtime_core.backend.program import Executable, Limits, Program, Reuse, State
 from runtime_core.graph import Graph, Node, Step
 
@@ -40,6 +41,10 @@ class DeviceHooks:
         """Whether the device can run this node, with its attributes and weight types."""
 
     @_hookspec
+    def memory_needed(self, node: Node) -> int:
+        """Optional: the bytes that the node's weights take once loaded. By default, their size in the file."""
+
+    @_hookspec
     def memory_pool(self) -> MemoryPool:
         """The pool that KV buffers come from. Asked once."""
 
@@ -67,6 +72,22 @@ class DeviceHooks:
     def compile_graph(self, program: Program, step: Step, state: State) -> Executable:
         """An executable for this step's class, bound to `state`."""
 
+    @_hookspec
+    def close_device(self) -> None:
+        """Optional: release streams, contexts and threads. Programs are closed and the pool is trimmed by then."""
+
+
+class _Defaults:
+    """The optional hooks."""
+
+    @hookimpl(trylast=True, optionalhook=True)
+    def memory_needed(self, node: Node) -> int:
+        return sum(weight.nbytes for weight in node.weights)
+
+    @hookimpl(trylast=True, optionalhook=True)
+    def close_device(self) -> None:
+        pass
+
 
 def hook_names(specs: type) -> list[str]:
     return [name for name in vars(specs) if not name.startswith("_")]
@@ -76,6 +97,7 @@ def bind_hooks(specs: type, implementation: object) -> pluggy.HookRelay:
     """Give `implementation` a manager of its own, so that no other backend can answer its calls."""
     manager = pluggy.PluginManager("runtime_core")
     manager.add_hookspecs(specs)
+    manager.register(_Defaults())
     manager.register(implementation)
     manager.check_pending()
     missing = [name for name in hook_names(specs) if not getattr(manager.hook, name).get_hookimpls()]

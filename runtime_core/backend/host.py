@@ -1,20 +1,15 @@
-"""The host's cores and memory as this process may use them, and a pool over that memory."""
+"""The host's cores and memory as this process may use them."""
 
 import contextlib
 import ctypes
-import mmap
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from runtime_core.backend.device import Device, DeviceKind
-from runtime_core.backend.pool import Buffer, MemoryPool
-from runtime_core.errors import OutOfMemory, format_bytes
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -52,62 +47,6 @@ def trim_heap() -> None:
     """Have glibc return freed memory to the system, which it otherwise keeps for later."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def map_memory(nbytes: int) -> mmap.mmap:
-    """Zeroed pages that cost nothing until written, and go back to the system with the last reference."""
-    try:
-        return mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError) as error:
-        raise OutOfMemory(f"the system refused {format_bytes(nbytes)}; free memory or use a smaller model") from error
-
-
-class HostPool(MemoryPool):
-    """Each buffer is a mapping of the largest size that it may reach, so it grows without moving."""
-
-    def __init__(self) -> None:
-        self._used = self._peak = 0
-
-    @staticmethod
-    def view(buffer: Buffer) -> NDArray[np.uint8]:
-        return np.frombuffer(buffer.handle, np.uint8, buffer.nbytes)
-
-    def allocate(self, nbytes: int, *, may_grow_to: int = 0) -> Buffer:
-        try:
-            pages = map_memory(max(nbytes, may_grow_to))
-        except OutOfMemory:  # addresses are rationed here, so the buffer will move when it grows
-            pages = map_memory(nbytes)
-        self._count(nbytes)
-        return Buffer(handle=pages, nbytes=nbytes)
-
-    def grow(self, buffer: Buffer, nbytes: int) -> bool:
-        if nbytes > len(buffer.handle):
-            return False
-        self._count(nbytes - buffer.nbytes)
-        buffer.nbytes = nbytes
-        return True
-
-    def copy(self, source: Buffer, target: Buffer) -> None:
-        self.view(target)[: source.nbytes] = self.view(source)
-
-    def zero(self, buffer: Buffer, offset: int, nbytes: int) -> None:
-        self.view(buffer)[offset : offset + nbytes] = 0
-
-    def free(self, buffer: Buffer) -> None:
-        if hasattr(mmap, "MADV_DONTNEED"):  # a view may outlive the buffer, but its pages need not
-            buffer.handle.madvise(mmap.MADV_DONTNEED)
-        self._count(-buffer.nbytes)
-        buffer.handle = None
-
-    def trim(self) -> None:
-        trim_heap()
-
-    def stats(self) -> dict[str, int]:
-        return {"used_bytes": self._used, "reserved_bytes": self._used, "peak_bytes": self._peak}
-
-    def _count(self, nbytes: int) -> None:
-        self._used += nbytes
-        self._peak = max(self._peak, self._used)
 
 
 def _cpu_name() -> str:

@@ -1,11 +1,12 @@
 """What a backend makes of a graph, and the records that decide whether it may be used again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from types import MappingProxyType
 
-from runtime_core.backend.pool import Buffer
+from runtime_core.backend.memory.allocator import Buffer
 from runtime_core.graph import Outputs, Step
 
 
@@ -43,6 +44,8 @@ class Program(ABC):
     block_size: int  # tokens in a KV block
     block_bytes: Mapping[str, int]  # the KV buffers that it needs, and one block's size in each
     nbytes: int
+    block_layouts: Mapping[str, Hashable] = MappingProxyType({})  # by buffer, for `Allocator.allocate_as`
+    default_context: int | None = None  # for a device on which every step pays for the whole context
 
     @abstractmethod
     def close(self) -> None: ...
@@ -52,11 +55,16 @@ class Executable(ABC):
     """A program made ready for one class of steps and bound to buffers. Graph caches hold these."""
 
     state: State  # what it is bound to
-    nbytes: int = 0
+    nbytes: int = 0  # of device memory that closing it gives back
+    cacheable: bool = True  # if not, it is closed after one run: a shape that is not worth capturing, or failed to be
 
-    @abstractmethod
     def bind(self, state: State) -> None:
-        """Use these buffers from now on. The earlier ones may have been freed already."""
+        """Use these buffers from now on. Needed only where `check_reuse` may answer REBIND."""
+        raise NotImplementedError("check_reuse asked for a rebind, but the executable has no bind()")
+
+    def unbind(self) -> bool:
+        """Let go of the buffers, which are about to be freed, until the next `bind`. If False, it is closed instead."""
+        return False
 
     @abstractmethod
     def run(self, step: Step) -> Outputs:

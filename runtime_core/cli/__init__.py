@@ -6,7 +6,7 @@ import sys
 import typer
 
 import runtime_core
-from runtime_core.cli import bench, chat, reports, run
+from runtime_core.cli import bench, chat, check, reports, run, terminal
 
 app = typer.Typer(
     help="Run language models on whatever hardware this machine has.",
@@ -14,8 +14,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, chat.chat, reports.devices, reports.inspect, reports.tokenize, bench.bench):
-    app.command()(command)
+for command in (
+    *(run.run, chat.chat, bench.bench, check.check),
+    *(reports.devices, reports.inspect, reports.tokenize, reports.cache),
+):
+    app.command()(terminal.with_clean_output(command))
 
 
 @app.callback(invoke_without_command=True)

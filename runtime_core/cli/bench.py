@@ -1,21 +1,31 @@
 """`bench`: how fast a model runs on this machine."""
 
+import dataclasses
+import itertools
 import random
 import statistics
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 import runtime_core
 from runtime_core.cli import terminal
 from runtime_core.cli.options import Json, Loading, with_groups
+from runtime_core.errors import format_bytes
+
+
+def _sweep(help: str, metavar: str = "N,...") -> Any:
+    return Option(help=help, metavar=metavar, rich_help_panel="Sweeps (every combination runs, in one load)")
 
 
 @with_groups
 def bench(
     loading: Loading,
-    prompt_tokens: Annotated[int | None, Option(min=1, help="By default 512, or what fits the context.")] = None,
+    prompt_tokens: Annotated[str | None, _sweep("By default 512, or what fits the context.")] = None,
+    batch_sizes: Annotated[str, _sweep("Sequences that run together; the rates are their total.")] = "1",
+    ctx_sizes: Annotated[str | None, _sweep("By default, --ctx-size.")] = None,
+    pools: Annotated[str | None, _sweep("From vmm, priority and buffer.", "NAME,...")] = None,
     new_tokens: Annotated[
         int | None, Option("--new-tokens", "-n", min=2, help="By default 128, or what fits the context.")
     ] = None,
@@ -23,48 +33,75 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode rates, with cache and pool counters."""
-    started = time.perf_counter()
-    with loading.load() as llm:
-        load_seconds = time.perf_counter() - started
-        new_tokens = new_tokens or max(2, min(128, llm.ctx_size // 4))
-        prompt_tokens = prompt_tokens or max(1, min(512, llm.ctx_size - new_tokens))
-        if prompt_tokens + new_tokens > llm.ctx_size:
-            raise runtime_core.OptionError(
-                f"{prompt_tokens} + {new_tokens} tokens do not fit the context of {llm.ctx_size}; raise --ctx-size"
-            )
-        draw = random.Random(0)
-        prompts = [draw.choices(range(llm.vocab_size), k=prompt_tokens) for _ in range(repeats + 1)]
-        llm.generate(prompts.pop(), max_tokens=2, temperature=0, ignore_eos=True)  # warm-up
-        runs = [llm.generate(ids, max_tokens=new_tokens, temperature=0, ignore_eos=True).timings for ids in prompts]
+    lengths, batches = _numbers("--prompt-tokens", prompt_tokens), _numbers("--batch-sizes", batch_sizes)
+    contexts, started = _numbers("--ctx-sizes", ctx_sizes), time.perf_counter()
+    with dataclasses.replace(loading, prefix_cache_tokens=0).load() as llm:  # every token is to be computed
+        header = {"model": loading.model, "device": llm.device, "threads": llm.threads}
+        header["load_seconds"] = time.perf_counter() - started
+        sweeps = ([name.strip() for name in pools.split(",")] if pools else [None], contexts, batches, lengths)
+        cases = [_settle(llm, new_tokens, *case) for case in itertools.product(*sweeps)]  # refusals come first
+        results = [_measure(llm, case, repeats) for case in cases]
         stats = llm.stats()
-
-    prefill, decode = ([run[name] for run in runs] for name in ("prompt_per_second", "predicted_per_second"))
     if as_json:
-        return terminal.write_json(
-            {
-                "model": loading.model,
-                "device": llm.device,
-                "threads": llm.threads,
-                "load_seconds": load_seconds,
-                "prompt_tokens": prompt_tokens,
-                "new_tokens": new_tokens,
-                "prefill_per_second": statistics.median(prefill),
-                "decode_per_second": statistics.median(decode),
-                "runs": runs,
-                **stats,
-            }
+        return terminal.write_json({**header, "results": results, **stats})
+    terminal.write(f"{llm.device}, {llm.threads} threads, loaded in {header['load_seconds']:.2f} s\n")
+    titles = ("POOL", "CONTEXT", "BATCH", "PROMPT", "NEW", "PREFILL/S", "DECODE/S", "COMPILES", "HITS", "POOL PEAK")
+    terminal.write_table([titles, *map(_row, results)])
+
+
+def _numbers(option: str, text: str | None) -> list[Any]:
+    words = [] if text is None else [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 12 and int(word) for word in words):
+        raise BadParameter(f"it takes positive numbers with commas between, not {text!r:.60}", param_hint=option)
+    return list(map(int, words)) or [None]
+
+
+def _settle(
+    llm: "runtime_core.LLM", new: int | None, pool: str | None, context: int | None, batch: int, prompt: int | None
+) -> dict[str, Any]:
+    llm.reset(ctx_size=context, pool=pool)
+    new = new or max(2, min(128, llm.ctx_size // 4))
+    prompt = prompt or max(1, min(512, llm.ctx_size - new))
+    if prompt + new > llm.ctx_size:
+        raise runtime_core.OptionError(
+            f"{prompt} + {new} tokens do not fit the context of {llm.ctx_size}; ask for fewer, or a larger context"
         )
-    counters = {name: ", ".join(f"{k} {v:,}" for k, v in stats[name].items()) for name in ("graph_cache", "pool", "kv")}
-    terminal.write_table(
-        [
-            ("device", f"{llm.device}, {llm.threads} threads"),
-            ("load", f"{load_seconds:.2f} s"),
-            (f"prefill {prompt_tokens}", _rate(prefill)),
-            (f"decode {new_tokens}", _rate(decode)),
-            *counters.items(),
-        ]
-    )
+    return {"pool": pool, "ctx_size": llm.ctx_size, "batch_size": batch, "prompt_tokens": prompt, "new_tokens": new}
 
 
-def _rate(rates: list[float]) -> str:
-    return f"{statistics.median(rates):.1f} tokens/s (from {min(rates):.1f} to {max(rates):.1f})"
+def _measure(llm: "runtime_core.LLM", case: dict[str, Any], repeats: int) -> dict[str, Any]:
+    """A pass for the prompts alone, then a whole one: in a batch, early answers overlap the later prompts."""
+    draw, batch = random.Random(0), case["batch_size"]
+
+    def seconds(new_tokens: int) -> tuple[float, float]:
+        prompts = [draw.choices(range(llm.vocab_size), k=case["prompt_tokens"]) for _ in range(batch)]
+        started = time.perf_counter()
+        first = llm.generate_batch(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)[0]
+        return time.perf_counter() - started, first.timings["prompt_ms"] / 1000
+
+    llm.reset(ctx_size=case["ctx_size"], pool=case["pool"])
+    before = llm.stats()["graph_cache"]
+    seconds(2)  # warm-up
+    runs = []
+    for _ in range(repeats):
+        whole, to_first = seconds(case["new_tokens"])
+        prefill = to_first if batch == 1 else seconds(1)[0]
+        rates = (case["prompt_tokens"] / prefill, (case["new_tokens"] - 1) / max(whole - prefill, 1e-9))
+        runs.append({"prefill_per_second": batch * rates[0], "decode_per_second": batch * rates[1]})
+    stats = llm.stats()
+    counted = {name: stats["graph_cache"][name] - before[name] for name in ("hits", "misses", "compiles", "evictions")}
+    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    return {**case, **medians, "runs": runs, **counted, "pool_peak_bytes": stats["pool"]["peak_bytes"]}
+
+
+def _row(result: dict[str, Any]) -> list[object]:
+    def rate(name: str) -> str:
+        rates = [run[name] for run in result["runs"]]
+        return f"{result[name]:.1f} ({min(rates):.1f} to {max(rates):.1f})"
+
+    return [
+        result["pool"] or "default",
+        *(result[name] for name in ("ctx_size", "batch_size", "prompt_tokens", "new_tokens")),
+        *map(rate, ("prefill_per_second", "decode_per_second")),
+        *(result["compiles"], result["hits"], format_bytes(result["pool_peak_bytes"])),
+    ]

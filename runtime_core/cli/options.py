@@ -18,6 +18,7 @@ Model = Annotated[str, Argument(help="A GGUF file, a safetensors folder or a hub
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Text = Annotated[str | None, Option("--prompt", "-p", help="The text.")]
 TextFile = Annotated[Path | None, Option("--file", "-f", help="Read the text from a file; - is standard input.")]
+BackendOptions = Annotated[list[str] | None, Option(help="May be repeated.", metavar="NAME=VALUE")]
 System = Annotated[str | None, Option(help="A system message.")]
 
 
@@ -32,11 +33,16 @@ def _sampling(*names: str, help: str, **settings: Any) -> Any:
 @dataclass(frozen=True)
 class Loading:
     model: Model
-    device: Annotated[str, _loading(help="auto, a backend, or backend:id; see `devices`.")] = "auto"
+    device: Annotated[str, _loading(help="auto, a backend, backend:id, or a split: openvino=20,numpy.")] = "auto"
+    n_gpu_layers: Annotated[
+        int | None, _loading("--n-gpu-layers", "-ngl", help="The last layers on the device, the rest on the CPU.")
+    ] = None
     ctx_size: Annotated[int | None, _loading("--ctx-size", "-c", help="Most tokens in a prompt and its answer.")] = None
     threads: Annotated[int | None, _loading("--threads", "-t", help="By default, the cores that may be used.")] = None
     kv_cache_bytes: Annotated[int | None, _loading(help="Most memory for KV.")] = None
+    prefix_cache_tokens: Annotated[int | None, _loading(help="Most KV kept for later prompts; 0 keeps none.")] = None
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
+    trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
     draft: Annotated[str | None, Option(hidden=True)] = None
     draft_device: Annotated[str | None, Option(hidden=True)] = None
     verbose: Annotated[
@@ -44,14 +50,17 @@ class Loading:
     ] = 0
 
     def load(self) -> "runtime_core.LLM":
-        _start_logging(self.verbose)
+        start_logging(self.verbose)
         return runtime_core.LLM(
             self.model,
             device=self.device,
+            n_gpu_layers=self.n_gpu_layers,
             ctx_size=self.ctx_size,
             threads=self.threads,
             kv_cache_bytes=self.kv_cache_bytes,
-            backend_options=_pairs("--backend-option", self.backend_option, str, str),
+            prefix_cache_tokens=self.prefix_cache_tokens,
+            backend_options=backend_options(self.backend_option),
+            trace=self.trace,
             draft=self.draft,
             draft_device=self.draft_device,
         )
@@ -96,6 +105,10 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
+def backend_options(entries: list[str] | None) -> dict[str, str]:
+    return _pairs("--backend-option", entries, str, str)
+
+
 def _pairs(
     option: str, entries: list[str] | None, key: Callable[[str], Any], value: Callable[[str], Any]
 ) -> dict[Any, Any]:
@@ -105,7 +118,7 @@ def _pairs(
         raise typer.BadParameter(f"each takes a key, = and a value, not {entries}", param_hint=option) from None
 
 
-def _start_logging(verbosity: int) -> None:
+def start_logging(verbosity: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logger = logging.getLogger("runtime_core")  # plugins log beneath it

@@ -1,6 +1,8 @@
-"""`devices`, `inspect` and `tokenize`: the commands that load no weights."""
+"""`devices`, `inspect`, `tokenize` and `cache`: the commands that load no weights."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 import runtime_core
 from runtime_core.cli import terminal
@@ -16,7 +18,7 @@ def devices(as_json: Json = False) -> None:
     rows: list[tuple[str, ...]] = [("DEVICE", "NAME", "KIND", "FREE MEMORY", "STATUS")]
     for plugin in report["plugins"]:
         if plugin["problem"]:
-            rows.append((plugin["name"], "-", "-", "-", f"unavailable: {plugin['problem']}"))
+            rows.append((plugin["name"], plugin["distribution"], "-", "-", f"unavailable: {plugin['problem']}"))
         for device in plugin["devices"]:
             memory = f"{format_bytes(device['free_bytes'])} of {format_bytes(device['total_bytes'])}"
             rows.append((device["device"], device["name"], device["kind"], memory, device["status"]))
@@ -25,9 +27,14 @@ def devices(as_json: Json = False) -> None:
         terminal.write(f"\nNote: {report['advice']}\n")
 
 
-def inspect(model: Model, as_json: Json = False) -> None:
-    """Show a model's architecture, types and memory needs, from its headers."""
-    report = runtime_core.inspect(model)
+def inspect(
+    model: Model,
+    device: Annotated[str | None, Option(help="Ask whether it fits here, instead of in the host's memory.")] = None,
+    ctx_size: Annotated[int | None, Option("--ctx-size", "-c", help="Ask whether it fits with this context.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's architecture and types, and whether it fits, from its headers."""
+    report = runtime_core.inspect(model, device=device, ctx_size=ctx_size)
     if as_json:
         return terminal.write_json(report)
     terminal.write_table((name, _readable(name, value)) for name, value in report.items() if value is not None)
@@ -37,6 +44,18 @@ def tokenize(model: Model, prompt: Text = None, file: TextFile = None) -> None:
     """Print a text's token ids as a JSON list, with no BOS added."""
     tokenizer = runtime_core.Tokenizer(model)
     terminal.write_json(tokenizer.encode(terminal.read_text(prompt, file)))
+
+
+def cache(clear: Annotated[bool, Option("--clear", help="Remove them all.")] = False, as_json: Json = False) -> None:
+    """Show or clear the compiled models that are kept on disk."""
+    if clear:
+        runtime_core.clear_cache()
+    report = runtime_core.cache_info()
+    if as_json:
+        return terminal.write_json(report)
+    if rows := [(entry["backend"], format_bytes(entry["bytes"]), entry["last_used"]) for entry in report["entries"]]:
+        terminal.write_table([("BACKEND", "SIZE", "LAST USED"), *rows])
+    terminal.write(f"{format_bytes(report['bytes'])} of {format_bytes(report['max_bytes'])} in {report['folder']}\n")
 
 
 def _readable(name: str, value: Any) -> str:

@@ -1,17 +1,24 @@
 """Text in and out. What a user or a model wrote is never read as markup or as terminal commands."""
 
 import codecs
+import contextlib
+import ctypes
+import functools
 import json
+import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, TextIO
 
 import typer
 
 from runtime_core import PromptError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_output: ContextVar[TextIO] = ContextVar("output")
 
 
 def read_text(text: str | None, file: Path | None) -> str:
@@ -33,15 +40,44 @@ def read_text(text: str | None, file: Path | None) -> str:
     return read if text is None else f"{text}\n\n{read}"
 
 
+def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
+    """Only `write` reaches standard output. What a plugin or its driver prints goes to standard error."""
+
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            _output.set(sys.stdout)
+            if not sys.stdout.isatty():  # a terminal shows both streams anyway, and line editing needs the real one
+                if sys.stdout is sys.__stdout__:
+                    _output.set(stack.enter_context(_moved_descriptor()))
+                stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+            command(**arguments)
+
+    return guarded
+
+
+@contextlib.contextmanager
+def _moved_descriptor() -> Iterator[TextIO]:
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding) as output:
+        os.dup2(2, 1)
+        try:
+            yield output
+        finally:
+            with contextlib.suppress(OSError, TypeError):
+                ctypes.CDLL(None).fflush(None)  # or C's buffer would reach the real output at exit
+            os.dup2(output.fileno(), 1)
+
+
 def write(text: str) -> None:
-    if sys.stdout.isatty():
+    output = _output.get()
+    if output.isatty():
         text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    encoding = output.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=output, flush=True)
 
 
 def write_json(document: object) -> None:
-    print(json.dumps(document))
+    write(json.dumps(document) + "\n")
 
 
 def write_table(rows: Iterable[Iterable[object]]) -> None:

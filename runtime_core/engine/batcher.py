@@ -8,8 +8,6 @@ from runtime_core.engine.blocks import Blocks
 from runtime_core.engine.sequence import Sequence
 from runtime_core.errors import OutOfMemory
 
-log = logging.getLogger(__name__)
-
 Batch = list[tuple[Sequence, int]]  # each with its number of tokens in the step
 
 
@@ -43,7 +41,7 @@ class Batcher:
 
     def _keep(self, index: int) -> bool:
         while index < len(self.running) and not self.blocks.reserve(self.running[index]):
-            log.info("KV is full, so the newest request waits")
+            self.blocks.timeline.note(logging.INFO, "engine", "preempt", "KV is full, so the newest request waits")
             self.preempt_newest()
         return index < len(self.running)
 
@@ -56,9 +54,7 @@ class Batcher:
             sequence.start()
             return True
         if not self.running:  # nobody is left to give way
-            self.waiting.popleft().fail(
-                OutOfMemory(
-                    f"there is no memory for the KV of {len(sequence.tokens)} tokens; free some, or ask for less"
-                )
-            )
+            self.remove(sequence)
+            cause = f"there is no memory for the KV of {len(sequence.tokens)} tokens"
+            sequence.fail(OutOfMemory(f"{cause} ({self.blocks.refusal.partition(';')[0]}); free some, or ask for less"))
         return False

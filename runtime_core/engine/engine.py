@@ -1,6 +1,8 @@
 """The loop of all requests: pick a batch, run it, hand each sequence its rows."""
 
+import contextlib
 import logging
+from collections import Counter, defaultdict
 from typing import Any
 
 from runtime_core.engine.batcher import Batch, Batcher
@@ -16,10 +18,12 @@ log = logging.getLogger(__name__)
 class Engine:
     """Only the worker's thread calls it."""
 
-    def __init__(self, scheduler: Scheduler, *, trained_context: int, kv_cache_bytes: int | None) -> None:
-        self._scheduler, self._trained_context = scheduler, trained_context
-        self._kv_budget = scheduler.kv_budget if kv_cache_bytes is None else kv_cache_bytes
-        self._batcher = Batcher(scheduler.program.limits, Blocks(scheduler.kv, scheduler.program.block_size))
+    def __init__(
+        self, scheduler: Scheduler, *, trained_context: int, kv_cache_bytes: int | None, prefix_cache_tokens: int | None
+    ) -> None:
+        self.scheduler, self._trained_context = scheduler, trained_context
+        self._kv_cache_bytes, self._prefix_cache_tokens = kv_cache_bytes, prefix_cache_tokens
+        self._batcher = Batcher(scheduler.limits, Blocks(scheduler))
 
     @property
     def busy(self) -> bool:
@@ -27,7 +31,7 @@ class Engine:
 
     def add(self, *sequences: Sequence) -> None:
         for sequence in sequences:
-            sequence.fit(self._scheduler.kv.state.context)
+            sequence.fit(self.scheduler.context)
             if not sequence.finished:
                 self._batcher.waiting.append(sequence)
 
@@ -40,42 +44,50 @@ class Engine:
         if batch := self._batcher.next_batch():
             self._run(batch)
 
-    def reset(self, context: int | None) -> int:
+    def reset(self, context: int | None, pool: str | None = None) -> int:
         """Drop all KV, which live requests compute again. Returns the context: by default, the most that fits."""
-        program = self._scheduler.program
-        block_bytes = max(1, sum(program.block_bytes.values()))
-        max_blocks = min(self._kv_budget // block_bytes, 2**31 - 1)
-        context = self._settle_context(context, room=max(0, max_blocks - 1) * program.block_size)
+        scheduler = self.scheduler
+        max_blocks = scheduler.most_blocks(self._kv_cache_bytes, pool)
+        context = self._settle_context(context, room=max(0, max_blocks - 1) * scheduler.block_size)
+        cached_tokens = context if self._prefix_cache_tokens is None else self._prefix_cache_tokens
+        useful_blocks = 1 + scheduler.limits.sequences * -(-context // scheduler.block_size)
+        useful_blocks += -(-cached_tokens // scheduler.block_size)
         while self._batcher.running:
             self._batcher.preempt_newest()
-        live = self._batcher.waiting
-        useful_blocks = 1 + program.limits.sequences * -(-context // program.block_size)
-        self._scheduler.kv.reset(context=context, max_blocks=min(max_blocks, useful_blocks))
-        self._batcher = Batcher(program.limits, Blocks(self._scheduler.kv, program.block_size))
-        self.add(*live)
+        live, self._batcher = self._batcher.waiting, Batcher(scheduler.limits, Blocks(scheduler, cached_tokens))
+        try:
+            scheduler.reset(context=context, max_blocks=min(max_blocks, useful_blocks), pool=pool)
+        finally:
+            self.add(*live)
         return context
 
     def stats(self) -> dict[str, Any]:
-        scheduler, blocks = self._scheduler, self._batcher.blocks
-        kv = {"used_blocks": blocks.used, "total_blocks": blocks.total, "block_size": scheduler.program.block_size}
-        counters = {**scheduler.stats(), "kv": kv}
+        scheduler, blocks = self.scheduler, self._batcher.blocks
+        kv = {"used_blocks": blocks.used, "cached_blocks": blocks.cached, "total_blocks": blocks.total}
+        kv["block_size"] = scheduler.block_size
+        devices = scheduler.stats()
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        for groups in devices.values():
+            for name, counters in groups.items():
+                totals[name].update(counters)
         return {
-            **counters,
+            **{name: dict(counters) for name, counters in totals.items()},
+            "kv": kv,
             "requests": {"running": len(self._batcher.running), "waiting": len(self._batcher.waiting)},
-            "steps": {"count": scheduler.steps, "backend_seconds": scheduler.backend_seconds},
-            "devices": {str(scheduler.placement): {name: dict(values) for name, values in counters.items()}},
+            "steps": {"count": scheduler.steps, "backend_seconds": sum(p.backend_seconds for p in scheduler.parts)},
+            "devices": {name: {**groups, "kv": dict(kv)} for name, groups in devices.items()},
         }
 
     def close(self, reason: Error) -> None:
         for sequence in (*self._batcher.running, *self._batcher.waiting):
             if not sequence.finished:
                 sequence.fail(reason)
-        self._scheduler.close()
+        self.scheduler.close()
 
     def _run(self, batch: Batch) -> None:
         step, row_ends = build_step(batch)
         try:
-            outputs = self._scheduler.run(step)
+            outputs = self.scheduler.run(step)
         except Error as error:
             if len(batch) == 1:
                 return self._fail(batch[0][0], error)
@@ -90,6 +102,7 @@ class Engine:
             try:
                 if end > start:
                     sequence.consume(outputs[sequence.output][start:end])
+                    self._batcher.blocks.publish(sequence)
                 if sequence.finished:
                     self._batcher.remove(sequence)
             except Error as error:
@@ -97,18 +110,20 @@ class Engine:
             start = end
 
     def _fail(self, sequence: Sequence, error: Error) -> None:
-        self._scheduler.kv.zero(sequence.blocks)  # a NaN left there could reach the blocks' next owner
+        with contextlib.suppress(Error):  # the request's own error is the one to report
+            self.scheduler.zero(self._batcher.blocks.private(sequence))  # a NaN there could reach their next owner
         self._batcher.remove(sequence)
         sequence.fail(error)
 
     def _settle_context(self, wanted: int | None, room: int) -> int:
-        budget = f"{format_bytes(self._kv_budget)} of KV memory hold {room} tokens"
+        given = self._kv_cache_bytes
+        budget = f"the {'memory that is left' if given is None else format_bytes(given)} for KV can hold {room} tokens"
         if room == 0:
             raise OutOfMemory(f"{budget}; raise kv_cache_bytes, free memory, or use a smaller model")
         if wanted is None:
             if room < self._trained_context:
                 log.info("the context is smaller than the model's %d: %s", self._trained_context, budget)
-            return min(room, self._trained_context)
+            return min(room, self._trained_context, self.scheduler.default_context)
         if wanted > room:
             raise OptionError(f"ctx_size is {wanted}, but {budget}; lower ctx_size or raise kv_cache_bytes")
         if wanted > self._trained_context:

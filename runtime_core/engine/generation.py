@@ -38,9 +38,11 @@ class Generation(Sequence):
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprobs] | None = None if options.logprobs is None else []
         self._started = self._first_token = 0.0
+        self._cached = 0  # tokens of the prompt that came from the prefix cache
 
     def start(self) -> None:
-        self._started = self._started or time.perf_counter()
+        if not self._started:
+            self._started, self._cached = time.perf_counter(), self.computed
 
     def fit(self, context: int) -> None:
         wanted = self._options.max_tokens
@@ -98,9 +100,9 @@ class Generation(Sequence):
     def _timings(self) -> dict[str, float]:
         now = time.perf_counter()
         first_token, predicted = self._first_token or now, len(self.tokens) - self._prompt_length
-        computed = self._prompt_length if predicted else self.computed
+        computed = max(0, (self._prompt_length if predicted else self.computed) - self._cached)
         return {
-            "cache_n": 0,
+            "cache_n": self._cached,
             **_rates("prompt", computed, computed, first_token - (self._started or now)),
             # The first token comes out of the prompt's pass, so the time since then bought one token less.
             **_rates("predicted", predicted, predicted - 1, now - first_token),

@@ -16,6 +16,8 @@ class Sequence(ABC):
         self.output = output  # the graph output that it wants
         self.computed = 0  # tokens whose KV is stored
         self.blocks = array("i")
+        self.block_keys: list[bytes] = []  # the prefix cache's names for its first full blocks
+        self.published = 0  # blocks that the prefix cache has seen
         self.finished = False
 
     @property

@@ -1,7 +1,8 @@
 """What a backend is asked to run: a graph of operations over weights, one step at a time."""
 
 from runtime_core.graph import ops
-from runtime_core.graph.graph import ARGMAX, LOGITS, Graph
+from runtime_core.graph.digest import graph_digest
+from runtime_core.graph.graph import ARGMAX, LOGITS, ONWARD, Graph
 from runtime_core.graph.ops import Node
 from runtime_core.graph.quants import WEIGHT_TYPES, Groups, WeightType
 from runtime_core.graph.step import Outputs, Step
@@ -10,6 +11,7 @@ from runtime_core.graph.weight import Weight
 __all__ = [
     "ARGMAX",
     "LOGITS",
+    "ONWARD",
     "WEIGHT_TYPES",
     "Graph",
     "Groups",
@@ -18,5 +20,6 @@ __all__ = [
     "Step",
     "Weight",
     "WeightType",
+    "graph_digest",
     "ops",
 ]

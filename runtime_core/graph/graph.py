@@ -1,23 +1,29 @@
 """A model as operations: immutable, built once, and the same for any number of tokens."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from runtime_core.graph.ops import Node
+from runtime_core.graph.ops import Input, Node
 from runtime_core.graph.weight import Weight
 
 LOGITS = "logits"
 ARGMAX = "argmax"
+ONWARD = "onward"  # the output of one part of a graph, and the input of the next
 
 N = TypeVar("N", bound=Node)
 
 
 class Graph:
-    """The named outputs, and all the nodes behind them with each after its inputs."""
+    """The named outputs, and all the nodes behind them with each after its inputs.
 
-    def __init__(self, outputs: Mapping[str, Node]) -> None:
-        self.outputs = MappingProxyType(dict(outputs))
+    It may be cut after each of `cuts`, through which alone later nodes depend on earlier ones.
+    """
+
+    def __init__(self, outputs: Mapping[str, Node], *, cuts: Sequence[Node] = ()) -> None:
+        self.outputs, self._cuts = MappingProxyType(dict(outputs)), tuple(cuts)
         self.nodes = _in_order(outputs.values())
         if len({node.name for node in self.nodes}) < len(self.nodes):
             raise ValueError("node names must be unique")
@@ -28,6 +34,27 @@ class Graph:
 
     def find(self, kind: type[N]) -> list[N]:
         return [node for node in self.nodes if isinstance(node, kind)]
+
+    @property
+    def stages(self) -> list[tuple[Node, ...]]:
+        """The nodes between cuts. A decoder's stages are its embedding, each layer, and its head."""
+        ends = [index + 1 for index, node in enumerate(self.nodes) if node in self._cuts]
+        return [self.nodes[start:stop] for start, stop in pairwise([0, *ends, len(self.nodes)])]
+
+    def part(self, stages: range) -> "Graph":
+        """Those stages alone, with the outputs that lie in them, and ONWARD at each end that was cut."""
+        copies: dict[Node, Node] = {}
+        if stages.start:
+            cut = self._cuts[stages.start - 1]
+            copies[cut] = Input(name=ONWARD, columns=cut.width, only_selected_rows=cut.selected)
+        own = [node for stage in self.stages[stages.start : stages.stop] for node in stage]
+        for node in own:
+            inputs: dict[str, Any] = {name: copies[x] for name, x in vars(node).items() if isinstance(x, Node)}
+            copies[node] = replace(node, **inputs) if stages.start else node
+        outputs = {name: node for name, node in self.outputs.items() if node in own}
+        if stages.stop <= len(self._cuts):
+            outputs[ONWARD] = self._cuts[stages.stop - 1]
+        return Graph({name: copies[node] for name, node in outputs.items()})
 
 
 def _in_order(outputs: Iterable[Node]) -> tuple[Node, ...]:

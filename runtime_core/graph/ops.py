@@ -54,6 +54,22 @@ class Embed(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Input(Node):
+    """`Step.inputs[name]`: rows that were computed elsewhere, such as on the device that has the earlier layers."""
+
+    columns: int
+    only_selected_rows: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.columns
+
+    @cached_property
+    def selected(self) -> bool:
+        return self.only_selected_rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Linear(Node):
     """`x @ weight.T + bias`."""
 

@@ -1,10 +1,14 @@
 """The work of one pass through a graph."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from runtime_core.graph.graph import Graph
+from runtime_core.graph.ops import Input
 
 Ints = NDArray[np.int32]
 Outputs = dict[str, NDArray[Any]]
@@ -24,9 +28,10 @@ class Step:
     block_tables: Ints  # [sequences, blocks]: each sequence's KV blocks in order, padded with block 0
     rows: Ints  # the tokens that `SelectRows` keeps
     outputs: tuple[str, ...]  # the graph's outputs to return
+    inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # the rows of each `Input` node
 
     @classmethod
-    def padding(cls, tokens: int) -> "Step":
+    def padding(cls, graph: Graph, tokens: int) -> "Step":
         """A step that touches only block 0, for warming up. It has at most a block of tokens."""
         zero = np.zeros(1, np.int32)
         return cls(
@@ -37,6 +42,7 @@ class Step:
             block_tables=zero[None],
             rows=zero,
             outputs=(),
+            inputs={x.name: np.zeros((1 if x.selected else tokens, x.width), np.float32) for x in graph.find(Input)},
         )
 
     @property

@@ -19,15 +19,15 @@ class _Decoder:
 
     def build(self) -> Graph:
         table = self.tensors.take("model.embed_tokens.weight", None, self.config.width)
-        x: Node = ops.Embed(name="model.embed_tokens", table=table)
+        hidden: list[Node] = [ops.Embed(name="model.embed_tokens", table=table)]
         for index in range(self.config.layers):
-            x = self.layer(f"model.layers.{index}", x, last=index == self.config.layers - 1)
+            hidden.append(self.layer(f"model.layers.{index}", hidden[-1], last=index == self.config.layers - 1))
 
         untied = self.checkpoint.settings.get("tie_word_embeddings", bool) is False
         head = (self.tensors.take if untied else self.tensors.find)("lm_head.weight", *table.shape) or table
-        logits = ops.Linear(name="lm_head", x=self.norm("model.norm", x), weight=head)
+        logits = ops.Linear(name="lm_head", x=self.norm("model.norm", hidden[-1]), weight=head)
         self.tensors.refuse_unused()
-        return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)})
+        return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=hidden)
 
     def layer(self, name: str, x: Node, *, last: bool) -> Node:
         attended = self.attention(f"{name}.self_attn", self.norm(f"{name}.input_layernorm", x))

@@ -6,7 +6,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from runtime_core import backend
-from runtime_core.backend import Buffer, GraphCache, HostPool, Limits, Reuse, State, hookimpl
+from runtime_core.backend import Buffer, GraphCache, Limits, MemoryPool, Reuse, State, hookimpl, host_allocator
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Outputs, Step, Weight, ops
 from runtime_core.graph.quants import Floats
 from runtime_core.reference.operations import OPERATIONS, Array, Pass
@@ -45,6 +45,9 @@ class NumpyExecutable(backend.Executable):
     def bind(self, state: State) -> None:
         self.state = state
 
+    def unbind(self) -> bool:
+        return True  # it takes views only while it runs
+
     def run(self, step: Step) -> Outputs:
         program = self._program
         current = Pass(step=step, state=self.state, block_size=program.block_size, values=program.values)
@@ -72,8 +75,8 @@ class NumpyDevice:
         return type(node) in OPERATIONS and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
 
     @hookimpl
-    def memory_pool(self) -> HostPool:
-        return HostPool()
+    def memory_pool(self) -> MemoryPool:
+        return MemoryPool(host_allocator())
 
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:
@@ -81,7 +84,7 @@ class NumpyDevice:
 
     @hookimpl
     def graph_cache(self) -> GraphCache:
-        return GraphCache(max_entries=4)
+        return GraphCache()
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> NumpyProgram:

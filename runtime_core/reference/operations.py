@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.backend import HostPool, State, argmax, rope_angles
+from runtime_core.backend import State, argmax, host_view, rope_angles
 from runtime_core.graph import Node, Step, Weight, ops
 
 Array = NDArray[Any]
@@ -47,7 +47,7 @@ def rope(node: ops.RoPE, current: Pass, x: Array) -> Array:
 
 
 def kv_write(node: ops.KVWrite, current: Pass, keys: Array, values: Array) -> Array:
-    cache = HostPool.view(current.state[node.name]).view(np.float32).reshape(-1, 2, node.heads, node.head_size)
+    cache = host_view(current.state[node.name]).view(np.float32).reshape(-1, 2, node.heads, node.head_size)
     new = np.stack([keys, values], axis=1).reshape(-1, *cache.shape[1:])
     for sequence, (start, stop) in enumerate(pairwise(current.step.starts)):
         cache[current.slots(sequence)[start - stop :]] = new[start:stop]
@@ -79,6 +79,7 @@ def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) 
 
 OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.Embed: lambda node, current: node.table.to_float(current.step.tokens),
+    ops.Input: lambda node, current: current.step.inputs[node.name],
     ops.Linear: linear,
     ops.RMSNorm: rms_norm,
     ops.RoPE: rope,

@@ -1,6 +1,7 @@
-"""Places a graph on a device, and takes each step through key, cache, reuse check and run."""
+"""Places a graph on devices, and takes each step through key, cache, reuse check and run."""
 
-from runtime_core.scheduler.placement import Placement, choose_device
+from runtime_core.scheduler.choice import Placement, candidates_by_layer, choose_device
+from runtime_core.scheduler.placement import USUAL_CONTEXT
 from runtime_core.scheduler.scheduler import Scheduler
 
-__all__ = ["Placement", "Scheduler", "choose_device"]
+__all__ = ["USUAL_CONTEXT", "Placement", "Scheduler", "candidates_by_layer", "choose_device"]

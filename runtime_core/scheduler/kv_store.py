@@ -1,53 +1,82 @@
 """A program's KV buffers. They start small and grow between steps; what is in a block is the backend's business."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import pluggy
-
-from runtime_core.backend import Buffer, MemoryPool, State
+from runtime_core.backend import Buffer, Program, State
+from runtime_core.errors import OutOfMemory, format_bytes
+from runtime_core.scheduler.opened import OpenedDevice
 
 
 class KVStore:
-    """Buffers move only between steps, and `check_reuse` sees their new ids before anything runs again."""
+    """No executable is bound to a buffer as it is freed, and `check_reuse` sees the new ids before the next run."""
 
-    def __init__(self, pool: MemoryPool, block_bytes: Mapping[str, int], hooks: pluggy.HookRelay) -> None:
-        self._pool, self._block_bytes, self._hooks = pool, block_bytes, hooks
+    def __init__(self, device: OpenedDevice, program: Program) -> None:
+        self._device, self._pool = device, device.pool
+        self._block_bytes, self._layouts = program.block_bytes, program.block_layouts
         self._buffers: dict[str, Buffer] = {}
-        self.max_blocks = 0
+        self._max_blocks = 0
         self._publish(blocks=0, context=0)
+
+    def sizes(self, blocks: int) -> list[int]:
+        return [blocks * block_bytes for block_bytes in self._block_bytes.values()]
 
     def reset(self, *, context: int, max_blocks: int) -> None:
         """Drop every block."""
         while self._buffers:
-            self._pool.free(self._buffers.popitem()[1])
-        self.max_blocks = max_blocks
+            self._free(self._buffers.popitem()[1])
+        self._pool.trim()
+        self._max_blocks = max_blocks
         self._publish(blocks=0, context=context)
 
     def grow(self, blocks: int) -> None:
         """If this raises `OutOfMemory`, the blocks that there were are still whole."""
         reached = self.state.blocks
+        if blocks <= reached:
+            return
+        self._check_room(sum(self.sizes(blocks)) - sum(buffer.nbytes for buffer in self._buffers.values()))
         try:
             for name, block_bytes in self._block_bytes.items():
-                self._grow_buffer(name, blocks * block_bytes, self.max_blocks * block_bytes)
+                self._grow_buffer(name, blocks * block_bytes, self._max_blocks * block_bytes)
             reached = blocks
         finally:
             self._publish(blocks=reached, context=self.state.context)
+        self._device.cache.shrink()
 
     def zero(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             for name, block_bytes in self._block_bytes.items():
                 self._pool.zero(self._buffers[name], block * block_bytes, block_bytes)
 
+    def _check_room(self, nbytes: int) -> None:
+        """A host would agree and kill the process later, and a growth that fails halfway strands what it took."""
+        if nbytes > (free := self._pool.allocator.free_bytes()):
+            raise OutOfMemory(f"KV needs {format_bytes(nbytes)} more, and {format_bytes(free)} are free; free memory")
+
     def _grow_buffer(self, name: str, nbytes: int, most: int) -> None:
         old = self._buffers.get(name)
-        if old is not None and (old.nbytes >= nbytes or self._pool.grow(old, nbytes)):
-            return
-        new = self._pool.allocate(nbytes, may_grow_to=most)
-        if old is not None:  # one buffer at a time, so that growing costs little more than the new size
-            self._pool.copy(old, new)
-            self._pool.free(old)
-        self._buffers[name] = new
+        filled = old.nbytes if old else 0
+        if old is None or not self._pool.grow(old, nbytes):
+            self._buffers[name] = self._replacement(old, nbytes, most, name)
+            if old is not None:  # one buffer at a time, so that growing costs little more than the new size
+                self._free(old)
+                self._pool.trim()
+        if nbytes > filled:
+            self._pool.zero(self._buffers[name], filled, nbytes - filled)
+
+    def _replacement(self, old: Buffer | None, nbytes: int, most: int, name: str) -> Buffer:
+        new = self._pool.allocate(nbytes, may_grow_to=most, layout=self._layouts.get(name))
+        try:
+            if old is not None:
+                self._pool.copy(old, new)
+        except BaseException:
+            self._pool.free(new)
+            raise
+        return new
+
+    def _free(self, buffer: Buffer) -> None:
+        self._device.cache.release(buffer)
+        self._pool.free(buffer)
 
     def _publish(self, *, blocks: int, context: int) -> None:
-        ids = tuple(self._hooks.buffer_id(buffer=buffer) for buffer in self._buffers.values())
+        ids = tuple(self._device.hooks.buffer_id(buffer=buffer) for buffer in self._buffers.values())
         self.state = State(buffers=dict(self._buffers), buffer_ids=ids, blocks=blocks, context=context)

@@ -1,72 +1,90 @@
-"""Which device a model runs on."""
+"""Gives each stage of a graph the best of its candidates that can run it and has room."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from runtime_core.backend import Device, DeviceKind
-from runtime_core.backend.discovery import Plugin, load_plugin, plugin_names
-from runtime_core.errors import DeviceError, OptionError
+from runtime_core.backend import Limits
+from runtime_core.errors import DeviceError, OutOfMemory, format_bytes
+from runtime_core.graph import Graph, Node
+from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, memory_of, scratch_bytes
+from runtime_core.scheduler.choice import Placement
+from runtime_core.scheduler.opened import OpenedDevice
 
 log = logging.getLogger(__name__)
 
-FAST_BACKEND_HINT = "for speed, install a backend from the runtime-core repository: pip install ./plugins/openvino"
+USUAL_CONTEXT = 4096  # what a device keeps room for when the user names no context size
+
+Stage = Sequence[Node]
 
 
-@dataclass(frozen=True)
-class Placement:
-    plugin: Plugin
-    device: Device
+class Plan:
+    """From estimates alone: devices are opened, but nothing is loaded.
+
+    A device keeps room for `context` tokens of KV, unless it is the last resort; there the context gives way.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        candidates: Sequence[Sequence[Placement]],
+        open_device: Callable[[Placement], OpenedDevice],
+        *,
+        limits: Limits,
+        context: int,
+    ) -> None:
+        self.budget = Budget()
+        self._open, self._context, self._scratch = open_device, context, scratch_bytes(graph, limits)
+        self._stages = graph.stages
+        self._weights: Counter[str] = Counter()  # by memory
+        self._full: set[str] = set()
+        self._devices: list[OpenedDevice] = []
+        self._moves: dict[OpenedDevice, str] = {}  # why each was first passed over
+        by_stage = [candidates[0], *candidates, candidates[-1]]  # the embedding and the head go with their neighbours
+        for stage, placements in zip(self._stages, by_stage, strict=False):
+            self._devices.append(self._place(stage, placements))
+
+        self.parts: list[tuple[OpenedDevice, range]] = []
+        for device, group in groupby(range(len(self._stages)), self._devices.__getitem__):
+            indexes = list(group)
+            self.parts.append((device, range(indexes[0], indexes[-1] + 1)))
+        if self._moves:
+            log.warning("%s, so the model runs on %s", "; ".join(self._moves.values()), self)
 
     def __str__(self) -> str:
-        return f"{self.plugin.name}:{self.device.id}"
+        """As the user would name it: one device, or each with its number of layers."""
+        if len(self.parts) == 1:
+            return self.parts[0][0].name
+        layers = range(1, len(self._stages) - 1)
+        return ",".join(f"{device.name}={sum(index in layers for index in stages)}" for device, stages in self.parts)
 
+    def _place(self, stage: Stage, placements: Sequence[Placement]) -> OpenedDevice:
+        refusal = None
+        for placement in placements:
+            memory, free = memory_of(placement), placement.device.free_bytes
+            last_resort = memory == memory_of(placements[-1])
+            if memory in self._full and not last_resort:
+                continue
+            device = self._open(placement)
+            if refusal := device.refusal(stage):
+                self._moves.setdefault(device, refusal)
+                continue
+            weights, per_token = device.memory_needed(stage), kv_bytes_per_token(stage)
+            fixed = weights + (0 if device in self._devices else self._scratch + device.cache.max_bytes)
+            if last_resort and self._weights[memory] + weights > free:
+                raise self._too_large(device, self._weights[memory], free)
+            if last_resort or fixed + self._context * per_token <= self.budget.spare(placement, self._context):
+                self._weights[memory] += weights
+                self.budget.charge(placement, fixed, per_token=per_token)
+                return device
+            self._full.add(memory)
+            self._moves.setdefault(device, f"{device.name} has only {format_bytes(free)} free")
+        raise DeviceError(f"{refusal}; choose another device, such as numpy")
 
-def choose_device(wanted: str) -> Placement:
-    """`wanted` is "auto", a backend, or "backend:id". A named device is never replaced by another."""
-    if not isinstance(wanted, str):
-        raise OptionError(f"device is {wanted!r:.60}; use 'auto', a backend's name, or 'backend:id'")
-    if wanted.lower() == "auto":
-        return _choose_automatically()
-    name, colon, device_id = wanted.lower().partition(":")
-    if name not in plugin_names():
-        raise DeviceError(f"there is no backend {name!r:.60}; install its plugin, or {_alternatives()}")
-    plugin = load_plugin(name)
-    if plugin.problem:
-        raise DeviceError(f"the backend {name} is unavailable: {plugin.problem}; or {_alternatives()}")
-    for placement in rank_devices([plugin]):
-        if not colon or placement.device.id.lower() == device_id:
-            return placement
-    raise DeviceError(f"there is no device {wanted!r:.60}; {_alternatives()}")
-
-
-def rank_devices(plugins: Iterable[Plugin]) -> list[Placement]:
-    """Best first, and those that must be named last."""
-
-    def rank(placement: Placement) -> tuple[int, ...]:
-        device = placement.device
-        free = device.free_bytes if device.kind is DeviceKind.DISCRETE else 0
-        return not device.automatic, list(DeviceKind).index(device.kind), -device.priority, -free
-
-    return sorted((Placement(plugin, device) for plugin in plugins for device in plugin.devices), key=rank)
-
-
-def automatic_choice(plugins: Iterable[Plugin]) -> Placement | None:
-    return next((placement for placement in rank_devices(plugins) if placement.device.automatic), None)
-
-
-def _choose_automatically() -> Placement:
-    plugins = [load_plugin(name) for name in plugin_names()]
-    chosen = automatic_choice(plugins)
-    if chosen is None:
-        raise DeviceError("no backend has a device to offer; `runtime-core devices` gives the reasons")
-    problems = [f"{plugin.name} is unavailable ({plugin.problem})" for plugin in plugins if plugin.problem]
-    if chosen.device.priority < 0:
-        log.warning("running on %s, which is slow; %s", chosen, "; ".join(problems) or FAST_BACKEND_HINT)
-    else:
-        log.info("%s", "; ".join([f"auto chose {chosen}", *problems]))
-    return chosen
-
-
-def _alternatives() -> str:
-    return f"choose from: {', '.join(['auto', *map(str, rank_devices(map(load_plugin, plugin_names())))])}"
+    def _too_large(self, device: OpenedDevice, placed: int, free: int) -> OutOfMemory:
+        needed = placed + sum(map(device.memory_needed, self._stages[len(self._devices) :]))
+        return OutOfMemory(
+            f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free; "
+            "use a smaller file, free memory, or split the layers across devices"
+        )

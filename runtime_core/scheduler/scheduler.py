@@ -1,125 +1,151 @@
-"""Runs one graph on one device, through the hooks alone."""
+"""Runs a graph across the parts that it was cut into, and shows them to the engine as one device."""
 
-import contextlib
-import itertools
-import logging
-import time
-from collections.abc import Iterator
-from typing import Any
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from runtime_core import checks
-from runtime_core.backend import DeviceOptions, Executable, GraphCache, Limits, MemoryPool, Program, Verdict
-from runtime_core.backend.hooks import DeviceHooks, bind_hooks
-from runtime_core.errors import DeviceError, Error, OutOfMemory, format_bytes
-from runtime_core.graph import Graph, Outputs, Step, ops
-from runtime_core.log import TRACE
-from runtime_core.scheduler.kv_store import KVStore
-from runtime_core.scheduler.placement import Placement
+from runtime_core.backend import DeviceOptions, Limits
+from runtime_core.errors import DeviceError
+from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
+from runtime_core.graph.step import Ints
+from runtime_core.scheduler.budget import Budget, scratch_bytes
+from runtime_core.scheduler.choice import Placement
+from runtime_core.scheduler.opened import OpenedDevices
+from runtime_core.scheduler.part import Part
+from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
 from runtime_core.scheduler.validation import validate_step
+from runtime_core.timeline import Timeline
 
-log = logging.getLogger(__name__)
-
-_KV_SHARE = 0.8  # of the memory that the weights leave; the rest is for scratch and cached graphs
-_program_serials = itertools.count(1)
+_MOST_TOKENS = 2**31 - 1  # a slot's index is an int32
 
 
 class Scheduler:
-    """One thread makes every call, from construction to `close`."""
+    """One thread makes every call, from construction to `close`. Its KV block is a whole number of every part's."""
 
-    def __init__(self, graph: Graph, placement: Placement, options: DeviceOptions, limits: Limits) -> None:
-        self.placement = placement
-        self.steps = 0
-        self.backend_seconds = 0.0
-        self._serial = next(_program_serials)
+    def __init__(
+        self,
+        graph: Graph,
+        candidates: Sequence[Sequence[Placement]],
+        options: DeviceOptions,
+        limits: Limits,
+        *,
+        context: int = USUAL_CONTEXT,
+        timeline: Timeline | None = None,
+    ) -> None:
+        self.timeline = timeline or Timeline()
+        self.parts: list[Part] = []
+        self._opened = OpenedDevices(options, self.timeline)
+        try:
+            plan = Plan(graph, candidates, self._opened.open, limits=limits, context=context)
+            self.name, self.devices = str(plan), list(dict.fromkeys(device for device, _ in plan.parts))
+            self._opened.close(but=self.devices)
+            checks.known(f"{self.name} option", options.given, options.offered)
+            for device, stages in plan.parts:
+                self.parts.append(Part(graph.part(stages), device, limits))
+        except BaseException:
+            self.close()
+            raise
+
+        programs = [part.program for part in self.parts]
+        self.limits = Limits(
+            tokens=min(program.limits.tokens for program in programs),
+            sequences=min(program.limits.sequences for program in programs),
+        )
+        self.block_size = math.lcm(*(program.block_size for program in programs))
+        self.default_context = min(program.default_context or _MOST_TOKENS for program in programs)
+        self.steps = self.context = self.blocks = self.max_blocks = 0
         self._vocab_size = min(node.table.rows for node in graph.find(ops.Embed))
-        started = time.perf_counter()
-        with self._as_error("load the model"):
-            assert placement.plugin.hooks is not None
-            opened = placement.plugin.hooks.open_device(device=placement.device, options=options)
-            checks.known(f"{placement} option", options.given, options.offered)
-            self._hooks = bind_hooks(DeviceHooks, opened)
-            self._check_support(graph)
-            self._pool: MemoryPool = self._hooks.memory_pool()
-            self._cache: GraphCache = self._hooks.graph_cache()
-            self.program: Program = self._hooks.load_graph(graph=graph, limits=limits)
-        self.kv = KVStore(self._pool, self.program.block_bytes, self._hooks)
-        seconds, size = time.perf_counter() - started, format_bytes(self.program.nbytes)
-        log.info("loaded %s of weights on %s with %d threads in %.2f s", size, placement, options.threads, seconds)
 
-    @property
-    def kv_budget(self) -> int:
-        """The bytes that KV may take unless the user says otherwise."""
-        return int(max(0, self.placement.device.free_bytes - self.program.nbytes) * _KV_SHARE)
+    def most_blocks(self, kv_cache_bytes: int | None = None, pool: str | None = None) -> int:
+        """How many blocks fit: in that many bytes over all devices, even while growing, or else in the budget."""
+
+        def footprint(blocks: int) -> int:
+            return sum(p.device.pool.footprint(p.kv.sizes(blocks * self._ratio(p)), pool) for p in self.parts)
+
+        footprint(0)  # refuses an unknown pool
+        most = _MOST_TOKENS // self.block_size
+        for part in self.parts:
+            if largest := part.device.placement.device.largest_allocation:
+                most = min([most, *(largest // nbytes for nbytes in part.kv.sizes(self._ratio(part)))])
+        if kv_cache_bytes is None:
+            return min(most, self._budget().kv_tokens() // self.block_size)
+        return bisect_right(range(1, most + 1), kv_cache_bytes, key=footprint)
+
+    def reset(self, *, context: int, max_blocks: int, pool: str | None = None) -> None:
+        """Drop all KV."""
+        self.context, self.blocks, self.max_blocks = context, 0, max_blocks
+        for part in self.parts:
+            with part.device.as_error("free KV"):
+                part.kv.reset(context=context, max_blocks=max_blocks * self._ratio(part))
+        for device in self.devices if pool else []:
+            device.pool.switch(str(pool))
+
+    def grow(self, blocks: int) -> None:
+        for part in self.parts:
+            part.grow(blocks * self._ratio(part))
+        self.blocks = blocks
+
+    def zero(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            for part in self.parts:
+                with part.device.as_error("clear KV"):
+                    part.kv.zero(range(block * self._ratio(part), (block + 1) * self._ratio(part)))
 
     def run(self, step: Step) -> Outputs:
-        program, state = self.program, self.kv.state
         validate_step(
             step,
-            program.limits,
+            self.limits,
             vocab_size=self._vocab_size,
-            context=state.context,
-            blocks=state.blocks,
-            block_size=program.block_size,
+            context=self.context,
+            blocks=self.blocks,
+            block_size=self.block_size,
         )
-        try:
-            executable = self._executable_for(step)
-            started = time.perf_counter()
-            outputs = executable.run(step)
-        except Exception:
-            with self._as_error("run a step"):  # entered only on failure, to keep it off the path of every token
-                raise
-        seconds = time.perf_counter() - started
+        outputs = self.parts[0].run(step) if len(self.parts) == 1 else self._run_parts(step)
         self.steps += 1
-        self.backend_seconds += seconds
-        if log.isEnabledFor(TRACE):
-            shape = f"{len(step.tokens)} tokens of {len(step.past_lengths)} sequences"
-            log.log(TRACE, "step %d: %s in %.2f ms", self.steps, shape, 1000 * seconds)
         return outputs
 
-    def stats(self) -> dict[str, Any]:
-        return {"graph_cache": self._cache.stats(), "pool": self._pool.stats()}
+    def stats(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {
+            device.name: {"graph_cache": device.cache.stats(), "pool": device.pool.stats()} for device in self.devices
+        }
 
     def close(self) -> None:
-        self._cache.clear()
-        self.kv.reset(context=0, max_blocks=0)
-        self.program.close()
-        self._pool.trim()
+        for part in self.parts:
+            part.close()
+        self._opened.close()
+        self.timeline.close()
 
-    def _executable_for(self, step: Step) -> Executable:
-        state = self.kv.state
-        key = (self._serial, self._hooks.graph_key(program=self.program, step=step))
-        executable = self._cache.get(key)
-        if executable is None:
-            reason = "nothing is cached for it"
-        else:
-            reuse = self._hooks.check_reuse(executable=executable, step=step, state=state)
-            if reuse.verdict is Verdict.REUSE:
-                return executable
-            if reuse.verdict is Verdict.REBIND:
-                log.debug("rebinding %r: %s", key[1], reuse.reason)
-                self._cache.rebind(key, state)
-                return executable
-            reason = reuse.reason
-            self._cache.discard(key)
-        log.info("compiling %r: %s", key[1], reason)
-        compiled: Executable = self._hooks.compile_graph(program=self.program, step=step, state=state)
-        self._cache.put(key, compiled)
-        return compiled
+    def _run_parts(self, step: Step) -> Outputs:
+        outputs: Outputs = {}
+        for part in self.parts:
+            inputs = {}
+            for node in part.graph.find(ops.Input):
+                inputs[node.name] = np.array(outputs.pop(node.name), np.float32, order="C")
+                if inputs[node.name].shape != (len(step.rows if node.selected else step.tokens), node.width):
+                    raise DeviceError(f"the device before {part.device.name} gave rows of a wrong shape; try another")
+            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in part.graph.outputs)
+            tables = _subdivide(step.block_tables, self._ratio(part))
+            outputs |= part.run(replace(step, inputs=inputs, outputs=wanted, block_tables=tables))
+        return outputs
 
-    def _check_support(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            if not self._hooks.supports(node=node):
-                raise DeviceError(f"{self.placement} cannot run {node}; choose another device, such as numpy")
+    def _ratio(self, part: Part) -> int:
+        return self.block_size // part.program.block_size
 
-    @contextlib.contextmanager
-    def _as_error(self, action: str) -> Iterator[None]:
-        """Whatever a backend raises reaches the user as an `Error`."""
-        try:
-            yield
-        except Error:
-            raise
-        except MemoryError as error:
-            raise OutOfMemory(f"{self.placement} has no memory to {action}; use a smaller model or context") from error
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error!s:.400}"
-            raise DeviceError(f"{self.placement} failed to {action} ({cause}); try another device") from error
+    def _budget(self) -> Budget:
+        budget = Budget()
+        for device in self.devices:
+            budget.charge(device.placement, device.cache.max_bytes)
+        for part in self.parts:
+            fixed = part.program.nbytes + scratch_bytes(part.graph, self.limits)
+            budget.charge(part.device.placement, fixed, per_token=-(-sum(part.kv.sizes(1)) // part.program.block_size))
+        return budget
+
+
+def _subdivide(tables: Ints, ratio: int) -> Ints:
+    """The same tables in blocks that are `ratio` times smaller. Padding stays block 0."""
+    blocks = tables[:, :, None]
+    return np.where(blocks, blocks * ratio + np.arange(ratio, dtype=np.int32), 0).reshape(len(tables), -1)

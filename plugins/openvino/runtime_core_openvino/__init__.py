@@ -1,6 +1,6 @@
 """The OpenVINO backend of runtime-core."""
 
-from runtime_core.backend import Device, DeviceOptions, hookimpl, host_device
+from runtime_core.backend import Device, DeviceOptions, hookimpl
 from runtime_core.errors import Unavailable
 
 API_VERSION = 1
@@ -9,14 +9,17 @@ API_VERSION = 1
 @hookimpl
 def list_devices() -> list[Device]:
     try:
-        import runtime_core_openvino.vendor  # noqa: F401
+        from runtime_core_openvino.hardware import find_devices
     except ImportError as error:
         raise Unavailable(f"OpenVINO cannot be imported ({error}); install this plugin again with pip") from error
-    return [host_device(priority=10)]
+    return find_devices()
 
 
 @hookimpl
-def open_device(options: DeviceOptions) -> object:
-    from runtime_core_openvino.device import OpenVINODevice
+def open_device(device: Device, options: DeviceOptions) -> object:
+    from runtime_core_openvino.dynamic.device import DynamicDevice
+    from runtime_core_openvino.hardware import Hardware
+    from runtime_core_openvino.static.device import StaticDevice
 
-    return OpenVINODevice(options)
+    hardware = Hardware(device, options)
+    return StaticDevice(hardware) if hardware.static else DynamicDevice(hardware)

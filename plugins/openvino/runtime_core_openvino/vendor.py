@@ -7,6 +7,7 @@ which leaves the user's environment and opt-in settings as they are.
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -27,4 +28,11 @@ with _hidden("openvino_telemetry"):
     from openvino import opset13 as op
     from openvino._offline_transformations import paged_attention_transformation
 
-__all__ = ["op", "ov", "paged_attention_transformation"]
+__all__ = ["op", "ov", "paged_attention_transformation", "parameter"]
+
+
+def parameter(name: str, shape: list[int], element_type: Any) -> Any:
+    """An input that a request finds by its name."""
+    node = op.parameter(shape, element_type, name=name)
+    node.output(0).set_names({name})
+    return node

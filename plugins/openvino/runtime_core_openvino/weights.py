@@ -19,13 +19,20 @@ _FLOAT_ELEMENTS = {"F32": ov.Type.f32, "F16": ov.Type.f16, "BF16": ov.Type.bf16}
 _WIDEST_NIBBLE_BAND = 1920
 
 
+def prepared_bytes(weight: Weight) -> int:
+    """A matrix's size as OpenVINO takes it: codes of 4 or 8 bits, and a float32 for each scale and offset."""
+    kind, count = weight.type, weight.rows * weight.columns
+    if not kind.bits:
+        return weight.nbytes
+    return count // (2 if kind.bits <= 4 else 1) + count // kind.group_size * 4 * (1 + kind.has_offsets)
+
+
 class Products:
     """Its constants share memory with its arrays and with the model's file, so it must outlive the compiled model."""
 
-    def __init__(self, workers: Executor) -> None:
-        self._workers = workers
+    def __init__(self, workers: Executor, *, in_bands: bool) -> None:
+        self._workers, self._in_bands = workers, in_bands
         self._arrays: list[NDArray[Any]] = []
-        self.nbytes = 0
 
     def multiply(self, x: Any, weights: Sequence[Weight]) -> Any:
         """`x @ W.T`, where W is the weights one below the other. They have one type, and are quantised if several."""
@@ -36,7 +43,6 @@ class Products:
     def _float_matrix(self, weight: Weight) -> Any:
         stored = weight.stored()
         self._arrays.append(stored)
-        self.nbytes += stored.nbytes
         # OpenVINO shares only writable arrays, though it never writes to a constant.
         writable = np.ctypeslib.as_array((ctypes.c_uint8 * stored.nbytes).from_address(stored.ctypes.data))
         matrix = op.convert(_shared(writable, weight.shape, _FLOAT_ELEMENTS[weight.type.name]), "f32")
@@ -46,22 +52,23 @@ class Products:
     def _multiply_quantised(self, x: Any, weights: Sequence[Weight]) -> Any:
         kind, rows = weights[0].type, sum(weight.rows for weight in weights)
         groups, middle = weights[0].columns // kind.group_size, 2 ** (kind.bits - 1)
-        bands = [_Band(kind, rows, span, self._empty) for span in _spans(kind, groups)]
+        spans = _spans(kind, groups) if self._in_bands else [slice(0, groups)]
+        bands = [_Band(kind, rows, span, self._empty) for span in spans]
         offsets = self._empty((rows, groups, 1), np.float32) if kind.has_offsets else None
 
         def convert(weight: Weight, source: slice, target: slice) -> None:
             unpacked = weight.unpack(source)
             for band in bands:
-                band.fill(target, unpacked)
+                band.fill(target, unpacked, middle)
             if offsets is not None:
                 with np.errstate(invalid="ignore"):  # damaged scales are reported as non-finite logits
                     offsets[target] = unpacked.offsets + (middle - unpacked.zero) * unpacked.scales
 
         self._in_parallel(convert, weights)
         inputs = op.variadic_split(x, 2, [band.columns for band in bands]).outputs() if bands[1:] else [x]
-        terms = [_matmul(part, band.matrix(middle)) for part, band in zip(inputs, bands, strict=True)]
+        terms = [_matmul(part, band.matrix()) for part, band in zip(inputs, bands, strict=True)]
         if offsets is not None:
-            # The integer kernels take only whole zero points, so a group's offset multiplies the sum of its inputs.
+            # The integer kernels take no fractional zero point, so a group's offset multiplies the sum of its inputs.
             sums = op.reduce_sum(op.reshape(x, [-1, 1, groups, kind.group_size], False), [3], False)
             terms.append(_matmul(sums, _shared(offsets, (rows, groups), ov.Type.f32)))
         return functools.reduce(op.add, terms)
@@ -81,12 +88,11 @@ class Products:
     def _empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         array: NDArray[Any] = np.ndarray(shape, dtype, map_memory(math.prod(shape) * np.dtype(dtype).itemsize))
         self._arrays.append(array)
-        self.nbytes += array.nbytes
         return array
 
 
 class _Band:
-    """Some columns of a quantised matrix, as OpenVINO takes them."""
+    """Some columns of a quantised matrix, as signed codes: a zero point costs a sixth of decode's speed on AVX2."""
 
     def __init__(self, kind: WeightType, rows: int, groups: slice, empty: Callable[..., NDArray[Any]]) -> None:
         self._groups, self._nibbles = groups, kind.bits <= 4
@@ -95,15 +101,17 @@ class _Band:
         self._scales = empty((*self._shape[:2], 1), np.float32)
         self.columns = math.prod(self._shape[1:])
 
-    def fill(self, rows: slice, unpacked: Groups) -> None:
-        codes = unpacked.codes[:, self._groups]
-        pairs = codes.view(np.uint16)
-        self._codes[rows] = pairs | pairs >> 4 if self._nibbles else codes
+    def fill(self, rows: slice, unpacked: Groups, middle: int) -> None:
+        codes: NDArray[Any] = unpacked.codes[:, self._groups] - np.uint8(middle)
+        if self._nibbles:
+            pairs = codes.view(np.uint16)
+            pairs &= 0x0F0F
+            codes = pairs | pairs >> 4
+        self._codes[rows] = codes
         self._scales[rows] = unpacked.scales[:, self._groups]
 
-    def matrix(self, zero: int) -> Any:
-        values = op.convert(_shared(self._codes, self._shape, ov.Type.u4 if self._nibbles else ov.Type.u8), "f32")
-        values = op.subtract(values, op.convert(op.constant(np.full((1, 1, 1), zero, np.uint8)), "f32"))
+    def matrix(self) -> Any:
+        values = op.convert(_shared(self._codes, self._shape, ov.Type.i4 if self._nibbles else ov.Type.i8), "f32")
         values = op.multiply(values, _shared(self._scales, self._scales.shape, ov.Type.f32))
         return op.reshape(values, [self._shape[0], self.columns], False)
 

@@ -1,20 +1,17 @@
 """OpenVINO's paged attention: a private operation, whose list of inputs grows from release to release."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from runtime_core.graph import Step, ops
-from runtime_core_openvino.vendor import op, ov, paged_attention_transformation
+from runtime_core_openvino.vendor import op, ov, paged_attention_transformation, parameter
 
+CACHE_PREFIXES = ("key_cache.", "value_cache.")
+_TYPE = ov.DiscreteTypeInfo("PagedAttentionExtension", "extension")
 _SEQUENCE_INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 _FIRST_OPTIONAL_INPUT = 13
-
-
-def parameter(name: str, shape: list[int], element_type: Any) -> Any:
-    node = op.parameter(shape, element_type, name=name)
-    node.output(0).set_names({name})
-    return node
 
 
 class PagedAttention:
@@ -24,20 +21,18 @@ class PagedAttention:
         self._sequences = [parameter(name, [-1], np.int32) for name in _SEQUENCE_INPUTS]
         self._longest = parameter("max_context_len", [], np.int32)
         self._alibi, self._optional = _neutral_inputs()
-        self.caches: dict[str, Any] = {}
-
-    @property
-    def parameters(self) -> list[Any]:
-        return [*self._sequences, self._longest, *self.caches.values()] if self.caches else []
+        self._caches: dict[str, Any] = {}
+        self.parameters: list[Any] = []
+        self.results: list[Any] = []
 
     def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        """Writes the cache and attends to it. All values are [tokens, heads * head size]."""
         # OpenVINO finds caches by these names, and gives them their type and shape when it compiles.
-        names = [f"{kind}_cache.{len(self.caches) // 2}" for kind in ("key", "value")]
-        self.caches |= {name: parameter(name, [-1] * 4, ov.Type.dynamic) for name in names}
+        names = [f"{prefix}{len(self._caches) // 2}" for prefix in CACHE_PREFIXES]
+        self._caches |= {name: parameter(name, [-1] * 4, ov.Type.dynamic) for name in names}
+        self.parameters = [*self._sequences, self._longest, *self._caches.values()]
         inputs = [
             *(queries, keys, values),
-            *(self.caches[name] for name in names),
+            *(self._caches[name] for name in names),
             *self._sequences,
             op.constant(np.float32(node.scale)),
             op.constant(np.int32(node.window or 0)),
@@ -45,23 +40,52 @@ class PagedAttention:
             self._longest,
             *self._optional,
         ]
-        attention = ov.op._PagedAttentionExtension([value.output(0) for value in inputs])
-        for kind in "kv":
-            attention.get_rt_info()[f"{kind}_head_size"] = node.cache.head_size
-            attention.get_rt_info()[f"num_{kind}_heads"] = node.cache.heads
-        return attention.output(0)
+        return _attention([value.output(0) for value in inputs], node.cache.heads, node.cache.head_size).output(0)
 
 
-def sequence_inputs(step: Step) -> dict[str, Any]:
-    """The values of the parameters that describe a step's sequences."""
-    sequences, width = step.block_tables.shape
+class RestoredAttention(ov.Op):  # type: ignore[misc]
+    """An extension that stands in for the operation while the CPU imports a model, and yields the real one.
+
+    OpenVINO's export drops the operation's head sizes, and its import then refuses the model for lack of them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    @classmethod
+    def get_type_info(cls) -> Any:
+        return _TYPE
+
+    def set_arguments(self, inputs: list[Any]) -> None:
+        self._inputs = inputs
+
+    def visit_attributes(self, visitor: Any) -> bool:
+        return False
+
+    def outputs(self) -> Any:
+        _, heads, _, head_size = self._inputs[3].get_partial_shape()  # the key cache
+        return _attention(self._inputs, heads.get_length(), head_size.get_length()).outputs()
+
+
+def sequence_inputs(step: Step, block_size: int) -> dict[str, Any]:
+    """The values of the parameters that describe a step's sequences. The GPU takes no padding among the blocks."""
+    lengths = step.lengths.tolist()
+    counts = [-(-length // block_size) for length in lengths]
     return {
         "past_lens": step.past_lengths,
         "subsequence_begins": step.starts,
-        "block_indices": step.block_tables.reshape(-1),
-        "block_indices_begins": np.arange(0, (sequences + 1) * width, width, dtype=np.int32),
-        "max_context_len": np.array(step.lengths.max(), np.int32),
+        "block_indices": np.concatenate([row[:count] for row, count in zip(step.block_tables, counts, strict=True)]),
+        "block_indices_begins": np.array([0, *accumulate(counts)], np.int32),
+        "max_context_len": np.array(max(lengths), np.int32),
     }
+
+
+def _attention(inputs: list[Any], heads: int, head_size: int) -> Any:
+    attention = ov.op._PagedAttentionExtension(inputs)
+    for kind in "kv":
+        attention.get_rt_info()[f"{kind}_head_size"] = head_size
+        attention.get_rt_info()[f"num_{kind}_heads"] = heads
+    return attention
 
 
 def _neutral_inputs() -> tuple[Any, list[Any]]:
@@ -87,6 +111,6 @@ def _neutral_inputs() -> tuple[Any, list[Any]]:
     model = ov.Model([op.result(attended)], sinks, [tokens, mask, positions, beams])
 
     paged_attention_transformation(model)
-    (node,) = (node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension")
+    (node,) = (node for node in model.get_ops() if node.get_type_name() == _TYPE.name)
     inputs = [value.get_node() for value in node.input_values()]
     return inputs[11], inputs[_FIRST_OPTIONAL_INPUT:]

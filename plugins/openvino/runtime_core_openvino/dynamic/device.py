@@ -1,0 +1,52 @@
+"""The hooks of a device with dynamic shapes. New KV buffers or a new context size only rebind."""
+
+from runtime_core import backend
+from runtime_core.backend import GraphCache, Limits, MemoryPool, Reuse, State, hookimpl
+from runtime_core.graph import Graph, Node, ops
+from runtime_core_openvino import lowering
+from runtime_core_openvino.device import OpenVINODevice
+from runtime_core_openvino.dynamic.attention import RestoredAttention
+from runtime_core_openvino.dynamic.memory import HostTensors, RemoteTensors
+from runtime_core_openvino.dynamic.program import DynamicProgram, InferRequest
+from runtime_core_openvino.hardware import Hardware
+from runtime_core_openvino.vendor import ov
+
+
+class DynamicDevice(OpenVINODevice):
+    def __init__(self, hardware: Hardware) -> None:
+        super().__init__(hardware)
+        self._on_gpu = hardware.family == "GPU"
+        self._tensors = RemoteTensors(hardware) if self._on_gpu else HostTensors()
+        self._pool = MemoryPool(self._tensors.allocator)
+        if hardware.family == "CPU":
+            hardware.core.add_extension(ov.OpExtension(RestoredAttention))
+
+    @hookimpl
+    def supports(self, node: Node) -> bool:
+        if isinstance(node, ops.Attention):
+            return node.causal and not (self._on_gpu and node.cache.head_size % 16)
+        return lowering.supports(node)
+
+    @hookimpl
+    def memory_pool(self) -> MemoryPool:
+        return self._pool
+
+    @hookimpl
+    def graph_cache(self) -> GraphCache:
+        return GraphCache(share=0)  # a request holds no memory of its own
+
+    @hookimpl
+    def load_graph(self, graph: Graph, limits: Limits) -> DynamicProgram:
+        return DynamicProgram(graph, limits, self._hardware, self._pool, self._tensors.tensor)
+
+    @hookimpl
+    def graph_key(self) -> str:
+        return "dynamic"
+
+    @hookimpl
+    def check_reuse(self, executable: InferRequest, state: State) -> Reuse:
+        return backend.rebind_if_changed(executable, state)
+
+    @hookimpl
+    def compile_graph(self, program: DynamicProgram, state: State) -> InferRequest:
+        return InferRequest(program, state)

@@ -1,0 +1,96 @@
+"""OpenVINO's devices, and all that differs between a CPU, a GPU and an NPU."""
+
+import logging
+from typing import Any
+
+from runtime_core.backend import Device, DeviceKind, DeviceOptions, available_memory, host_device
+from runtime_core_openvino.vendor import ov
+
+log = logging.getLogger("runtime_core.openvino")
+
+_INTEL = "vendor=0x8086"  # OpenVINO lists other vendors' GPUs too, but its kernels are not made for them
+_IDENTITY = ("FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES")
+_DRIVERS = ("GPU_DRIVER_VERSION", "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
+
+
+def find_devices() -> list[Device]:
+    core, devices = ov.Core(), [host_device(priority=10)]
+    for name in core.available_devices:
+        if describe := {"GPU": _gpu, "NPU": _npu}.get(name.partition(".")[0]):
+            try:
+                devices.append(describe(core, name))
+            except RuntimeError as error:
+                log.warning("openvino:%s is left out, since its driver does not answer: %.200s", name, error)
+    return devices
+
+
+class Hardware:
+    """Every precision is stated, since OpenVINO's defaults differ by device and round KV to 8 or even 4 bits."""
+
+    def __init__(self, device: Device, options: DeviceOptions) -> None:
+        self.device, self.name, self.threads = device, device.id, options.threads
+        self.family = self.name.partition(".")[0]
+        shapes = {"CPU": ["dynamic", "static"], "GPU": ["dynamic"], "NPU": ["static"]}[self.family]
+        self.static = options.choose("shapes", shapes) == "static"
+        self.kv_type = options.choose("kv_type", ["f16", "f32"] if self.family == "CPU" else ["f16"])
+        self.block_size = 16 if self.family == "GPU" else 32  # the only sizes that paged attention takes
+        self.config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32" if self.family == "CPU" else "f16"}
+        if self.family == "NPU":  # a mean of squares overflows 16 bits
+            wider = "compute-layers-with-higher-precision=Sqrt,Power,ReduceMean,Add_RMSNorm"
+            self.config["NPU_COMPILATION_MODE_PARAMS"] = wider
+        else:
+            self.config |= {
+                "KV_CACHE_PRECISION": self.kv_type,
+                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32 * (options.choose("activations", ["int8", "f32"]) == "int8"),
+                "INFERENCE_NUM_THREADS" if self.family == "CPU" else "COMPILATION_NUM_THREADS": options.threads,
+                "NUM_STREAMS": 1,
+                "ENABLE_CPU_PINNING": False,  # two processes would pin themselves to the same cores
+            }
+        self.core = ov.Core()
+
+    def identity(self) -> list[object]:
+        """What a compiled model depends on, besides its graph. Threads are given again when it is imported."""
+        known = self.core.get_property(self.name, "SUPPORTED_PROPERTIES")
+        facts = [str(self.core.get_property(self.name, name)) for name in (*_IDENTITY, *_DRIVERS) if name in known]
+        settings = [entry for entry in self.config.items() if not entry[0].endswith("NUM_THREADS")]
+        return [ov.get_version(), self.kv_type, *facts, *settings]
+
+    def free_gpu_bytes(self) -> int:
+        return _free_gpu_bytes(self.core, self.name)
+
+
+def _gpu(core: Any, name: str) -> Device:
+    return Device(
+        id=name,
+        name=core.get_property(name, "FULL_DEVICE_NAME"),
+        kind=DeviceKind.DISCRETE if _is_discrete(core, name) else DeviceKind.INTEGRATED,
+        total_bytes=int(core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE")),
+        free_bytes=_free_gpu_bytes(core, name),
+        largest_allocation=int(core.get_property(name, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE")),
+        automatic=_INTEL in core.get_property(name, "DEVICE_ARCHITECTURE"),
+    )
+
+
+def _npu(core: Any, name: str) -> Device:
+    total, taken = (int(core.get_property(name, f"NPU_DEVICE_{kind}_MEM_SIZE")) for kind in ("TOTAL", "ALLOC"))
+    return Device(
+        id=name,
+        name=core.get_property(name, "FULL_DEVICE_NAME"),
+        kind=DeviceKind.INTEGRATED,
+        total_bytes=total,
+        free_bytes=min(total - taken, available_memory()),
+        automatic=False,
+    )
+
+
+def _is_discrete(core: Any, name: str) -> bool:
+    return bool(core.get_property(name, "DEVICE_TYPE") == ov.properties.device.Type.DISCRETE)
+
+
+def _free_gpu_bytes(core: Any, name: str) -> int:
+    """OpenVINO knows only what it has allocated itself, so other programs' use of a discrete card is not seen."""
+    taken = core.get_property(name, "GPU_MEMORY_STATISTICS")
+    free = (
+        int(core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE")) - taken.get("cl_mem", 0) - taken.get("usm_device", 0)
+    )
+    return max(0, int(free if _is_discrete(core, name) else min(free - taken.get("usm_host", 0), available_memory())))

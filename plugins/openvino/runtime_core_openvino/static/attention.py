@@ -1,0 +1,69 @@
+"""Attention of a fixed number of tokens to a whole context, under a mask that the host makes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.graph import ops
+from runtime_core_openvino.static.past import cache_name
+from runtime_core_openvino.vendor import op, parameter
+
+_HIDDEN = np.finfo(np.float16).min  # not infinity, which the NPU's 16-bit arithmetic would turn into NaN
+
+
+class Mask(NamedTuple):
+    causal: bool
+    window: int | None
+
+    @property
+    def name(self) -> str:
+        return f"mask.{self.causal}.{self.window}"
+
+    def values(self, past: int, count: int, tokens: int, context: int) -> NDArray[np.float32]:
+        """[1, 1, tokens, context + tokens]: the past's slots, then the step's. A padding row sees only itself."""
+        own = past + np.arange(tokens)
+        positions = np.concatenate([np.arange(context), own])
+        seen = np.concatenate([np.arange(context) < past, np.arange(tokens) < count]) & (own < past + count)[:, None]
+        distance = own[:, None] - positions
+        if self.causal:
+            seen &= distance >= 0
+        if self.window is not None:
+            seen &= abs(distance) < self.window
+        seen[np.arange(tokens), context + np.arange(tokens)] = True
+        return np.where(seen, np.float32(0), _HIDDEN)[None, None]
+
+
+class StaticAttention:
+    """Takes each layer's past keys and values as inputs, and gives only the step's new ones as results."""
+
+    def __init__(self, tokens: int, context: int, kv_type: type) -> None:
+        self._tokens, self._context, self._kv_type = tokens, context, kv_type
+        self._masks: dict[Mask, Any] = {}
+        self.parameters: list[Any] = []
+        self.results: list[Any] = []
+
+    def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
+        # The query heads that share a KV head become further rows of it, so that no cache is repeated.
+        heads, size, group = node.cache.heads, node.cache.head_size, node.heads // node.cache.heads
+        stacked = op.reshape(self._by_head(queries, node.heads, size), [1, heads, group * self._tokens, size], False)
+        mask = op.concat([self._mask(Mask(node.causal, node.window))] * group, 2)
+        caches = [self._joined(new, heads, size) for new in (keys, values)]
+        mixed = op.scaled_dot_product_attention(stacked, *caches, mask, op.constant(np.float32(node.scale)))
+        by_token = op.transpose(op.reshape(mixed, [1, node.heads, self._tokens, size], False), [0, 2, 1, 3])
+        return op.reshape(by_token, [self._tokens, node.width], False)
+
+    def _joined(self, new: Any, heads: int, size: int) -> Any:
+        past = parameter(cache_name(len(self.results)), [1, heads, self._context, size], self._kv_type)
+        self.parameters.append(past)
+        self.results.append(op.convert(self._by_head(new, heads, size), self._kv_type))
+        return op.convert(op.concat([past, self.results[-1]], 2), np.float32)
+
+    def _by_head(self, x: Any, heads: int, size: int) -> Any:
+        return op.transpose(op.reshape(x, [1, self._tokens, heads, size], False), [0, 2, 1, 3])
+
+    def _mask(self, mask: Mask) -> Any:
+        if mask not in self._masks:
+            self._masks[mask] = parameter(mask.name, [1, 1, self._tokens, self._context + self._tokens], np.float32)
+            self.parameters.append(self._masks[mask])
+        return self._masks[mask]

@@ -1,0 +1,153 @@
+"""Compiled models on disk. They are disposable: trouble here costs time, and never an answer."""
+
+import contextlib
+import logging
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import BinaryIO
+
+import filelock
+import platformdirs
+import xxhash
+
+from runtime_core import checks
+from runtime_core.errors import Error, format_bytes
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_BYTES = 16 * 2**30
+_LOCK_SECONDS = 5
+_ENTRY = re.compile(r"(?P<key>.+-[0-9a-f]{32})-[0-9a-f]{32}\.compiled")
+
+
+class DiskCache:
+    """An entry is one file, named by its key and checksum, which appears whole through a rename and never changes.
+
+    Writers take turns under a lock that dies with its process. Readers need none.
+    """
+
+    def __init__(self) -> None:
+        home = os.environ.get("RUNTIME_CORE_CACHE_DIR") or platformdirs.user_cache_path("runtime-core")
+        self.folder = Path(home).expanduser() / "compiled-models"
+        limit = os.environ.get("RUNTIME_CORE_CACHE_BYTES") or _DEFAULT_BYTES
+        self.max_bytes = checks.integer("RUNTIME_CORE_CACHE_BYTES", checks.from_text(limit), least=0)
+        self._scratch = self.folder / "unfinished"
+
+    @staticmethod
+    def key(label: str, *facts: object) -> str:
+        """The label is shown to users. The facts, by their `repr`, are all that the entry depends on."""
+        return f"{re.sub(r'[^A-Za-z0-9.]+', '-', label)}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}"
+
+    def fetch(self, key: str) -> mmap.mmap | None:
+        """The entry, mapped copy-on-write. It stays valid if another process evicts it."""
+        for path in self._paths(key):
+            with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+                if path.name == _name(key, file):
+                    with contextlib.suppress(OSError):  # a read-only cache still serves
+                        os.utime(path)
+                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                log.warning("%s is damaged, so it is compiled again", path)
+            self.discard(key)
+        return None
+
+    def store(self, key: str, nbytes: int, write: Callable[[Path], Path]) -> bool:
+        """`write` makes a file of about `nbytes` in the empty folder that it is given, and returns its path."""
+        try:
+            with self._writing():
+                if self._paths(key):  # another process was quicker
+                    return True
+                if not self._make_room(nbytes, on_disk=False):
+                    return False
+                self._scratch.mkdir()
+                written = write(self._scratch)
+                with written.open("rb") as file:
+                    name = _name(key, file)
+                kept = self._make_room(written.stat().st_size, on_disk=True)
+                if kept:
+                    written.replace(self.folder / name)
+                return kept
+        except filelock.Timeout:
+            log.info("the compiled model is not saved, since another process is writing to %s", self.folder)
+        except OSError as error:
+            log.warning(
+                "the compiled model is not saved in %s (%s); set RUNTIME_CORE_CACHE_DIR to another folder, "
+                "or RUNTIME_CORE_CACHE_BYTES to 0",
+                *(self.folder, error.strerror or error),
+            )
+        return False
+
+    def discard(self, key: str) -> None:
+        for path in self._paths(key):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def entries(self) -> dict[Path, os.stat_result]:
+        """Longest unused first. Other files are not ours, and are left alone."""
+        found = {}
+        for path in self._paths():
+            with contextlib.suppress(OSError):
+                found[path] = path.stat()
+        return dict(sorted(found.items(), key=lambda entry: entry[1].st_mtime_ns))
+
+    def clear(self) -> None:
+        try:
+            if self.folder.exists():
+                with self._writing():
+                    for path in self._paths():
+                        path.unlink(missing_ok=True)
+        except filelock.Timeout:
+            raise Error(f"another process is writing to {self.folder}; try again when it has loaded") from None
+        except OSError as error:
+            raise Error(f"cannot clear {self.folder}: {error.strerror}; check its permissions") from error
+
+    def _paths(self, key: str | None = None) -> list[Path]:
+        try:
+            matches = map(_ENTRY.fullmatch, os.listdir(self.folder))
+        except OSError:
+            return []
+        return [self.folder / match[0] for match in matches if match and key in (None, match["key"])]
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # entries hold weights, which may be private
+        with filelock.FileLock(self.folder / "lock", timeout=_LOCK_SECONDS):
+            shutil.rmtree(self._scratch, ignore_errors=True)  # what a killed writer left
+            try:
+                yield
+            finally:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _make_room(self, nbytes: int, *, on_disk: bool) -> bool:
+        sizes = {path: status.st_size for path, status in self.entries().items()}
+        held = sum(sizes.values())
+        bound = min(self.max_bytes, (held + on_disk * nbytes + shutil.disk_usage(self.folder).free) // 2)
+        if nbytes > bound:
+            log.info("the compiled model of %s is not saved: the bound is %s", *map(format_bytes, (nbytes, bound)))
+            return False
+        for path, size in sizes.items():
+            if held + nbytes > bound:
+                path.unlink(missing_ok=True)
+                held -= size
+        return True
+
+
+def label_of(entry: Path) -> str:
+    return entry.name.rsplit("-", 2)[0]
+
+
+def source_digest(*packages: ModuleType) -> str:
+    """A fact for a key: these packages' Python source, which can change while their version stays the same."""
+    files = [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
+    return xxhash.xxh3_128_hexdigest(b"\0".join(path.read_bytes() for path in files))
+
+
+def _name(key: str, file: BinaryIO) -> str:
+    checksum = xxhash.xxh3_128()
+    while piece := file.read(2**18):
+        checksum.update(piece)
+    return f"{key}-{checksum.hexdigest()}.compiled"

@@ -1,0 +1,113 @@
+"""The cache of executables. A plugin chooses the bounds, the key and the reuse rule; the rest is here."""
+
+import sys
+from collections.abc import Callable, Hashable
+
+from runtime_core import checks
+from runtime_core.backend.caches.eviction import POLICIES
+from runtime_core.backend.device import DeviceOptions
+from runtime_core.backend.memory.allocator import Buffer
+from runtime_core.backend.program import Executable, State
+from runtime_core.errors import format_bytes
+
+
+class GraphCache:
+    """Bounded by entries and by bytes: `max_bytes`, or else `share` of the device's free memory.
+
+    The scheduler changes it only between runs, so an executable is closed as it leaves and never while it runs.
+    """
+
+    def __init__(
+        self, *, max_entries: int = 64, max_bytes: int | None = None, share: float = 0.05, eviction: str = "frequency"
+    ) -> None:
+        checks.known("eviction policy", [eviction], POLICIES)
+        self.max_entries = checks.integer("max_entries", max_entries, least=1)
+        self.max_bytes = sys.maxsize if max_bytes is None else max_bytes
+        self.on_eviction: Callable[[Hashable, str], None] = lambda key, reason: None
+        self._share = share if max_bytes is None else None
+        self._eviction, self._policy = eviction, POLICIES[eviction]()
+        self._free_bytes: Callable[[], int] = lambda: sys.maxsize
+        self._entries: dict[Hashable, Executable] = {}
+        self._counts = dict.fromkeys(("hits", "misses", "rebinds", "compiles", "evictions", "uncached"), 0)
+
+    def configure(self, options: DeviceOptions, free_bytes: Callable[[], int]) -> None:
+        """The scheduler's call, once: the user's options overrule the plugin's."""
+        self._free_bytes = free_bytes
+        default_bytes = self.max_bytes if self._share is None else int(self._share * free_bytes())
+        self.max_bytes = options.integer("graph_cache_bytes", default_bytes, least=0)
+        self.max_entries = options.integer("graph_cache_entries", self.max_entries, least=1)
+        self._policy = POLICIES[options.choose("eviction", list(POLICIES), self._eviction)]()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(executable.nbytes for executable in self._entries.values())
+
+    def get(self, key: Hashable) -> Executable | None:
+        executable = self._entries.get(key)
+        if executable is None:
+            self._counts["misses"] += 1
+        else:
+            self._counts["hits"] += 1
+            self._policy.use(key)
+        return executable
+
+    def put(self, key: Hashable, executable: Executable) -> bool:
+        """False if it is not kept, because it asks not to be or is over the bound alone. The caller then closes it."""
+        self.discard(key)
+        self._counts["compiles"] += executable.cacheable
+        if not executable.cacheable or (room := self._byte_bound(executable.nbytes) - executable.nbytes) < 0:
+            self._counts["uncached"] += 1
+            return False
+        while len(self._entries) >= self.max_entries:
+            self._evict(self._policy.victim(self._entries), f"the cache holds at most {self.max_entries} entries")
+        self._evict_down_to(room)
+        self._entries[key] = executable
+        self._policy.use(key)
+        return True
+
+    def rebind(self, key: Hashable, state: State) -> None:
+        self._counts["rebinds"] += 1
+        try:
+            self._entries[key].bind(state)
+        except BaseException:
+            self.discard(key)  # it may be half bound
+            raise
+
+    def release(self, buffer: Buffer) -> None:
+        """The buffer is about to be freed, so whatever is bound to it lets go or is closed."""
+        for key, executable in list(self._entries.items()):
+            if buffer in executable.state.buffers.values() and not executable.unbind():
+                self._evict(key, "its KV buffer is being freed")
+
+    def shrink(self) -> None:
+        """Obey the bound as it is now, after others have taken memory."""
+        self._evict_down_to(self._byte_bound(0))
+
+    def evict_all(self, reason: str) -> None:
+        for key in list(self._entries):
+            self._evict(key, reason)
+
+    def discard(self, key: Hashable) -> None:
+        if (executable := self._entries.pop(key, None)) is not None:
+            executable.close()
+
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self.discard(key)
+
+    def stats(self) -> dict[str, int]:
+        return {"entries": len(self._entries), "bytes": self.nbytes, **self._counts}
+
+    def _byte_bound(self, arriving: int) -> int:
+        """Under pressure the cache leaves at least as much free as it holds."""
+        return min(self.max_bytes, (self._free_bytes() + self.nbytes + arriving) // 2)
+
+    def _evict_down_to(self, nbytes: int) -> None:
+        while self.nbytes > nbytes:
+            heavy = [key for key, executable in self._entries.items() if executable.nbytes]
+            self._evict(self._policy.victim(heavy), f"there is room for only {format_bytes(nbytes)} of others")
+
+    def _evict(self, key: Hashable, reason: str) -> None:
+        self._counts["evictions"] += 1
+        self.on_eviction(key, reason)
+        self.discard(key)

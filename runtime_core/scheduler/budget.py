@@ -1,0 +1,50 @@
+"""How each device's memory is divided among weights, scratch, the graph cache and KV."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+
+from runtime_core.backend import DeviceKind, Limits
+from runtime_core.graph import Graph, Node, ops
+from runtime_core.scheduler.choice import Placement
+
+_USABLE = 0.9  # of the free memory; the rest is for drivers, libraries and other programs
+
+
+class Budget:
+    """Devices that use the host's memory share one account."""
+
+    def __init__(self) -> None:
+        self._fixed: Counter[str] = Counter()
+        self._per_token: Counter[str] = Counter()
+        self._charged: dict[str, Placement] = {}
+
+    def charge(self, placement: Placement, nbytes: int, *, per_token: int = 0) -> None:
+        self._charged[str(placement)] = placement
+        self._fixed[memory_of(placement)] += nbytes
+        self._per_token[memory_of(placement)] += per_token
+
+    def spare(self, placement: Placement, tokens: int = 0) -> int:
+        """The bytes left once KV holds that many tokens. Negative if it is overspent."""
+        memory = memory_of(placement)
+        return int(_USABLE * placement.device.free_bytes) - self._fixed[memory] - tokens * self._per_token[memory]
+
+    def kv_tokens(self) -> int:
+        """How many tokens KV can hold, on the device with the least room."""
+        costs = ((self.spare(each), self._per_token[memory_of(each)]) for each in self._charged.values())
+        return max(0, min((spare // cost for spare, cost in costs if cost), default=sys.maxsize))
+
+
+def memory_of(placement: Placement) -> str:
+    return str(placement) if placement.device.kind is DeviceKind.DISCRETE else "host"
+
+
+def scratch_bytes(graph: Graph, limits: Limits) -> int:
+    """At worst, a step holds its widest value for every token, beside a few as wide as the widest of a layer."""
+    widest_in_layers = max((node.width for node in graph.nodes if not node.selected), default=0)
+    return 4 * limits.tokens * (max(node.width for node in graph.nodes) + 4 * widest_in_layers)
+
+
+def kv_bytes_per_token(nodes: Iterable[Node]) -> int:
+    """Keys and values in 16 bits: the estimate before a program states its own."""
+    return sum(2 * 2 * node.width for node in nodes if isinstance(node, ops.KVWrite))

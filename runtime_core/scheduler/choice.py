@@ -1,0 +1,113 @@
+"""What the user's `device` means: the devices that each layer may run on, best first."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from runtime_core import checks
+from runtime_core.backend import Device, DeviceKind
+from runtime_core.backend.discovery import Plugin, load_plugin, load_plugins, plugin_names
+from runtime_core.errors import DeviceError, OptionError
+
+log = logging.getLogger(__name__)
+
+FAST_BACKEND_HINT = "for speed, install a backend from the runtime-core repository: pip install ./plugins/openvino"
+
+
+@dataclass(frozen=True)
+class Placement:
+    plugin: Plugin
+    device: Device
+
+    def __str__(self) -> str:
+        return f"{self.plugin.name}:{self.device.id}"
+
+
+def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = None) -> list[list[Placement]]:
+    """`wanted` is "auto", a device, or a split such as "cuda:0=20,cpu". A named device is never replaced by another."""
+    if not isinstance(wanted, str):
+        raise OptionError(f"device is {wanted!r:.60}; use 'auto', a backend's name, or 'backend:id'")
+    if "," in wanted or "=" in wanted:
+        if n_gpu_layers is not None:
+            raise OptionError("device is a split, and so is n_gpu_layers (-ngl); give only one of them")
+        return [[placement] for placement in _split(wanted, layers)]
+    automatic = cache(_automatic)
+    preferred = automatic() if wanted.strip().lower() == "auto" else [choose_device(wanted)]
+    if n_gpu_layers is None or not 0 <= checks.integer("n_gpu_layers", n_gpu_layers, least=-1) < layers:
+        return [preferred] * layers
+    cpus = [placement for placement in automatic() if placement.device.kind is DeviceKind.CPU]
+    if n_gpu_layers and str(cpus[0]) == str(preferred[0]):
+        log.warning("n_gpu_layers is %d, but with no GPU in use every layer runs on %s", n_gpu_layers, cpus[0])
+    return [cpus] * (layers - n_gpu_layers) + [preferred] * n_gpu_layers
+
+
+def choose_device(wanted: str) -> Placement:
+    """`wanted` is "auto", a backend, or "backend:id"."""
+    name, colon, device_id = wanted.strip().lower().partition(":")
+    if name == "auto" and not colon:
+        return _automatic()[0]
+    installed = {known.lower(): known for known in plugin_names()}
+    if name not in installed:
+        raise DeviceError(f"there is no backend {name!r:.60}; install its plugin, or {_alternatives()}")
+    plugin = load_plugin(installed[name])
+    if plugin.problem:
+        raise DeviceError(f"the backend {name} is unavailable: {plugin.problem}; or {_alternatives()}")
+    for placement in rank_devices([plugin]):
+        if not colon or placement.device.id.lower() == device_id:
+            return placement
+    raise DeviceError(f"there is no device {wanted!r:.60}; {_alternatives()}")
+
+
+def rank_devices(plugins: Iterable[Plugin]) -> list[Placement]:
+    """Best first, and those that must be named last."""
+
+    def rank(placement: Placement) -> tuple[int, ...]:
+        device = placement.device
+        free = device.free_bytes if device.kind is DeviceKind.DISCRETE else 0
+        return not device.automatic, list(DeviceKind).index(device.kind), -free, -device.priority
+
+    return sorted((Placement(plugin, device) for plugin in plugins for device in plugin.devices), key=rank)
+
+
+def automatic_choices(plugins: Iterable[Plugin]) -> list[Placement]:
+    return [placement for placement in rank_devices(plugins) if placement.device.automatic]
+
+
+def _automatic() -> list[Placement]:
+    plugins = load_plugins()
+    ranked = automatic_choices(plugins)
+    if not ranked:
+        raise DeviceError("no backend has a device to offer; `runtime-core devices` gives the reasons")
+    problems = [f"{plugin.name} is unavailable ({plugin.problem})" for plugin in plugins if plugin.problem]
+    if ranked[0].device.priority < 0:
+        log.warning("running on %s, which is slow; %s", ranked[0], "; ".join(problems) or FAST_BACKEND_HINT)
+    else:
+        log.info("%s", "; ".join([f"auto prefers {ranked[0]}", *problems]))
+    return ranked
+
+
+def _split(wanted: str, layers: int) -> list[Placement]:
+    """Devices without a count share the layers that are left, evenly."""
+    entries = [entry.partition("=") for entry in wanted.split(",")]
+    counts = [
+        checks.integer(f"the layer count of {name!r:.60}", checks.from_text(count), least=0) if equals else None
+        for name, equals, count in entries
+    ]
+    left, sharers = layers - sum(filter(None, counts)), counts.count(None)
+    if left < 0 or (left and not sharers):
+        raise OptionError(
+            f"device places {layers - left} layers, but the model has {layers}; "
+            "change the counts, or leave one out to give that device the rest"
+        )
+    placements = []
+    for (name, _, _), count in zip(entries, counts, strict=True):
+        if count is None:
+            count = -(-left // sharers)
+            left, sharers = left - count, sharers - 1
+        placements += [choose_device(name)] * count
+    return placements
+
+
+def _alternatives() -> str:
+    return f"choose from: {', '.join(['auto', *map(str, rank_devices(load_plugins()))])}"

@@ -1,0 +1,93 @@
+"""Checks of each operation and each weight type."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Weight, ops
+from runtime_core.testing.pair import paired, skip_unless_supported
+from runtime_core.testing.subject import Subject
+from runtime_core.testing.tiny import VOCAB_SIZE, random_weight
+
+_WIDTH, _HEAD = 256, 64
+# Prefill, decode, a mixed batch, a batch of decodes, and a chunk that follows earlier tokens across a block's edge.
+_STEPS = ([19], [1], [1, 7, 3], [1, 1, 1], [45])
+
+
+def _embed(name: str = "x", type_name: str = "F16", width: int = _WIDTH) -> Node:
+    return ops.Embed(name=name, table=random_weight(name, VOCAB_SIZE, width, type_name=type_name))
+
+
+def _linear(type_name: str = "F16", *, columns: int = _WIDTH, bias: Weight | None = None) -> Node:
+    weight = random_weight("weight", 96, columns, type_name=type_name, spread=columns**-0.5)
+    return ops.Linear(name="y", x=_embed(width=columns), weight=weight, bias=bias)
+
+
+def _norm(size: int) -> Node:
+    return ops.RMSNorm(name="y", x=_embed(), gain=random_weight("gain", size, type_name="F32", mean=1), epsilon=0.3)
+
+
+def _attention(kv_heads: int = 2, *, causal: bool = True, window: int | None = None) -> Node:
+    keys, values = (_embed(name, width=kv_heads * _HEAD) for name in "kv")
+    cache = ops.KVWrite(name="kv", keys=keys, values=values, head_size=_HEAD)
+    return ops.Attention(name="y", queries=_embed(), cache=cache, scale=0.2, causal=causal, window=window)
+
+
+def _argmax() -> Node:
+    """Whole numbers, so that ties are exact and common; and some rows with a NaN or an infinity."""
+    table = np.random.default_rng(0).integers(-9, 9, (VOCAB_SIZE, _WIDTH)).astype(np.float16)
+    table[::7, 5], table[::11, 200], table[::13, 77] = np.nan, np.inf, -np.inf
+    weight = Weight(name="x", type=WEIGHT_TYPES["F16"], shape=table.shape, storage=table.tobytes())
+    return ops.Argmax(name="y", x=ops.Scale(name="logits", x=ops.Embed(name="x", table=weight), factor=2))
+
+
+def _reordered() -> Node:
+    weight = random_weight("weight", 96, _WIDTH, type_name="Q8_0", spread=0.1)
+    order = np.random.default_rng(0).permutation(96)
+    return ops.Linear(name="y", x=_embed(), weight=replace(weight, row_order=order))
+
+
+_OPERATIONS: dict[str, Callable[[], Node]] = {
+    "Input": lambda: ops.Add(name="y", left=_embed(), right=ops.Input(name="given", columns=_WIDTH)),
+    "Linear with a bias": lambda: _linear(bias=random_weight("bias", 96, type_name="F32")),
+    "Linear with reordered rows": _reordered,
+    "RMSNorm": partial(_norm, _WIDTH),
+    "RMSNorm per head": partial(_norm, _HEAD),
+    "RoPE": lambda: ops.RoPE(name="y", x=_embed(), frequencies=np.linspace(1, 0.01, _HEAD // 2, dtype=np.float32)),
+    "Attention": partial(_attention, 4),
+    "Attention with grouped heads": _attention,
+    "Attention with a window": partial(_attention, window=10),
+    "Attention that is not causal": partial(_attention, causal=False),
+    "SiLU": lambda: ops.SiLU(name="y", x=_embed()),
+    "GELU": lambda: ops.GELU(name="y", x=_embed()),
+    "Add": lambda: ops.Add(name="y", left=_embed(), right=_embed("z")),
+    "Multiply": lambda: ops.Multiply(name="y", left=_embed(), right=_embed("z")),
+    "Scale": lambda: ops.Scale(name="y", x=_embed(), factor=-2.5),
+    "Softcap": lambda: ops.Softcap(name="y", x=_embed(), cap=1.5),
+    "Concat": lambda: ops.Concat(name="y", left=_embed(), right=_embed("z", width=_HEAD)),
+    "SelectRows": lambda: ops.SelectRows(name="y", x=_embed()),
+    "Argmax": _argmax,
+}
+
+
+def operation_checks() -> Iterator[tuple[str, Callable[[Subject], None]]]:
+    for name, build in _OPERATIONS.items():
+        yield f"operation: {name}", partial(_compare, build)
+    for name in WEIGHT_TYPES:
+        yield f"weights: Embed in {name}", partial(_compare, partial(_embedded, name))
+        yield f"weights: Linear in {name}", partial(_compare, partial(_linear, name, columns=3 * _WIDTH))
+
+
+def _embedded(type_name: str) -> Node:
+    return ops.Add(name="y", left=_embed(type_name=type_name), right=_embed("z"))
+
+
+def _compare(build: Callable[[], Node], subject: Subject) -> None:
+    graph = Graph({"y": build()})
+    skip_unless_supported(subject, graph)
+    with paired(subject, graph) as pair:
+        for counts in _STEPS:
+            pair.advance(counts, rows=slice(None, None, 2))
+        pair.advance([5], rows=slice(0))

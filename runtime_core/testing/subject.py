@@ -1,0 +1,61 @@
+"""The device under test, and how its numbers are judged."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.backend import DeviceOptions
+from runtime_core.backend.host import default_threads
+from runtime_core.llm import LLM
+from runtime_core.scheduler import choose_device
+from runtime_core.testing.tiny import write_tiny_model
+
+
+class Subject:
+    """A row may differ from NumPy's by `tolerance` of its size. The default allows 16-bit floats and int8 activations.
+
+    A whole model may differ by four times that.
+    """
+
+    def __init__(
+        self, device: str, *, backend_options: Mapping[str, object] | None = None, tolerance: float = 0.02
+    ) -> None:
+        self.placement = choose_device(device)
+        self.name, self.tolerance = str(self.placement), tolerance
+        self._options = dict(backend_options or {})
+
+    def options(self, **more: object) -> DeviceOptions:
+        return DeviceOptions(threads=default_threads(), given=self._options | more)
+
+    def load(self, model: Path, **settings: Any) -> LLM:
+        return LLM(model, device=self.name, backend_options=self._options, **settings)
+
+
+@contextlib.contextmanager
+def tiny_model(**settings: Any) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield write_tiny_model(Path(folder) / "tiny.gguf", **settings)
+
+
+def expect(condition: object, complaint: str) -> None:
+    """An `assert` that `python -O` leaves in."""
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def expect_close(found: NDArray[Any], wanted: NDArray[Any], tolerance: float, what: str) -> None:
+    """Row by row, so that one wrong row among many shows."""
+    expect(found.shape == wanted.shape, f"{what} has the shape {found.shape}, and NumPy's has {wanted.shape}")
+    expect(found.dtype == wanted.dtype, f"{what} is {found.dtype}, and NumPy's is {wanted.dtype}")
+    if not len(wanted):
+        return
+    if wanted.ndim == 1:
+        return expect((found == wanted).all(), f"{what} is {found.tolist()}, and NumPy's is {wanted.tolist()}")
+    errors = np.linalg.norm(found - wanted, axis=1) / (np.linalg.norm(wanted, axis=1) + 1e-6)
+    row = int(errors.argmax())
+    expect(errors[row] <= tolerance, f"row {row} of {what} differs from NumPy's by {errors[row]:.1%}")

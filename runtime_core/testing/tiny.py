@@ -1,0 +1,88 @@
+"""Random weights of every type, and tiny Llama models made of them."""
+
+import os
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from runtime_core.graph import WEIGHT_TYPES, Weight
+
+VOCAB_SIZE = 320
+CONTEXT = 1024
+_WIDTH, _FEED_FORWARD_WIDTH, _HEADS, _KV_HEADS, _LAYERS = 256, 512, 4, 2, 2
+# Where a block keeps its float16 scale, and its float16 minimum if it has one. `gguf` cannot make these types.
+_K_SCALES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def random_weight(name: str, *shape: int, type_name: str = "F16", mean: float = 0, spread: float = 1) -> Weight:
+    """The same for the same name."""
+    random = np.random.default_rng(list(name.encode()))
+    if type_name in _K_SCALES:
+        stored = _random_blocks(random, type_name, int(np.prod(shape)), spread)
+    else:
+        stored = gguf.quantize(
+            random.normal(mean, spread, shape).astype(np.float32), gguf.GGMLQuantizationType[type_name]
+        )
+    return Weight(name=name, type=WEIGHT_TYPES[type_name], shape=shape, storage=stored.tobytes())
+
+
+def write_tiny_model(
+    path: str | os.PathLike[str], *, types: Sequence[str] = ("F16",), seed: int = 0, rope_base: float = 10_000
+) -> Path:
+    """A GGUF file of two layers, whose matrices take the types in turn."""
+    writer, type_names = gguf.GGUFWriter(Path(path), "llama"), cycle(types)
+    writer.add_block_count(_LAYERS)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(_WIDTH)
+    writer.add_feed_forward_length(_FEED_FORWARD_WIDTH)
+    writer.add_head_count(_HEADS)
+    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_rope_freq_base(rope_base)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*(chr(33 + index) for index in range(VOCAB_SIZE - 1)), "ab"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * VOCAB_SIZE)
+    writer.add_token_merges(["a b"])
+
+    kv_width = _WIDTH // _HEADS * _KV_HEADS
+    layer = {
+        **dict.fromkeys(["attn_norm", "ffn_norm"], (_WIDTH,)),
+        **dict.fromkeys(["attn_q", "attn_output"], (_WIDTH, _WIDTH)),
+        **dict.fromkeys(["attn_k", "attn_v"], (kv_width, _WIDTH)),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (_FEED_FORWARD_WIDTH, _WIDTH)),
+        "ffn_down": (_WIDTH, _FEED_FORWARD_WIDTH),
+    }
+    shapes = {"token_embd": (VOCAB_SIZE, _WIDTH), "output_norm": (_WIDTH,), "output": (VOCAB_SIZE, _WIDTH)}
+    for name, shape in (shapes | {f"blk.{i}.{n}": s for i in range(_LAYERS) for n, s in layer.items()}).items():
+        if len(shape) == 1:
+            writer.add_tensor(
+                f"{name}.weight", random_weight(f"{name} {seed}", *shape, mean=1, spread=0.2).to_float()[0]
+            )
+        else:  # large enough for attention to be sharp, so that a wrong position or block shows
+            weight = random_weight(f"{name} {seed}", *shape, type_name=next(type_names), spread=1.3 * shape[1] ** -0.5)
+            writer.add_tensor(f"{name}.weight", weight.stored(), raw_dtype=gguf.GGMLQuantizationType[weight.type.name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)
+
+
+def random_tokens(count: int, seed: int = 0) -> list[int]:
+    return list(map(int, np.random.default_rng([seed, count]).integers(0, VOCAB_SIZE, count)))
+
+
+def _random_blocks(random: np.random.Generator, type_name: str, count: int, spread: float) -> np.ndarray:
+    kind = WEIGHT_TYPES[type_name]
+    blocks = random.integers(0, 256, (count // kind.block_size, kind.block_bytes), np.uint8)
+    scales = [blocks[:, offset : offset + 2].view(np.float16) for offset in _K_SCALES[type_name]]
+    scales[0][:] = random.uniform(0.5, 1, scales[0].shape)
+    if kind.has_offsets:  # minima that centre the codes, as a real quantiser's do
+        scales[1][:] = scales[0] * (2**kind.bits - 1) / 2
+    factor = spread / gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name]).std()
+    for scale in scales:
+        scale *= factor
+    return blocks
