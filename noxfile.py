@@ -1,4 +1,4 @@
-"""`nox` runs every check on this Python. `nox -s matrix` and `nox -s benchmark` run only when named."""
+"""`nox` runs every check on this Python. The matrix and the benchmarks run only when named."""
 
 import tempfile
 from pathlib import Path
@@ -42,6 +42,8 @@ def tests(session: nox.Session) -> None:
     """The tests, on every backend. Arguments after -- go to pytest."""
     session.install(*_group("test"), *_editable(PLUGINS))
     session.run("pytest", *session.posargs)
+    if not session.posargs:
+        _follow_the_tutorial(session)
 
 
 @nox.session(reuse_venv=False)
@@ -56,12 +58,10 @@ def install(session: nox.Session, source: str) -> None:
         else:
             url = f"git+{ROOT.as_uri()}"
             session.install(url, *(f"{url}#subdirectory={folder}" for folder in folders))
+        session.env["RUNTIME_CORE_CACHE_DIR"] = elsewhere
         with session.chdir(elsewhere):
             for device in ("numpy", *PLUGINS):
-                question = ["-p", "What is the capital of France?", "-n", "20", "--device", device]
-                answer = session.run("runtime-core", "run", MODEL, *question, silent=True)
-                if "Paris" not in str(answer):
-                    session.error(f"{device} answered {answer!r}")
+                _ask(session, device)
 
 
 @nox.session(python=["3.10", "3.11", "3.12", "3.13"], default=False)
@@ -78,6 +78,30 @@ def benchmark(session: nox.Session) -> None:
     """Measure beside llama.cpp and OpenVINO GenAI, and write the figures into docs/performance.md."""
     session.install(*_group("benchmark"), *_editable(PLUGINS))
     session.run("python", "-m", "benchmarks.peers", *session.posargs)
+
+
+@nox.session(default=False)
+def mechanisms(session: nox.Session) -> None:
+    """Measure eviction, the pools and a soak, and write the figures into the docs."""
+    session.install(*_editable(PLUGINS))
+    session.run("python", "-m", "benchmarks.mechanisms", *session.posargs)
+
+
+def _follow_the_tutorial(session: nox.Session) -> None:
+    """Here, since this environment has torch already."""
+    session.install("./examples/torch_backend")
+    try:
+        session.run("runtime-core", "check", "--device", "torch")
+        _ask(session, "torch")
+    finally:
+        session.run("pip", "uninstall", "--quiet", "--yes", "runtime-core-torch")
+
+
+def _ask(session: nox.Session, device: str) -> None:
+    question = ["-p", "What is the capital of France?", "-n", "20", "--device", device]
+    answer = session.run("runtime-core", "run", MODEL, *question, silent=True)
+    if "Paris" not in str(answer):
+        session.error(f"{device} answered {answer!r}")
 
 
 def _group(name: str) -> tuple[str, ...]:

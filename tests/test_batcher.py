@@ -7,11 +7,14 @@ from runtime_core import OutOfMemory
 from runtime_core.backend import Limits
 from runtime_core.engine.batcher import Batcher
 from runtime_core.engine.blocks import Blocks
+from runtime_core.timeline import Timeline
 
 BLOCK = 4
 
 
 class Storage:
+    block_size, timeline = BLOCK, Timeline()
+
     def __init__(self, max_blocks, real_blocks=None):
         self.max_blocks, self.real_blocks, self.sizes = max_blocks, real_blocks or max_blocks, []
 
@@ -61,7 +64,7 @@ def drain(batcher, limits):
 
 
 def run(requests, storage, **limits):
-    batcher = Batcher(Limits(**limits), Blocks(storage, BLOCK))
+    batcher = Batcher(Limits(**limits), Blocks(storage))
     batcher.waiting.extend(sequences := [Counted(*request) for request in requests])
     return sequences, drain(batcher, Limits(**limits))
 

@@ -1,11 +1,15 @@
 import io
+import itertools
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pexpect
 import pytest
 
 from runtime_core import LLM
+from runtime_core.backend import REUSE
 from runtime_core.cli import main
 from tests.support.processes import python
 from tests.support.tiny import END
@@ -49,9 +53,9 @@ def test_verbose_shows_decisions(command, tiny, backend):
     def log(*flags):
         return command("run", tiny, "--device", backend, "-p", "a", "-n", 2, *flags).err
 
-    assert "TRACE: step 1" in log("-vvv")
-    assert f"on {backend}:CPU" in log("-v")
-    assert "step 1" not in log("-vv")
+    assert "TRACE: step on" in log("-vvv")
+    assert f"on {backend}" in log("-v")
+    assert "step on" not in log("-vv")
     assert log() == ""
 
 
@@ -76,18 +80,48 @@ def test_inspect(command, tiny, tiny_gguf, tiny_reference):
 
 
 def test_devices(command, backend):
-    assert f"{backend}:CPU" in command("devices").out
+    assert backend in command("devices").out
     report = json.loads(command("devices", "--json").out)
     statuses = {device["device"]: device["status"] for plugin in report["plugins"] for device in plugin["devices"]}
-    assert statuses.pop(report["auto"]) == "chosen by auto"
+    assert statuses.pop(report["auto"]).startswith("chosen by auto: the ")
     assert (report["advice"] is None) == bool(statuses)
 
 
 def test_bench(command, tiny, backend):
     report = json.loads(command("bench", tiny, "--device", backend, "--ctx-size", 64, "--json").out)
-    assert [(run["prompt_n"], run["predicted_n"]) for run in report["runs"]] == [(48, 16)] * 3
+    (result,) = report["results"]
+    assert (result["prompt_tokens"], result["new_tokens"], len(result["runs"])) == (48, 16, 3)
     assert report["graph_cache"]["compiles"] == 1
-    assert "decode 4" in command("bench", tiny, "--device", backend, "--prompt-tokens", 8, "-n", 4).out
+    assert "DECODE/S" in command("bench", tiny, "--device", backend, "--prompt-tokens", 8, "-n", 4).out
+
+
+def test_bench_sweeps_in_one_load(command, tiny, probe):
+    sweeps = ("--pools", "vmm,buffer", "--ctx-sizes", "64,99", "--batch-sizes", "1,3", "--prompt-tokens", "5,40")
+    report = json.loads(command("bench", tiny, "--device", "probe", *sweeps, "-n", 3, "--repeats", 1, "--json").out)
+    cases = [(r["pool"], r["ctx_size"], r["batch_size"], r["prompt_tokens"]) for r in report["results"]]
+    assert cases == list(itertools.product(["vmm", "buffer"], [64, 99], [1, 3], [5, 40]))
+    assert (probe.calls.count("load_graph"), probe.pool.strategy) == (1, "buffer")
+    assert {len(step.tokens) for step in probe.steps} == {1, 3, 5, 15, 40, 120}
+
+
+def test_check(command):
+    report = json.loads(command("check", "--device", "numpy", "--only", "stale", "--json").out)
+    assert (report["device"], report["passed"], report["failed"]) == ("numpy:CPU", 4, 0)
+
+
+def test_check_fails_a_broken_device(command, probe):
+    probe.verdict = REUSE
+    written = command("check", "--device", "probe", "--only", "notices", status=1)
+    assert "failed  stale buffers: check_reuse notices new ones: check_reuse says REUSE" in written.out
+
+
+def test_cache_shows_and_clears(command, empty_cache):
+    empty_cache.store(
+        empty_cache.key("vendor card", 1), 5, lambda folder: shutil.copy(__file__, folder) and next(folder.iterdir())
+    )
+    assert "vendor-card" in command("cache").out
+    assert json.loads(command("cache", "--json").out)["bytes"] == Path(__file__).stat().st_size
+    assert json.loads(command("cache", "--clear", "--json").out)["entries"] == []
 
 
 @pytest.mark.parametrize(
@@ -100,6 +134,12 @@ def test_bench(command, tiny, backend):
         ("run MODEL -f absent.txt", 1, "cannot read absent.txt"),
         ("run MODEL -p a --draft ngram", 1, "not implemented"),
         ("bench MODEL --prompt-tokens 2000 --device numpy", 1, "do not fit the context"),
+        ("bench MODEL --pools vmm,slab --device numpy", 1, "unknown pool 'slab'"),
+        ("bench MODEL --batch-sizes 1,,2", 2, "--batch-sizes"),
+        ("run MODEL -p a --device numpy=3", 1, "places 3 layers, but the model has 2"),
+        ("run MODEL -p a --trace absent/trace.json", 1, "cannot write the trace"),
+        ("check --device numpy --only nothing", 1, "no check has 'nothing'"),
+        ("check --device numpy --backend-option turbo=1", 1, "unknown numpy:CPU option 'turbo'"),
         ("inspect absent.gguf --json", 1, "does not exist"),
         ("run MODEL -p a -n many", 2, "--max-tokens"),
         ("run MODEL -p a --logit-bias 5", 2, "--logit-bias"),
@@ -130,7 +170,8 @@ def test_light_commands_import_no_vendor_library(arguments, unwanted, tiny_gguf)
 
 def test_chat_keeps_the_conversation(command, tiny, api, probe, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\ntwo\\\nlines\n/clear\nHello\n/exit\nnever\n"))
-    written = command("chat", tiny, "--device", "probe", "-n", 1, "--logit-bias", f"{api.tokenize('x')[0]}=100")
+    options = ("--device", "probe", "-n", 1, "--prefix-cache-tokens", 0)
+    written = command("chat", tiny, *options, "--logit-bias", f"{api.tokenize('x')[0]}=100")
     assert written.out == "x\n" * 3
     second = [*HELLO, {"role": "assistant", "content": "x"}, {"role": "user", "content": "two\nlines"}]
     prompts = [api.tokenizer.decode(step.tokens) for step in probe.steps]

@@ -19,6 +19,8 @@ BROKEN = {
     HEAD + "@hookimpl\ndef list_device(): ...": "unknown hook 'list_device'",
     HEAD + OPEN + "@hookimpl\ndef list_devices(): raise Unavailable('no driver')": "no driver",
     HEAD + OPEN + "@hookimpl\ndef list_devices(): return []": "found no device",
+    HEAD + OPEN + "@hookimpl\ndef list_devices(): return ['card']": "not a Device",
+    "from runtime_core.backend import Device\nDevice(id=0, name='', kind=1, total_bytes=0, free_bytes=0)": "Device.id",
 }
 
 
@@ -39,6 +41,32 @@ def test_a_plugin_that_prints_leaves_json_clean(install_plugin):
     finished = python("-m", "runtime_core", "devices", "--json")
     assert "noisy" in [plugin["name"] for plugin in json.loads(finished.stdout)["plugins"]]
     assert "Welcome!" in finished.stderr
+
+
+def test_a_driver_that_prints_while_it_runs_leaves_json_clean(install_plugin, tiny):
+    source = """
+import ctypes, os
+from runtime_core import reference
+from runtime_core.reference import API_VERSION, hookimpl, list_devices
+
+@hookimpl
+def open_device(options):
+    print("from Python"), os.write(1, b"from a descriptor"), ctypes.CDLL(None).puts(b"from C")
+    return reference.open_device(options)
+"""
+    install_plugin("noisy", source)
+    finished = python("-m", "runtime_core", "run", tiny, "--device", "noisy", "-p", "a", "-n", 2, "--json")
+    assert json.loads(finished.stdout)["device"] == "noisy:CPU"
+    assert all(f"from {origin}" in finished.stderr for origin in ("Python", "a descriptor", "C"))
+
+
+def test_a_name_stays_with_its_own_distribution(install_plugin, tiny):
+    install_plugin("numpy", HEAD)
+    problems = [plugin["problem"] for plugin in devices()["plugins"] if plugin["name"] == "numpy"]
+    assert problems[0] is None
+    assert "both claim this name" in problems[1]
+    with LLM(tiny, device="numpy") as llm:
+        assert llm.logits([5]).any()
 
 
 def test_a_name_claimed_twice_is_refused(install_plugin):

@@ -5,8 +5,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from runtime_core import LLM, ClosedError, DeviceError, ModelError, OutOfMemory
+from runtime_core.backend import MemoryPool
 from runtime_core.engine.generation import Generation
-from tests.support.probe import Gate, MovingPool
+from tests.support.memory import unreliable_host_memory
+from tests.support.probe import Gate
 from tests.support.tiny import random_tokens
 
 POISON = 2
@@ -68,13 +70,7 @@ def test_a_failed_step_harms_no_neighbour(raised, error, tiny, probe):
 
 
 def test_kv_that_cannot_grow_fails_only_the_request_that_needs_it(tiny, probe):
-    class SmallPool(MovingPool):
-        def allocate(self, nbytes, **options):
-            if nbytes > 80_000:
-                raise OutOfMemory("the device is full")
-            return super().allocate(nbytes, **options)
-
-    probe.pool = SmallPool()
+    probe.pool = MemoryPool(unreliable_host_memory(lambda nbytes: nbytes > 80_000), strategy="buffer")
     with LLM(tiny, device="probe") as llm:
         alone = llm.generate([5], **GREEDY).token_ids
         small, large = llm.submit([5], **GREEDY), llm.submit(random_tokens(600), **GREEDY)
@@ -89,3 +85,16 @@ def test_a_fault_in_the_engine_reaches_everyone_who_waits(tiny, monkeypatch):
         for ask in (lambda: llm.generate([5]), llm.stats):
             with pytest.raises(ClosedError, match="the engine stopped after ZeroDivisionError"):
                 ask()
+
+
+def test_a_clean_prefix_of_a_failed_prompt_is_not_reused(poisoned, backend):
+    """Within a step, a NaN can reach the KV of the tokens before it."""
+    clean = random_tokens(70)
+    with LLM(poisoned, device=backend) as llm:
+        with pytest.raises(ModelError):
+            llm.generate([*clean, POISON], **GREEDY)
+        first = llm.generate(clean, **GREEDY)
+        with pytest.raises(ModelError):  # this one shares blocks, which its failure must leave whole
+            llm.generate([*clean, POISON], **GREEDY)
+        second = llm.generate(clean, **GREEDY)
+    assert (first.timings["cache_n"], second.timings["cache_n"], second.token_ids) == (0, 64, first.token_ids)

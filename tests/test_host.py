@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from runtime_core.backend import HostPool, host
+from runtime_core.backend import host
 
 
 @pytest.fixture
@@ -47,18 +47,3 @@ def test_memory_keeps_to_the_cgroups_limit(cgroup):
     cgroup({"membership": "0::/", "memory.max": "1000000", "memory.stat": "anon 300000\nfile 600000"})
     device = host.host_device(priority=0)
     assert (device.total_bytes, device.free_bytes) == (1_000_000, 700_000)
-
-
-def test_a_buffer_grows_in_place_with_zeros():
-    pool = HostPool()
-    buffer = pool.allocate(100, may_grow_to=10_000)
-    pool.view(buffer)[:] = 7
-    assert pool.grow(buffer, 9_000)
-    assert not pool.grow(buffer, 10_001)
-    assert pool.view(buffer).tolist() == [7] * 100 + [0] * 8_900
-    pool.free(buffer)
-    assert pool.stats() == {"used_bytes": 0, "reserved_bytes": 0, "peak_bytes": 9_000}
-
-
-def test_a_refused_reservation_still_gives_a_buffer():
-    assert HostPool().allocate(100, may_grow_to=2**62).nbytes == 100

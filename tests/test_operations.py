@@ -23,11 +23,10 @@ def weight(values):
 def run(node, exact, cuts=(0, TOKENS)):
     """The node's rows for the tokens 0, 1, 2..., in steps that end at the cuts."""
     options = DeviceOptions(threads=1, given=exact["backend_options"] or {})
-    scheduler = Scheduler(
-        Graph({"out": node}), choose_device(exact["device"]), options, Limits(tokens=512, sequences=1)
-    )
-    scheduler.kv.reset(context=TOKENS, max_blocks=8)
-    scheduler.kv.grow(8)
+    limits = Limits(tokens=512, sequences=1)
+    scheduler = Scheduler(Graph({"out": node}), [[choose_device(exact["device"])]], options, limits)
+    scheduler.reset(context=TOKENS, max_blocks=8)
+    scheduler.grow(8)
     rows = []
     for start, stop in pairwise(cuts):
         tokens = np.arange(start, stop, dtype=np.int32)
@@ -94,7 +93,7 @@ def test_a_window(window, cuts, exact):
 def test_attention_that_is_not_causal_is_right_or_refused(exact):
     mask = torch.ones(TOKENS, TOKENS, dtype=torch.bool)
     mask[:40, 40:] = False
-    if exact["device"] == "openvino":
+    if exact["device"] == "openvino:CPU":
         with pytest.raises(DeviceError, match=r"cannot run y \(Attention\)"):
             run(attention(causal=False), exact)
     else:

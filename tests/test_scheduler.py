@@ -11,7 +11,6 @@ from runtime_core import LLM, TRACE, DeviceError, OptionError
 from runtime_core.backend import Limits, Reuse, State, Verdict, rebind_if_changed
 from runtime_core.graph import ops
 from runtime_core.scheduler.validation import validate_step
-from tests.support.probe import MovingPool
 from tests.support.tiny import VOCAB_SIZE, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -27,7 +26,15 @@ def test_every_step_goes_through_key_cache_and_reuse_check_on_one_thread(tiny, p
         *("graph_key", "check_reuse", "run") * 2,
         *("close executable", "close program"),
     ]
-    assert counters == {"entries": 1, "bytes": 0, "hits": 2, "misses": 1, "rebinds": 0, "compiles": 1, "evictions": 0}
+    assert counters == {
+        "entries": 1,
+        "bytes": 0,
+        "hits": 2,
+        "misses": 1,
+        "rebinds": 0,
+        "compiles": 1,
+        "evictions": 0,
+    } | {"uncached": 0}
     assert len(probe.threads) == 1
     assert threading.current_thread() not in probe.threads
 
@@ -52,8 +59,7 @@ def test_the_cache_is_bounded_and_closes_what_it_evicts(tiny, probe):
 
 
 def test_kv_that_moves_in_mid_answer_changes_nothing(tiny, probe):
-    probe.pool = MovingPool()
-    with LLM(tiny, device="probe") as moving, LLM(tiny, device="numpy") as staying:
+    with LLM(tiny, device="probe", backend_options={"pool": "buffer"}) as moving, LLM(tiny, device="numpy") as staying:
         answers = [llm.generate(random_tokens(250), max_tokens=30, **GREEDY).token_ids for llm in (moving, staying)]
         assert moving.stats()["graph_cache"]["rebinds"] == 1
     assert answers[0] == answers[1]
@@ -78,13 +84,13 @@ def test_any_change_of_state_asks_for_a_rebind(change):
 
 
 def test_an_unsupported_node_is_named(tiny, probe):
-    probe.refused = ops.RoPE
+    probe.refuses = lambda node: isinstance(node, ops.RoPE)
     with pytest.raises(DeviceError, match=r"probe:CPU cannot run model.layers.0.self_attn.q_proj.rope \(RoPE\)"):
         LLM(tiny, device="probe")
 
 
 def test_an_unknown_backend_option_is_refused(tiny, backend):
-    with pytest.raises(OptionError, match=rf"unknown {backend}:CPU option 'turbo'"):
+    with pytest.raises(OptionError, match=rf"unknown {backend} option 'turbo'"):
         LLM(tiny, device=backend, backend_options={"turbo": 1})
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import time
@@ -28,6 +29,7 @@ class Runs:
         job = {"model": str(model), "task": task, "device": self._device, "threads": default_threads(), **settings}
         command = [python, Path(__file__).parent / "runners" / RUNNERS[runtime]]
         environment = os.environ | {"CI": "true"}  # or GenAI's `import openvino` reports usage
+        environment["RUNTIME_CORE_CACHE_DIR"] = str(self._work / "cache")
         job["spawned"] = time.monotonic()
         finished = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, env=environment)
         if finished.returncode:
@@ -41,7 +43,16 @@ class Runs:
                 pass
         first = number % len(RUNNERS)
         order = [*RUNNERS][first:] + [*RUNNERS][:first]
-        return {runtime: json.loads(self.run(runtime, model, task).splitlines()[-1]) for runtime in order}
+        return {runtime: self._figures(runtime, model, task) for runtime in order}
+
+    def _figures(self, runtime: str, model: Path, task: str) -> dict[str, float]:
+        """Ours starts with an empty disk cache, and then once more with the entry that it made."""
+        shutil.rmtree(self._work / "cache", ignore_errors=True)
+        figures = {}
+        for each in (task, "restart") if (runtime, task) == (OURS, "short") else (task,):
+            figures |= json.loads(self.run(runtime, model, each).splitlines()[-1])
+            os.sync()  # so that no write-back runs beside the next process
+        return figures
 
     def divergence(self, model: Path) -> dict[str, float]:
         """Mean KL from float32 transformers on this file. GenAI gives no logits; llama.cpp gets its better mode."""

@@ -21,6 +21,7 @@ RATES = {
     "prefill_4096": "Prefill, 4,096 tokens",
 }
 COSTS = {"first_token_seconds": "Start to first token, s", "peak_megabytes": "Peak memory, MB"}
+_RESTART_TITLES = ["File", "First start, s", "Second, s", "Second over first", "First, MB", "Second, MB"]
 _COLOURS = dict(zip(RUNNERS, ("#0b6e99", "#c9772b", "#9aa0a6"), strict=True))
 
 
@@ -31,6 +32,7 @@ def write_report(results: Results, setting: str) -> None:
         "setting": setting,
         "rates": _comparison(results, RATES),
         "costs": _comparison(results, COSTS),
+        "restart": table(_RESTART_TITLES, map(_restart, results.items())),
         "python": table(["File", *(f"After {length:,} tokens" for length in lengths)], python),
         "accuracy": table(["File", OURS, "llama.cpp", "Ratio"], map(_accuracy, results.items())),
     }
@@ -59,6 +61,13 @@ def _comparison(results: Results, figures: dict[str, str]) -> str:
             ratios = [Ratio.of(_series(result, figure), _series(result, figure, peer)) for peer in PEERS]
             rows.append(["" if index else title, name, *medians, *ratios])
     return table(["", "File", *RUNNERS, *(f"Over {peer}" for peer in PEERS)], rows)
+
+
+def _restart(entry: tuple[str, dict[str, Any]]) -> list[object]:
+    name, result = entry
+    times, sizes = ("first_token_seconds", "restart_seconds"), ("start_megabytes", "restart_megabytes")
+    medians = [_number(_median(result, figure)) for figure in (*times, *sizes)]
+    return [name, *medians[:2], Ratio.of(_series(result, times[1]), _series(result, times[0])), *medians[2:]]
 
 
 def _accuracy(entry: tuple[str, dict[str, Any]]) -> list[str]:

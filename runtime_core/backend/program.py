@@ -70,8 +70,8 @@ class Executable(ABC):
     def run(self, step: Step) -> Outputs:
         """The outputs that the step names, as host arrays that stay valid until the next run."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Give back whatever it holds."""
 
 
 class Verdict(Enum):

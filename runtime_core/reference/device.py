@@ -62,9 +62,6 @@ class NumpyExecutable(backend.Executable):
                         del results[source]
         return {name: results[program.graph.outputs[name]] for name in step.outputs}
 
-    def close(self) -> None:
-        """It holds nothing of its own."""
-
 
 class NumpyDevice:
     def __init__(self, threads: int) -> None:

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from runtime_core import LLM
+from runtime_core.backend import DiskCache
 from tests.support.convert import write_gguf
 from tests.support.probe import Probe
 from tests.support.reference import load_reference
@@ -22,15 +23,32 @@ BACKENDS = sorted(entry_points(group="runtime_core.backends").names)
 EXACT = {"openvino": {"activations": "f32", "kv_type": "f32"}}
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _apart_from_the_users_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ.keys() - {"RUNTIME_CORE_TEST_VOCABULARIES"}:
+            if name.startswith("RUNTIME_CORE_"):
+                patch.delenv(name)
+        patch.setenv("RUNTIME_CORE_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        yield
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNTIME_CORE_CACHE_DIR", str(tmp_path / "cache"))
+    return DiskCache()
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    return request.param
+    return f"{request.param}:CPU"
 
 
 @pytest.fixture
 def exact(backend):
     """The keywords of `LLM` for each installed backend, in float32 throughout."""
-    return {"device": backend, "backend_options": EXACT.get(backend)}
+    return {"device": backend, "backend_options": EXACT.get(backend.partition(":")[0])}
 
 
 @pytest.fixture(scope="session")

@@ -3,31 +3,30 @@
 import dataclasses
 import threading
 
-from runtime_core.backend import HostPool, hookimpl, host_device
+from runtime_core.backend import GraphCache, MemoryPool, hookimpl, host_allocator, host_device
 from runtime_core.reference.device import NumpyDevice
 
 
-class MovingPool(HostPool):
-    """Like a device without virtual memory: a buffer that grows is replaced."""
-
-    def grow(self, buffer, nbytes):
-        return False
+def as_plugin(open_device, **changes):
+    """The attributes of a plugin with one device, for `install_plugin`."""
+    device = dataclasses.replace(host_device(priority=0), **{"automatic": False, **changes})
+    hooks = {"list_devices": hookimpl(lambda: [device]), "open_device": hookimpl(lambda: open_device())}
+    return {"API_VERSION": 1, **hooks}
 
 
 class Probe(NumpyDevice):
     def __init__(self):
         super().__init__(threads=1)
         self.calls, self.steps, self.threads = [], [], set()
-        self.pool = HostPool()
+        self.pool, self.cache = MemoryPool(host_allocator()), GraphCache(max_entries=4)
+        self.block_size, self.max_sequences = 16, None
         self.before_run = lambda step: None
         self.key = lambda step: "any step"
         self.verdict = None
-        self.refused = ()
+        self.refuses = lambda node: False
 
-    def plugin(self):
-        device = dataclasses.replace(host_device(priority=0), automatic=False)
-        hooks = {"list_devices": hookimpl(lambda: [device]), "open_device": hookimpl(lambda: self)}
-        return {"API_VERSION": 1, **hooks}
+    def plugin(self, **changes):
+        return as_plugin(lambda: self, **changes)
 
     def record(self, call):
         self.calls.append(call)
@@ -35,16 +34,23 @@ class Probe(NumpyDevice):
 
     @hookimpl
     def supports(self, node):
-        return not isinstance(node, self.refused)
+        return not self.refuses(node)
 
     @hookimpl
     def memory_pool(self):
         return self.pool
 
     @hookimpl
+    def graph_cache(self):
+        return self.cache
+
+    @hookimpl
     def load_graph(self, graph, limits):
         self.record("load_graph")
         program = super().load_graph(graph, limits)
+        program.limits = dataclasses.replace(limits, sequences=self.max_sequences or limits.sequences)
+        program.block_bytes = {name: size // 16 * self.block_size for name, size in program.block_bytes.items()}
+        program.block_size = self.block_size
         program.close = lambda: self.record("close program")
         return program
 

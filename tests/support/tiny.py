@@ -9,6 +9,7 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from runtime_core.testing.tiny import random_weight
 from tests.support.reference import PASSAGE
 
 VOCAB_SIZE = 384
@@ -28,8 +29,6 @@ _SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": END,
 }
-# Where each block keeps its float16 scales.
-_SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 
 
 def save_tiny(folder, *, seed=0, dtype=torch.float32, save_options=None, **config):
@@ -52,21 +51,9 @@ def random_tokens(count, seed=0):
 
 
 def encode_any(values, type_name):
-    """`gguf` cannot make K-quants, so those are random blocks, scaled to the size of `values`."""
-    stored_type = gguf.GGMLQuantizationType[type_name]
-    if type_name not in _SCALE_OFFSETS:
-        return gguf.quantize(values, stored_type), stored_type
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
-    random = np.random.default_rng(values.view(np.uint32)[0, :4])
-    blocks = random.integers(0, 256, (values.size // block_size, block_bytes), np.uint8)
-    scales = [blocks[:, offset : offset + 2].view(np.float16) for offset in _SCALE_OFFSETS[type_name]]
-    scales[0][:] = random.uniform(0.5, 1, scales[0].shape)
-    if type_name in ("Q2_K", "Q4_K", "Q5_K"):  # minima that centre the codes, as a real quantiser's do
-        scales[1][:] = scales[0] * (2 ** int(type_name[1]) - 1) / 2
-    factor = values.std() / gguf.dequantize(blocks, stored_type).std()
-    for scale in scales:
-        scale *= factor
-    return blocks.reshape(len(values), -1), stored_type
+    """Random values of the same shape and size, since `gguf` cannot make K-quants."""
+    weight = random_weight(values.tobytes()[:16].hex(), *values.shape, type_name=type_name, spread=values.std())
+    return weight.stored(), gguf.GGMLQuantizationType[type_name]
 
 
 def _tokenizer():

@@ -16,20 +16,29 @@ def main(runtime_class):
         import numpy as np
 
         return np.save(job["output"], runtime_class(job, context=1024).logits(job["tokens"]))
-    figures = {"short": _short, "long": _long}[job["task"]](runtime_class, job)
+    figures = {"short": _short, "long": _long, "restart": _restart}[job["task"]](runtime_class, job)
     print("\n" + json.dumps(figures))
 
 
 def _short(runtime_class, job):
     runtime = runtime_class(job, context=1024)
     runtime.first_token("The capital of France is")
-    figures = {"first_token_seconds": time.monotonic() - job["spawned"]}
+    figures = {"first_token_seconds": time.monotonic() - job["spawned"], "start_megabytes": _peak_megabytes()}
     _measure(runtime, SHORT_PROMPT, 2, sequences=8)  # warm-up
     figures |= _decode(runtime, SHORT_PROMPT, 128)
     figures |= _decode(runtime, 512, 32)
     figures["batch"] = _measure(runtime, SHORT_PROMPT, 32, sequences=8)[1]
+    return figures | {"peak_megabytes": _peak_megabytes()}
+
+
+def _restart(runtime_class, job):
+    runtime_class(job, context=1024).first_token("The capital of France is")
+    return {"restart_seconds": time.monotonic() - job["spawned"], "restart_megabytes": _peak_megabytes()}
+
+
+def _peak_megabytes():
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return figures | {"peak_megabytes": int(peak.split()[1]) * 1024 / 1e6}
+    return int(peak.split()[1]) * 1024 / 1e6
 
 
 def _long(runtime_class, job):

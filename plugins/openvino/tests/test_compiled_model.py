@@ -11,14 +11,14 @@ from tests.support.tiny import random_tokens, save_tiny
 
 
 def runtime_nodes(llm):
-    compiled = llm._worker.post(lambda engine: engine._scheduler.program.compiled).result()
+    compiled = llm._worker.post(lambda engine: engine.scheduler.parts[0].program.compiled.model).result()
     return [(node.get_rt_info()["layerType"].astype(str), node) for node in compiled.get_runtime_model().get_ops()]
 
 
-@pytest.mark.parametrize(("stored", "element"), [("Q4_0", "u4"), ("Q8_0", "u8"), ("Q5_1", "u8"), ("F16", "f16")])
+@pytest.mark.parametrize(("stored", "element"), [("Q4_0", "i4"), ("Q8_0", "i8"), ("Q5_1", "i8"), ("F16", "f16")])
 def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_path):
     folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=512)
-    with LLM(write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored)), device="openvino") as llm:
+    with LLM(write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored)), device="openvino:CPU") as llm:
         nodes = runtime_nodes(llm)
     products = [node.input(1) for kind, node in nodes if kind == "FullyConnected"]
     assert {weights.get_element_type().get_type_name() for weights in products if weights.get_shape()[1] >= 256} == {
@@ -28,10 +28,11 @@ def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_p
     assert (kinds["PagedAttention"], kinds["RoPE"], kinds["RMS"]) == (2, 4, 5)
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_one_compile_serves_every_length(tiny, monkeypatch):
     compiles, compile_model = [], ov.Core.compile_model
     monkeypatch.setattr(ov.Core, "compile_model", lambda *arguments: compiles.append(1) or compile_model(*arguments))
-    with LLM(tiny, device="openvino") as llm:
+    with LLM(tiny, device="openvino:CPU") as llm:
         llm.generate_batch([random_tokens(length) for length in (1, 33, 700)], max_tokens=9)
         llm.reset(ctx_size=100)
         llm.logits(random_tokens(77))
@@ -40,7 +41,7 @@ def test_one_compile_serves_every_length(tiny, monkeypatch):
 
 @pytest.mark.parametrize(("options", "value_bytes"), [({}, 2), ({"kv_type": "f32"}, 4)])
 def test_kv_has_the_stated_precision(options, value_bytes, tiny):
-    with LLM(tiny, device="openvino", backend_options=options) as llm:
+    with LLM(tiny, device="openvino:CPU", backend_options=options) as llm:
         llm.logits([5])
         stats = llm.stats()
     layers, width = 2, 32
@@ -49,4 +50,4 @@ def test_kv_has_the_stated_precision(options, value_bytes, tiny):
 
 def test_an_illegal_option_lists_the_choices(tiny):
     with pytest.raises(OptionError, match="kv_type is 'u8'; choose from: f16, f32"):
-        LLM(tiny, device="openvino", backend_options={"kv_type": "u8"})
+        LLM(tiny, device="openvino:CPU", backend_options={"kv_type": "u8"})

@@ -1,0 +1,128 @@
+"""The GPU's and the NPU's code, against stand-ins for their drivers. The CPU does the computing."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+from runtime_core import LLM, OutOfMemory, devices
+from runtime_core.testing import CHECKS, Subject
+from runtime_core_openvino import hardware
+from runtime_core_openvino.vendor import ov
+from tests.support.tiny import random_tokens
+
+Type, Core = ov.properties.device.Type, ov.Core
+GIB = 2**30
+
+
+def card(kind, total, vendor="0x8086"):
+    return {
+        "DEVICE_TYPE": kind,
+        "DEVICE_ARCHITECTURE": f"GPU: vendor={vendor} arch=v12.55.8",
+        "GPU_DEVICE_TOTAL_MEM_SIZE": total * GIB,
+        "GPU_DEVICE_MAX_ALLOC_MEM_SIZE": GIB,
+        "GPU_MEMORY_STATISTICS": {"usm_host": 0},
+    }
+
+
+class Remote(ov.Tensor):
+    """It starts full of NaN."""
+
+    live = weakref.WeakSet()  # noqa: RUF012
+
+
+class Region:
+    """Copies as the GPU plugin does: between equal shapes, and never from another region."""
+
+    def __init__(self, tensor, begin, end):
+        assert isinstance(tensor, Remote)
+        self._rows = tensor.data[tuple(map(slice, begin, end))]
+
+    def copy_from(self, source):
+        assert (source.data.shape, source.data.dtype) == (self._rows.shape, self._rows.dtype)
+        self._rows[...] = source.data
+
+    def copy_to(self, target):
+        assert target.data.shape == self._rows.shape
+        target.data[...] = self._rows
+
+
+class Driver(Core):
+    listed, configs, most_blocks = {}, [], None
+    available_devices = property(lambda self: ["CPU", *self.listed])
+
+    def get_property(self, device, name):
+        if device == "CPU" or name == "SUPPORTED_PROPERTIES":
+            return Core.get_property(self, "CPU", name) if device == "CPU" else ["FULL_DEVICE_NAME"]
+        if self.listed[device] is None:
+            raise RuntimeError("driver fault")
+        return {"FULL_DEVICE_NAME": "stand-in", **self.listed[device]}[name]
+
+    def compile_model(self, model, device, config):
+        self.configs.append(config)
+        return Core.compile_model(self, model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"})
+
+    def get_default_context(self, device):
+        return self
+
+    def create_tensor(self, element, shape, properties):
+        if self.most_blocks and shape[0] > self.most_blocks:
+            raise RuntimeError("[GPU] Exceeded max size of memory allocation: Required 1 bytes")
+        Remote.live.add(tensor := Remote(element, shape))
+        tensor.data.view(np.uint8)[...] = 255
+        return tensor
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    def with_the_cpus_blocks(self, *arguments, original=hardware.Hardware.__init__):
+        original(self, *arguments)
+        self.block_size = 32
+
+    monkeypatch.setenv("RUNTIME_CORE_CACHE_BYTES", "0")
+    monkeypatch.setattr(ov, "Core", Driver)
+    monkeypatch.setattr(ov, "RemoteTensor", Region)
+    monkeypatch.setattr(hardware.Hardware, "__init__", with_the_cpus_blocks)
+    monkeypatch.setattr(Driver, "listed", {"GPU": card(Type.DISCRETE, 8)})
+    monkeypatch.setattr(Driver, "configs", [])
+    return Driver
+
+
+def test_auto_goes_by_what_a_device_is_and_not_by_its_name(driver, caplog):
+    driver.listed = {
+        "GPU.0": card(Type.INTEGRATED, 16),
+        "GPU.1": card(Type.DISCRETE, 8),
+        "GPU.2": card(Type.DISCRETE, 24, vendor="0x10de"),
+        "GPU.3": None,
+        "NPU": {"NPU_DEVICE_TOTAL_MEM_SIZE": GIB, "NPU_DEVICE_ALLOC_MEM_SIZE": 0},
+    }
+    for expected in ("GPU.1", "GPU.0", "CPU"):
+        assert devices()["auto"] == f"openvino:{expected}"
+        driver.listed.pop(expected, None)
+    assert "openvino:GPU.3 is left out" in caplog.text
+
+
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("check", [c for c in CHECKS if c.name.startswith(("stale", "growth", "leaks"))], ids=str)
+def test_kv_in_remote_tensors(check):
+    check(Subject("openvino:GPU"))
+    assert not Remote.live
+
+
+def test_a_full_gpu_fails_only_the_request_that_needs_more(driver, tiny, monkeypatch):
+    monkeypatch.setattr(driver, "most_blocks", 10)
+    with LLM(tiny, device="openvino:GPU") as llm:
+        with pytest.raises(OutOfMemory, match="KV of 600 tokens"):
+            llm.logits(random_tokens(600))
+        assert np.isfinite(llm.logits(random_tokens(200))).all()
+        assert len(Remote.live) == 4
+    assert {"INFERENCE_PRECISION_HINT": "f16", "KV_CACHE_PRECISION": "f16"}.items() <= driver.configs[0].items()
+
+
+def test_the_npu_takes_the_static_route_when_named(driver, tiny):
+    driver.listed = {"NPU": {"NPU_DEVICE_TOTAL_MEM_SIZE": GIB, "NPU_DEVICE_ALLOC_MEM_SIZE": 0}}
+    with LLM(tiny, device="openvino:NPU") as llm:
+        llm.generate([5, 6], max_tokens=3, ignore_eos=True)
+    assert [set(config) for config in driver.configs] == [
+        {"INFERENCE_PRECISION_HINT", "NPU_COMPILATION_MODE_PARAMS"}
+    ] * 2
