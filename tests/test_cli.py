@@ -138,7 +138,7 @@ def test_cache_shows_and_clears(command, empty_cache):
         ("bench MODEL --batch-sizes 1,,2", 2, "--batch-sizes"),
         ("run MODEL -p a --device numpy=3", 1, "places 3 layers, but the model has 2"),
         ("run MODEL -p a --trace absent/trace.json", 1, "cannot write the trace"),
-        ("check --device numpy --only nothing", 1, "no check has 'nothing'"),
+        ("check --device numpy --only tides", 1, "no check has 'tides'"),
         ("check --device numpy --backend-option turbo=1", 1, "unknown numpy:CPU option 'turbo'"),
         ("inspect absent.gguf --json", 1, "does not exist"),
         ("run MODEL -p a -n many", 2, "--max-tokens"),

@@ -71,10 +71,6 @@ class AlwaysReuses(Capturing):
 
 class IgnoresRebind(Capturing):
     class executable(Captured):
-        def __init__(self, device, program, step, state):
-            super().__init__(device, program, step, state)
-            self.cacheable = True
-
         def unbind(self):
             return True
 
@@ -168,6 +164,5 @@ def test_a_broken_backend_is_caught(fault, install_plugin):
     device, check = BROKEN[fault]
     install_plugin("broken", **device.plugin())
     for outcome in run_checks(Subject("broken"), check):
-        print(outcome)
         assert outcome.status == "failed"
-        assert "Error" not in outcome.reason or fault == "ignores a rebind"  # caught by its numbers, not by a crash
+        assert "Error" not in outcome.reason or fault == "ignores a rebind"  # not by a slip in this file

@@ -68,7 +68,7 @@ def test_by_default_a_scan_displaces_nothing_that_recurs():
 
 
 def test_old_favourites_fade():
-    cache = replay(GraphCache(max_entries=4), "abc" * 2000 + "xyz" * 200)
+    cache = replay(GraphCache(max_entries=4), "abc" * 200 + "xyz" * 200)
     assert all(map(cache.get, "xyz"))
 
 

@@ -50,6 +50,7 @@ def test_a_failed_load_leaves_no_thread(tiny, probe):
 
 
 @linux_only
+@pytest.mark.usefixtures("empty_cache")
 @pytest.mark.parametrize("container", ["folder", "gguf"])
 def test_closing_gives_back_memory_threads_and_files(container, tiny, backend, tmp_path):
     model = save_tiny(tmp_path, hidden_size=1024, intermediate_size=4096)
@@ -70,7 +71,7 @@ def use(model):
 
 import numpy
 threads = usage()["threads"]
-use(sys.argv[2])  # libraries take their share once
+use(sys.argv[2]), use(sys.argv[2])  # libraries take their share once
 gc.collect()
 gc.disable()
 before = usage()

@@ -24,7 +24,7 @@ def run(node, exact, cuts=(0, TOKENS)):
     """The node's rows for the tokens 0, 1, 2..., in steps that end at the cuts."""
     options = DeviceOptions(threads=1, given=exact["backend_options"] or {})
     limits = Limits(tokens=512, sequences=1)
-    scheduler = Scheduler(Graph({"out": node}), [[choose_device(exact["device"])]], options, limits)
+    scheduler = Scheduler(Graph({"out": node}), [(1, [choose_device(exact["device"])])], options, limits)
     scheduler.reset(context=TOKENS, max_blocks=8)
     scheduler.grow(8)
     rows = []

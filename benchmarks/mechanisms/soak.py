@@ -10,7 +10,7 @@ from runtime_core import LLM
 from runtime_core.testing import write_tiny_model
 from tests.support.workload import Workload
 
-MARKS = (100, 1000, 2500, 5000, 7500, 10_000)
+MARKS = (100, 500, 1000, 2500, 5000, 7500, 10_000)
 
 
 def main() -> None:

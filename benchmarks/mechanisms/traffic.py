@@ -44,7 +44,7 @@ class Recording:
 
 def record(*, users: int, steps: int, drafted: Callable[[random.Random], int] = lambda _: 0) -> Recording:
     """Each user chats for some turns, with pauses, then starts afresh. Earlier turns come from the prefix cache."""
-    draw, recording = random.Random(users), Recording()
+    draw, recording = random.Random(f"{users} users"), Recording()
     batcher = Batcher(Limits(tokens=512, sequences=64), Blocks(recording))
     histories, asking, held = [0] * users, {}, {}
     while len(recording.steps) < steps:

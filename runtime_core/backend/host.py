@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from runtime_core.backend.device import Device, DeviceKind
@@ -46,7 +47,11 @@ def available_memory() -> int:
 def trim_heap() -> None:
     """Have glibc return freed memory to the system, which it otherwise keeps for later."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        malloc_trim = ctypes.CDLL(None).malloc_trim
+        # It skips the free end of a thread's heap, up to 64 MB. Untouched blocks turn that end into its middle.
+        ballast = [np.empty(100_000, np.uint8) for _ in range(1000)]
+        del ballast[:-1]
+        malloc_trim(0)
 
 
 def _cpu_name() -> str:

@@ -24,22 +24,25 @@ class Placement:
         return f"{self.plugin.name}:{self.device.id}"
 
 
-def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = None) -> list[list[Placement]]:
+Candidates = list[tuple[int, list[Placement]]]  # runs of layers: how many, and where they may go
+
+
+def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = None) -> Candidates:
     """`wanted` is "auto", a device, or a split such as "cuda:0=20,cpu". A named device is never replaced by another."""
     if not isinstance(wanted, str):
         raise OptionError(f"device is {wanted!r:.60}; use 'auto', a backend's name, or 'backend:id'")
     if "," in wanted or "=" in wanted:
         if n_gpu_layers is not None:
             raise OptionError("device is a split, and so is n_gpu_layers (-ngl); give only one of them")
-        return [[placement] for placement in _split(wanted, layers)]
+        return _split(wanted, layers)
     automatic = cache(_automatic)
     preferred = automatic() if wanted.strip().lower() == "auto" else [choose_device(wanted)]
     if n_gpu_layers is None or not 0 <= checks.integer("n_gpu_layers", n_gpu_layers, least=-1) < layers:
-        return [preferred] * layers
+        return [(layers, preferred)]
     cpus = [placement for placement in automatic() if placement.device.kind is DeviceKind.CPU]
     if n_gpu_layers and str(cpus[0]) == str(preferred[0]):
         log.warning("n_gpu_layers is %d, but with no GPU in use every layer runs on %s", n_gpu_layers, cpus[0])
-    return [cpus] * (layers - n_gpu_layers) + [preferred] * n_gpu_layers
+    return [(layers - n_gpu_layers, cpus), (n_gpu_layers, preferred)]
 
 
 def choose_device(wanted: str) -> Placement:
@@ -87,7 +90,7 @@ def _automatic() -> list[Placement]:
     return ranked
 
 
-def _split(wanted: str, layers: int) -> list[Placement]:
+def _split(wanted: str, layers: int) -> Candidates:
     """Devices without a count share the layers that are left, evenly."""
     entries = [entry.partition("=") for entry in wanted.split(",")]
     counts = [
@@ -100,13 +103,13 @@ def _split(wanted: str, layers: int) -> list[Placement]:
             f"device places {layers - left} layers, but the model has {layers}; "
             "change the counts, or leave one out to give that device the rest"
         )
-    placements = []
+    runs = []
     for (name, _, _), count in zip(entries, counts, strict=True):
         if count is None:
             count = -(-left // sharers)
             left, sharers = left - count, sharers - 1
-        placements += [choose_device(name)] * count
-    return placements
+        runs.append((count, [choose_device(name)]))
+    return runs
 
 
 def _alternatives() -> str:

@@ -31,6 +31,11 @@ class OpenedDevice:
         name = self.name  # not through self, since a cycle would keep the backend's memory after close
         self.cache.on_eviction = lambda key, reason: timeline.note(logging.DEBUG, name, "evict", reason, key=key)
 
+    @property
+    def cache_bytes(self) -> int:
+        """The graph cache's share of the budget."""
+        return min(self.cache.max_bytes, self.placement.device.free_bytes // 2)
+
     def refusal(self, nodes: Iterable[Node]) -> str | None:
         with self.as_error("say what it supports"):
             return next(

@@ -9,7 +9,7 @@ from runtime_core.backend import Limits
 from runtime_core.errors import DeviceError, OutOfMemory, format_bytes
 from runtime_core.graph import Graph, Node
 from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, memory_of, scratch_bytes
-from runtime_core.scheduler.choice import Placement
+from runtime_core.scheduler.choice import Candidates, Placement
 from runtime_core.scheduler.opened import OpenedDevice
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Plan:
     def __init__(
         self,
         graph: Graph,
-        candidates: Sequence[Sequence[Placement]],
+        candidates: Candidates,
         open_device: Callable[[Placement], OpenedDevice],
         *,
         limits: Limits,
@@ -41,7 +41,8 @@ class Plan:
         self._full: set[str] = set()
         self._devices: list[OpenedDevice] = []
         self._moves: dict[OpenedDevice, str] = {}  # why each was first passed over
-        by_stage = [candidates[0], *candidates, candidates[-1]]  # the embedding and the head go with their neighbours
+        by_layer = [placements for layers, placements in candidates for _ in range(layers)]
+        by_stage = [by_layer[0], *by_layer, by_layer[-1]]  # the embedding and the head go with their neighbours
         for stage, placements in zip(self._stages, by_stage, strict=False):
             self._devices.append(self._place(stage, placements))
 
@@ -71,7 +72,7 @@ class Plan:
                 self._moves.setdefault(device, refusal)
                 continue
             weights, per_token = device.memory_needed(stage), kv_bytes_per_token(stage)
-            fixed = weights + (0 if device in self._devices else self._scratch + device.cache.max_bytes)
+            fixed = weights + (0 if device in self._devices else self._scratch + device.cache_bytes)
             if last_resort and self._weights[memory] + weights > free:
                 raise self._too_large(device, self._weights[memory], free)
             if last_resort or fixed + self._context * per_token <= self.budget.spare(placement, self._context):

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from runtime_core.errors import DeviceError
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.scheduler.budget import Budget, scratch_bytes
-from runtime_core.scheduler.choice import Placement
+from runtime_core.scheduler.choice import Candidates
 from runtime_core.scheduler.opened import OpenedDevices
 from runtime_core.scheduler.part import Part
 from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
@@ -29,7 +29,7 @@ class Scheduler:
     def __init__(
         self,
         graph: Graph,
-        candidates: Sequence[Sequence[Placement]],
+        candidates: Candidates,
         options: DeviceOptions,
         limits: Limits,
         *,
@@ -138,7 +138,7 @@ class Scheduler:
     def _budget(self) -> Budget:
         budget = Budget()
         for device in self.devices:
-            budget.charge(device.placement, device.cache.max_bytes)
+            budget.charge(device.placement, device.cache_bytes)
         for part in self.parts:
             fixed = part.program.nbytes + scratch_bytes(part.graph, self.limits)
             budget.charge(part.device.placement, fixed, per_token=-(-sum(part.kv.sizes(1)) // part.program.block_size))

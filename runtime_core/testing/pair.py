@@ -115,7 +115,7 @@ def paired(subject: Subject, graph: Graph, *, leeway: float = 1, **options: obje
     with contextlib.ExitStack() as stack:
         schedulers = []
         for placement, given in ((subject.placement, subject.options(**options)), (choose_device("numpy"), _PLAIN)):
-            schedulers.append(Scheduler(graph, [[placement]], given, _LIMITS))
+            schedulers.append(Scheduler(graph, [(1, [placement])], given, _LIMITS))
             stack.callback(schedulers[-1].close)
         yield Pair(graph, schedulers[0], schedulers[1], leeway * subject.tolerance)
 

@@ -65,7 +65,6 @@ class CompiledModel:
             finally:
                 done.set()
             chores.result()
-        backend.trim_heap()
 
     def close(self) -> None:
         del self.model, self._lowering, self._entry  # in this order: the model reads the others
@@ -101,6 +100,7 @@ class CompiledModel:
                     weight.release_pages()
             elif hasattr(mmap, "MADV_DONTNEED"):
                 self._entry.madvise(mmap.MADV_DONTNEED)
+        backend.trim_heap()
 
     def _export(self, folder: Path) -> Path:
         with (folder / "model").open("wb") as file:

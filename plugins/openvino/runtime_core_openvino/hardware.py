@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from runtime_core.backend import Device, DeviceKind, DeviceOptions, available_memory, host_device
+from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.vendor import ov
 
 log = logging.getLogger("runtime_core.openvino")
@@ -46,6 +47,9 @@ class Hardware:
                 "NUM_STREAMS": 1,
                 "ENABLE_CPU_PINNING": False,  # two processes would pin themselves to the same cores
             }
+        if self.family == "CPU":
+            self.config["CPU_RUNTIME_CACHE_CAPACITY"] = kernel_caches.KEPT_KERNELS
+            kernel_caches.turn_off_process_wide_cache()
         self.core = ov.Core()
 
     def identity(self) -> list[object]:

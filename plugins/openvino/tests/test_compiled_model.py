@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 
 from runtime_core import LLM, OptionError
+from runtime_core.testing import write_tiny_model
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
+from tests.support.processes import python
 from tests.support.tiny import random_tokens, save_tiny
 
 
@@ -51,3 +53,20 @@ def test_kv_has_the_stated_precision(options, value_bytes, tiny):
 def test_an_illegal_option_lists_the_choices(tiny):
     with pytest.raises(OptionError, match="kv_type is 'u8'; choose from: f16, f32"):
         LLM(tiny, device="openvino:CPU", backend_options={"kv_type": "u8"})
+
+
+def test_kernels_for_ever_new_lengths_do_not_pile_up(tmp_path):
+    script = """
+import os, sys, psutil
+from runtime_core import LLM
+
+with LLM(sys.argv[1], device="openvino:CPU", prefix_cache_tokens=0) as llm:
+    for length in range(400, 0, -1):
+        llm.logits([5] * length, last=1)
+        if length in (300, 1):
+            print(psutil.Process().memory_info().rss // 2**20)
+print(sum("ONEDNN" in name for name in os.environ))
+"""
+    model = write_tiny_model(tmp_path / "tiny.gguf", types=["Q8_0"])
+    warm, last, variables = map(int, python("-c", script, model, ONEDNN_PRIMITIVE_CACHE_CAPACITY=None).stdout.split())
+    assert (last - warm < 20, variables) == (True, 0)
