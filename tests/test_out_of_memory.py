@@ -47,6 +47,15 @@ def test_on_a_full_device_requests_take_turns_without_thrashing_the_cache(tiny, 
     assert (stats["kv"]["total_blocks"], stats["graph_cache"]["compiles"] < 20) == (16, True)
 
 
+def test_a_full_device_gives_up_prefixes_and_not_its_executables(tiny, probe):
+    with LLM(tiny, device="probe") as llm:
+        llm.logits([5])
+        probe.pool.allocator.free_bytes = lambda: 0
+        for seed in range(12):
+            llm.logits(random_tokens(100, seed), last=1)
+        assert llm.stats()["graph_cache"]["compiles"] == 2
+
+
 @pytest.mark.parametrize("pool", ["vmm", "priority", "buffer"])
 def test_a_short_soak_with_failing_allocations(pool, tiny, tiny_reference, probe):
     def fail_now_and_then(step, fails=sometimes(0.1)):  # noqa: B008

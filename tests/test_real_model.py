@@ -13,8 +13,9 @@ from tests.support.reference import PASSAGE, load_reference, mean_kl, reference_
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-# The least that llama.cpp diverges on the same file and passage, with or without flash attention.
-LLAMA_CPP_KL = {"Q8_0": 0.0037, "Q4_0": 0.0037}
+# llama.cpp's divergence on these files and this passage depends on the CPU: 0.0027 (Q8_0) and 0.0026 (Q4_0) with AVX2,
+# and 0.0037 (Q8_0) with AVX-512. The benchmark compares the two on one machine.
+LLAMA_CPP_KL = 0.0037
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +28,11 @@ def source(folder):
     return AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.fixture(scope="module", params=LLAMA_CPP_KL)
+@pytest.fixture(scope="module", params=["Q8_0", "Q4_0"])
 def gguf_case(request, folder, source, tmp_path_factory):
     path = write_gguf(folder, tmp_path_factory.mktemp("real") / "model.gguf", encode=quantised(request.param))
     tokens = source.encode(PASSAGE)[:384]
-    return path, tokens, reference_logits(load_reference(path), tokens), LLAMA_CPP_KL[request.param]
+    return path, tokens, reference_logits(load_reference(path), tokens)
 
 
 def test_the_hub_model_answers_as_in_transformers(folder, source, backend):
@@ -46,11 +47,11 @@ def test_the_hub_model_answers_as_in_transformers(folder, source, backend):
 
 
 def test_a_gguf_file_is_as_accurate_as_in_llama_cpp(gguf_case, backend):
-    path, tokens, expected, llama_cpp_kl = gguf_case
+    path, tokens, expected = gguf_case
     with LLM(path, device=backend) as llm:
         logits = llm.logits(tokens)
         assert "Paris" in llm.chat(QUESTION, max_tokens=20).text
-    assert mean_kl(expected, logits) <= 1.5 * llama_cpp_kl
+    assert mean_kl(expected, logits) <= 1.5 * LLAMA_CPP_KL
     assert np.mean(logits.argmax(axis=1) == expected.argmax(axis=1)) > 0.9
 
 

@@ -1,5 +1,6 @@
 """The way of a step through the hooks."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -87,6 +88,13 @@ def test_an_unsupported_node_is_named(tiny, probe):
     probe.refuses = lambda node: isinstance(node, ops.RoPE)
     with pytest.raises(DeviceError, match=r"probe:CPU cannot run model.layers.0.self_attn.q_proj.rope \(RoPE\)"):
         LLM(tiny, device="probe")
+
+
+@pytest.mark.parametrize("options", [{}, {"pool": "slab"}, {"turbo": 1}], ids=str)
+def test_an_opened_device_is_closed_once_however_the_load_ends(options, tiny, probe):
+    with contextlib.suppress(OptionError):
+        LLM(tiny, device="probe", backend_options=options).close()
+    assert probe.closes == 1
 
 
 def test_an_unknown_backend_option_is_refused(tiny, backend):

@@ -31,7 +31,7 @@ class Blocks:
         self._prefixes, self._most_idle = PrefixCache(self._block_size), -(-cached_tokens // self._block_size)
         self._free: list[int] = []
         self._refused = sys.maxsize  # a size that failed is not tried again until some sequence has ended
-        self.total, self.refusal = 0, "the KV budget is spent"
+        self.total, self.refusal = 0, ""
 
     @property
     def cached(self) -> int:
@@ -80,7 +80,9 @@ class Blocks:
         if least > most:
             return False
         doubled = max(keeping_prefixes, 2 * self.total, _FIRST_TOKENS // self._block_size)
-        if not any(map(self._grow, (min(most, doubled), min(most, keeping_prefixes), least))):
+        # A refusal costs the device its cached executables, so after one it grows only when it must.
+        sizes = (min(most, doubled), min(most, keeping_prefixes), least)
+        if not (self.refusal and least <= self.total) and not any(map(self._grow, sizes)):
             return False
         while len(self._free) < needed:
             self._free.append(self._prefixes.evict())

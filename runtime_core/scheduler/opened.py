@@ -24,10 +24,15 @@ class OpenedDevice:
             assert placement.plugin.hooks is not None
             opened = placement.plugin.hooks.open_device(device=placement.device, options=options)
             self.hooks = bind_hooks(DeviceHooks, opened)
-            self.pool: MemoryPool = self.hooks.memory_pool()
-            self.pool.switch(options.choose("pool", self.pool.strategies, self.pool.strategy))
-            self.cache: GraphCache = self.hooks.graph_cache()
-            self.cache.configure(options, self.pool.allocator.free_bytes)
+            try:
+                self.pool: MemoryPool = self.hooks.memory_pool()
+                self.pool.switch(options.choose("pool", self.pool.strategies, self.pool.strategy))
+                self.cache: GraphCache = self.hooks.graph_cache()
+                self.cache.configure(options, self.pool.allocator.free_bytes)
+            except BaseException:
+                with self.closing():
+                    self.hooks.close_device()
+                raise
         name = self.name  # not through self, since a cycle would keep the backend's memory after close
         self.cache.on_eviction = lambda key, reason: timeline.note(logging.DEBUG, name, "evict", reason, key=key)
 

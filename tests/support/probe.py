@@ -22,7 +22,7 @@ class Probe(NumpyDevice):
         self.block_size, self.max_sequences = 16, None
         self.before_run = lambda step: None
         self.key = lambda step: "any step"
-        self.verdict = None
+        self.verdict, self.closes = None, 0
         self.refuses = lambda node: False
 
     def plugin(self, **changes):
@@ -53,6 +53,10 @@ class Probe(NumpyDevice):
         program.block_size = self.block_size
         program.close = lambda: self.record("close program")
         return program
+
+    @hookimpl
+    def close_device(self):
+        self.closes += 1
 
     @hookimpl
     def graph_key(self, step):
