@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import re
+import sys
 from collections.abc import Iterable
 
 from runtime_core.errors import OptionError
@@ -22,7 +23,7 @@ def from_text(value: object) -> object:
 
 def number(name: str, value: object, *, least: float, most: float) -> float:
     if not isinstance(value, bool) and isinstance(value, numbers.Real) and not value < least and value <= most:
-        return float(value)
+        return float(max(min(value, sys.float_info.max), -sys.float_info.max) if isinstance(value, int) else value)
     raise OptionError(f"{name} is {value!r:.60}; use a number {_span(least, most)}")
 
 

@@ -42,6 +42,11 @@ class ClosedError(Error):
     """The model was closed, or belongs to the parent of this process."""
 
 
+def cause_of(error: Error) -> str:
+    """Its message without the remedy, for when that has been taken or there is a better one."""
+    return str(error).rpartition(";")[0] or str(error)
+
+
 def format_bytes(nbytes: float) -> str:
     """A size as messages give it."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):

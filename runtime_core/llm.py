@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -27,6 +28,8 @@ from runtime_core.timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 
@@ -93,7 +96,9 @@ class LLM:
             self._worker.loaded.result()
             self.device = self._worker.post(lambda engine: engine.scheduler.name).result()
             self._reset(ctx_size)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                log.warning("stopping as soon as the device has finished loading; Ctrl-C again does not wait")
             self.close()
             timeline.close()
             raise

@@ -20,6 +20,7 @@ from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
 from runtime_core.timeline import Timeline
 
 _LIMITS = Limits(tokens=512, sequences=64)  # `LLM`'s defaults
+_MOST_COPIES = 2.5  # a backend may widen the weights, and keep them beside its library's own
 _PREFERENCE = {
     DeviceKind.DISCRETE: "the discrete device with the most free memory",
     DeviceKind.INTEGRATED: "the best integrated device, with no discrete one here",
@@ -49,7 +50,7 @@ def devices() -> dict[str, Any]:
 def inspect(model: ModelSource, *, device: str | None = None, ctx_size: int | None = None) -> dict[str, Any]:
     """A model's architecture, types and memory needs, and whether it fits, from its headers alone. Ready for JSON.
 
-    With no device it imports no plugin, and weighs the weights as stored against the host's free memory.
+    With no device it imports no plugin, and judges by the host's free memory; `fits` is None if the backend decides.
     """
     if ctx_size is not None:
         checks.integer("ctx_size", ctx_size, least=1)
@@ -68,16 +69,11 @@ def inspect(model: ModelSource, *, device: str | None = None, ctx_size: int | No
         graph = build_decoder(config, checkpoint)
     except UnsupportedError as error:
         return report | {"supported": False, "problem": str(error), "fits": None, "draft_strategy": None}
-    context = ctx_size or min(config.context, USUAL_CONTEXT)
-    where, kv_tokens = _room_on_host(graph) if device is None else _room_on(device, graph, config, context)
     return report | {
         **asdict(config),
         "kv_bytes_per_token": kv_bytes_per_token(graph.nodes),
         "full_context_bytes": report["weight_bytes"] + kv_bytes_per_token(graph.nodes) * config.context,
-        "fits": kv_tokens >= context,
-        "judged_on": where,
-        "judged_at_context": context,
-        "largest_context": min(kv_tokens, max(context, config.context)),
+        **_fit(graph, config, device, ctx_size or min(config.context, USUAL_CONTEXT)),
         "supported": True,
         "problem": None,
         "draft_strategy": "model",
@@ -106,11 +102,22 @@ def clear_cache() -> None:
     DiskCache().clear()
 
 
-def _room_on_host(graph: Graph) -> tuple[str, int]:
+def _room_on_host(graph: Graph, copies: float) -> tuple[str, int]:
     budget, host = Budget(), Placement(Plugin(name="host", distribution=""), host_device(priority=0))
-    fixed = sum(weight.nbytes for weight in graph.weights) + scratch_bytes(graph, _LIMITS)
+    fixed = int(copies * sum(weight.nbytes for weight in graph.weights)) + scratch_bytes(graph, _LIMITS)
     budget.charge(host, fixed, per_token=kv_bytes_per_token(graph.nodes))
     return f"the host, with {format_bytes(host.device.free_bytes)} free", budget.kv_tokens()
+
+
+def _fit(graph: Graph, config: DecoderConfig, device: str | None, context: int) -> dict[str, Any]:
+    where, tokens = _room_on_host(graph, _MOST_COPIES) if device is None else _room_on(device, graph, config, context)
+    fits: bool | None = tokens >= context
+    if device is None and not fits:
+        where, tokens = _room_on_host(graph, 1)
+        if tokens >= context:
+            fits, where = None, f"{where}, where it fits only if the backend copies little; ask with --device auto"
+    largest = min(tokens, max(context, config.context))
+    return {"fits": fits, "judged_on": where, "judged_at_context": context, "largest_context": largest}
 
 
 def _room_on(device: str, graph: Graph, config: DecoderConfig, context: int) -> tuple[str, int]:

@@ -69,7 +69,7 @@ class Timeline:
 def _create(given: str | os.PathLike[str]) -> TextIO:
     if not isinstance(given, str | os.PathLike):
         raise OptionError(f"trace is {given!r:.60}; give the path of a file to write")
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     try:
         if path.is_file():
             with path.open("rb") as earlier:

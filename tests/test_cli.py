@@ -1,7 +1,9 @@
 import io
 import itertools
 import json
+import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -140,6 +142,9 @@ def test_cache_shows_and_clears(command, empty_cache):
         ("run MODEL -p a --trace absent/trace.json", 1, "cannot write the trace"),
         ("check --device numpy --only tides", 1, "no check has 'tides'"),
         ("check --device numpy --backend-option turbo=1", 1, "unknown numpy:CPU option 'turbo'"),
+        ("run MODEL -f ~nobody-at-all/a", 1, "cannot read ~nobody-at-all/a"),
+        ("run MODEL -p a --trace ~nobody-at-all/a", 1, "cannot write the trace"),
+        ("run ~nobody-at-all/a.gguf -p a", 1, "does not exist"),
         ("inspect absent.gguf --json", 1, "does not exist"),
         ("run MODEL -p a -n many", 2, "--max-tokens"),
         ("run MODEL -p a --logit-bias 5", 2, "--logit-bias"),
@@ -166,6 +171,14 @@ def test_light_commands_import_no_vendor_library(arguments, unwanted, tiny_gguf)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports.splitlines()}
     assert "typer" in imported
     assert not imported & {*unwanted, "torch", "runtime_core_openvino"}
+
+
+@pytest.mark.skipif("sys.platform != 'linux'", reason="needs /dev/full")
+@pytest.mark.parametrize("redirection", ["-p a >/dev/full", "-p a >&-", "-f - <&-"])
+def test_a_stream_that_is_full_or_closed_is_one_line(redirection, tiny):
+    line = f"{shlex.join([sys.executable, '-m', 'runtime_core', 'tokenize', str(tiny)])} {redirection}"
+    finished = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr.count("\n"), finished.stderr[:7]) == (1, 1, "error: ")
 
 
 def test_chat_keeps_the_conversation(command, tiny, api, probe, monkeypatch):

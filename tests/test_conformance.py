@@ -95,6 +95,19 @@ class FreezesPositions(Capturing):
             return super().run(replace(step, positions=first))
 
 
+class HasShortPositions(Capturing):
+    class executable(Captured):
+        def run(self, step):
+            return super().run(replace(step, positions=step.positions.astype(np.float16).astype(np.int32)))
+
+
+class MasksByMultiplying(Capturing):
+    class executable(Captured):
+        def run(self, step):
+            stored = sum(host_view(buffer).view(np.float32).sum() for buffer in self.state.values())
+            return {name: rows + 0 * stored for name, rows in super().run(step).items()}
+
+
 class KeysByPosition(Capturing):
     @hookimpl
     def graph_key(self, step):
@@ -150,6 +163,8 @@ BROKEN = {
     "ignores a rebind": (IgnoresRebind, "a rebind takes up"),
     "copies half of KV": (CopiesHalf, "with the pool buffer"),
     "freezes positions": (FreezesPositions, "a batch of unequal"),
+    "has 16-bit positions": (HasShortPositions, "large positions"),
+    "masks by multiplying": (MasksByMultiplying, "held NaN"),
     "keys by position": (KeysByPosition, "keys"),
     "closes shared weights": (ClosesSharedWeights, "eviction"),
     "shares a program by node count": (SharesAProgram, "lookalikes"),

@@ -38,6 +38,9 @@ def test_the_least_recently_used_leave_first_and_stay_readable(empty_cache):
     assert not put(empty_cache, "d", b"d" * 251)
     assert [get(empty_cache, name) for name in "abcd"] == [b"a" * 100, None, b"c" * 100, None]
     assert held[:] == b"b" * 100
+    empty_cache.max_bytes = 150
+    empty_cache.trim()
+    assert len(empty_cache.entries()) == 1
 
 
 @pytest.mark.parametrize("damage", [b"", b"conten", b"contant", b"content and more"])

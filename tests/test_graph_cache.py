@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.mechanisms.eviction import hit_rate, optimal_hit_rate, traces
 from runtime_core import LLM, OptionError
 from runtime_core.backend import DeviceOptions, GraphCache
 from tests.support.capturing import Capturing
@@ -65,6 +66,11 @@ def test_each_policy_has_its_victim(policy, evicted):
 def test_by_default_a_scan_displaces_nothing_that_recurs():
     cache = replay(GraphCache(max_entries=4), [*"abc" * 20, *range(30)])
     assert all(map(cache.get, "abc"))
+
+
+@pytest.mark.parametrize(("name", "keys"), traces(steps=5000).items(), ids=lambda value: str(value)[:20])
+def test_the_default_policy_is_within_three_points_of_the_optimal(name, keys):
+    assert hit_rate(keys, 32) > optimal_hit_rate(keys, 32) - 3
 
 
 def test_old_favourites_fade():

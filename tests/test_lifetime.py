@@ -99,7 +99,10 @@ def answer(llm):
 
 llm = LLM(sys.argv[1], device=sys.argv[2])
 expected = answer(lambda: llm)
+requests = [llm.submit([5], ignore_eos=True) for _ in range(9)]
 if os.fork() == 0:
+    for wait in (requests[-1].result, lambda: list(requests[-1])):
+        assert "fork" in answer(wait)
     own = answer(lambda: LLM(sys.argv[1], device=sys.argv[2]))
     print("fork" in answer(lambda: llm), own == expected or "fork" in own)
     sys.exit()

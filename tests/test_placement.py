@@ -98,9 +98,10 @@ def test_gpu_layers_are_the_last_ones(count, expected, deep, card, cpu):
         assert llm.device == expected.format(cpu)
 
 
-def test_gpu_layers_without_a_gpu_are_a_warning(deep, cpu, caplog):
-    with LLM(deep, device=cpu, n_gpu_layers=2) as llm:
-        assert (llm.device, "no GPU in use" in caplog.text) == (cpu, True)
+@pytest.mark.parametrize("count", [0, 2])
+def test_gpu_layers_never_replace_a_named_cpu(count, deep, caplog):
+    with LLM(deep, device="numpy", n_gpu_layers=count) as llm:
+        assert (llm.device, "no GPU in use" in caplog.text) == ("numpy:CPU", count > 0)
 
 
 def test_what_does_not_fit_moves_on_and_the_user_is_told(deep, card, cpu, assert_right, caplog):
@@ -112,6 +113,29 @@ def test_what_does_not_fit_moves_on_and_the_user_is_told(deep, card, cpu, assert
         assert llm.device == expected
         assert_right(llm, atol=0.05)
     assert f"free, so the model runs on {expected}" in caplog.text
+
+
+def test_an_integrated_gpu_passes_on_what_it_cannot_hold_and_pays_for_no_other_layers(deep, card, cpu):
+    card(kind=DeviceKind.INTEGRATED, free=int((4 * 384 * 64 + 4 * 16 * (384 + 4 * 96) + 1.9 * LAYER) / 0.9))
+    for device in ("auto", f"card=1,{cpu}"):
+        with LLM(deep, device=device, **SMALL) as llm:
+            assert llm.device == f"card:0=1,{cpu}=3"
+
+
+@pytest.mark.parametrize("call", ["open_device", "load_graph"])
+def test_auto_moves_past_a_broken_driver_but_a_named_device_fails(call, deep, card, cpu, caplog):
+    def fail(*arguments):
+        raise RuntimeError("driver fault")
+
+    device = card()
+    if call == "load_graph":
+        device.record = fail
+    else:
+        device.cache.configure = fail
+    with LLM(deep) as llm:
+        assert (llm.device, "driver fault" in caplog.text) == (cpu, True)
+    with pytest.raises(DeviceError, match="driver fault"):
+        LLM(deep, device="card")
 
 
 def test_a_layer_with_an_unsupported_node_moves_whole(deep, card, cpu, assert_right, caplog):
@@ -158,4 +182,4 @@ def test_inspect_says_whether_a_model_fits_the_host(deep, monkeypatch):
     assert (inspect(deep)["fits"], inspect(deep)["largest_context"]) == (True, 1024)
     monkeypatch.setattr(host, "available_memory", lambda: 2_800_000)
     assert (inspect(deep)["fits"], inspect(deep)["largest_context"]) == (False, 501)
-    assert inspect(deep, ctx_size=500)["fits"]
+    assert inspect(deep, ctx_size=500)["fits"] is None  # the backend decides

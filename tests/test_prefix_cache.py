@@ -66,6 +66,13 @@ def test_live_requests_share_blocks_and_outlive_each_other(tiny, tiny_reference,
     assert probe.steps[2].block_tables[0, :6].tolist() == probe.steps[2].block_tables[1, :6].tolist()
 
 
+def test_a_prefix_that_two_computed_at_once_is_still_evicted_from_its_end(tiny, tiny_reference):
+    short, long = [*FIRST[:64], 5], FIRST[:64] + random_tokens(97)
+    with LLM(tiny, device="numpy", prefix_cache_tokens=128) as llm:
+        llm.generate_batch([short, long], max_tokens=3, **GREEDY)
+        assert answer(llm, tiny_reference, long).timings["cache_n"] == 128
+
+
 def test_a_cancelled_prefill_publishes_nothing(tiny, tiny_reference, probe):
     probe.before_run = gate = Gate(step=2)
     with LLM(tiny, device="probe", max_step_tokens=20) as llm:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM, TRACE, DeviceError, OptionError
-from runtime_core.backend import Limits, Reuse, State, Verdict, rebind_if_changed
+from runtime_core.backend import Limits, Reuse, State, Verdict, host_view, rebind_if_changed
 from runtime_core.graph import ops
 from runtime_core.scheduler.validation import validate_step
 from tests.support.tiny import VOCAB_SIZE, random_tokens
@@ -65,6 +65,20 @@ def test_kv_that_moves_in_mid_answer_changes_nothing(tiny, probe):
         assert moving.stats()["graph_cache"]["rebinds"] == 1
     assert answers[0] == answers[1]
     assert probe.pool.stats()["used_bytes"] == 0
+
+
+def test_new_kv_is_zero_whatever_the_device_hands_out(tiny, probe):
+    def dirty(nbytes, allocate=probe.pool.allocator.allocate):
+        (pages := allocate(nbytes)).write(b"\xff" * nbytes)
+        return pages
+
+    probe.pool.allocator.allocate = dirty
+    with LLM(tiny, device="probe", backend_options={"pool": "buffer"}) as llm:
+        llm.generate(random_tokens(250), max_tokens=11, **GREEDY)
+        state = llm._worker.post(lambda engine: engine.scheduler.parts[0].kv.state).result()
+        for buffer in state.values():
+            slots = host_view(buffer).reshape(state.blocks * 16, -1)
+            assert slots.any(axis=1).sum() == 260
 
 
 def test_growth_and_a_new_context_rebind_and_never_compile(llm):

@@ -9,7 +9,7 @@ from runtime_core.backend import Executable, GraphCache
 from runtime_core.backend.caches.eviction import POLICIES
 
 STEPS = 20_000
-CAPACITIES = (6, 12, 32, 64)  # llama.cpp's CANN backend keeps 12, and our default is 64
+CAPACITIES = (8, 12, 16, 64)  # llama.cpp's CANN backend keeps 12, and our default is 64
 
 
 class Nothing(Executable):

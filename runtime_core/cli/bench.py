@@ -70,24 +70,23 @@ def _settle(
 
 
 def _measure(llm: "runtime_core.LLM", case: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """A pass for the prompts alone, then a whole one: in a batch, early answers overlap the later prompts."""
     draw, batch = random.Random(0), case["batch_size"]
 
-    def seconds(new_tokens: int) -> tuple[float, float]:
+    def run(new_tokens: int) -> dict[str, float]:
+        """Prefill lasts until the last request's first token. Decode is the sum of the requests' own rates."""
         prompts = [draw.choices(range(llm.vocab_size), k=case["prompt_tokens"]) for _ in range(batch)]
         started = time.perf_counter()
-        first = llm.generate_batch(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)[0]
-        return time.perf_counter() - started, first.timings["prompt_ms"] / 1000
+        results = llm.generate_batch(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        whole, last = time.perf_counter() - started, results[-1].timings
+        return {
+            "prefill_per_second": batch * case["prompt_tokens"] / (whole - last["predicted_ms"] / 1000),
+            "decode_per_second": sum(result.timings["predicted_per_second"] for result in results),
+        }
 
     llm.reset(ctx_size=case["ctx_size"], pool=case["pool"])
     before = llm.stats()["graph_cache"]
-    seconds(2)  # warm-up
-    runs = []
-    for _ in range(repeats):
-        whole, to_first = seconds(case["new_tokens"])
-        prefill = to_first if batch == 1 else seconds(1)[0]
-        rates = (case["prompt_tokens"] / prefill, (case["new_tokens"] - 1) / max(whole - prefill, 1e-9))
-        runs.append({"prefill_per_second": batch * rates[0], "decode_per_second": batch * rates[1]})
+    run(2)  # warm-up
+    runs = [run(case["new_tokens"]) for _ in range(repeats)]
     stats = llm.stats()
     counted = {name: stats["graph_cache"][name] - before[name] for name in ("hits", "misses", "compiles", "evictions")}
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}

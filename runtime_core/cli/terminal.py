@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 import typer
 
-from runtime_core import PromptError
+from runtime_core import Error, PromptError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _output: ContextVar[TextIO] = ContextVar("output")
@@ -29,8 +29,10 @@ def read_text(text: str | None, file: Path | None) -> str:
         if sys.stdin is None or sys.stdin.isatty():
             raise typer.BadParameter("give the text with -p TEXT or -f FILE")
         file = Path("-")
+    if str(file) == "-" and sys.stdin is None:
+        raise PromptError("standard input is closed; give the text with -p TEXT or -f FILE")
     try:
-        content = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
+        content = sys.stdin.buffer.read() if str(file) == "-" else Path(os.path.expanduser(file)).read_bytes()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         read = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
@@ -45,6 +47,8 @@ def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
+        if sys.stdout is None:
+            raise Error("standard output is closed; send it to a file or to /dev/null")
         with contextlib.ExitStack() as stack:
             _output.set(sys.stdout)
             if not sys.stdout.isatty():  # a terminal shows both streams anyway, and line editing needs the real one
@@ -58,14 +62,16 @@ def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _moved_descriptor() -> Iterator[TextIO]:
-    with open(os.dup(1), "w", encoding=sys.stdout.encoding) as output:
-        os.dup2(2, 1)
-        try:
-            yield output
-        finally:
-            with contextlib.suppress(OSError, TypeError):
-                ctypes.CDLL(None).fflush(None)  # or C's buffer would reach the real output at exit
-            os.dup2(output.fileno(), 1)
+    output = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
+    try:
+        yield output
+    finally:
+        with contextlib.suppress(OSError, TypeError):
+            ctypes.CDLL(None).fflush(None)  # or C's buffer would reach the real output at exit
+        os.dup2(output.fileno(), 1)
+        with contextlib.suppress(OSError):  # `write` has reported it
+            output.close()
 
 
 def write(text: str) -> None:
@@ -73,7 +79,12 @@ def write(text: str) -> None:
     if output.isatty():
         text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
     encoding = output.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=output, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=output, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(f"cannot write the output: {error.strerror}; send it elsewhere") from error
 
 
 def write_json(document: object) -> None:

@@ -56,6 +56,6 @@ class Batcher:
         if not self.running:  # nobody is left to give way
             self.remove(sequence)
             cause = f"there is no memory for the KV of {len(sequence.tokens)} tokens"
-            detail = self.blocks.refusal.partition(";")[0] or "its budget is spent"
+            detail = self.blocks.refusal or "its budget is spent"
             sequence.fail(OutOfMemory(f"{cause} ({detail}); free some, or ask for less"))
         return False

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from runtime_core.engine.prefixes import PrefixCache
 from runtime_core.engine.sequence import Sequence
-from runtime_core.errors import DeviceError
+from runtime_core.errors import DeviceError, cause_of
 from runtime_core.timeline import Timeline
 
 _FIRST_TOKENS = 256
@@ -57,7 +57,7 @@ class Blocks:
 
     def publish(self, sequence: Sequence) -> None:
         if self._most_idle:
-            self._prefixes.publish(sequence)
+            self._free += self._prefixes.publish(sequence)
 
     def private(self, sequence: Sequence) -> list[int]:
         return [block for block in sequence.blocks if block not in self._prefixes]
@@ -94,7 +94,7 @@ class Blocks:
         try:
             self._storage.grow(total + 1)
         except DeviceError as error:
-            self._refused, self.refusal = total, str(error)
+            self._refused, self.refusal = total, cause_of(error)
             self.timeline.note(logging.INFO, "engine", "refused growth", self.refusal, blocks=total)
             return False
         self.timeline.note(logging.DEBUG, "engine", "grow", f"KV has {total} blocks of {self._block_size} tokens")

@@ -26,19 +26,26 @@ class PrefixCache:
             block = self._blocks.get(self._key(sequence, index))
             if block is None:
                 break
-            self._holders[block] += 1
-            self.idle.pop(block, None)
+            self._hold(block)
             sequence.blocks.append(block)
         sequence.published = len(sequence.blocks)
         sequence.computed = sequence.published * self._block_size
 
-    def publish(self, sequence: Sequence) -> None:
-        """Call it only after a finite output: a NaN in a later token of a step can spoil the KV of earlier ones."""
+    def publish(self, sequence: Sequence) -> list[int]:
+        """Call it only after a finite output: a NaN in a later token of a step can spoil the KV of earlier ones.
+
+        Where another sequence was first, this one moves to that block, and its own are returned. So whoever holds a
+        block holds all before it, and a prefix is never evicted from the middle.
+        """
+        duplicates = []
         while sequence.published < sequence.computed // self._block_size:
-            key, block = self._key(sequence, sequence.published), sequence.blocks[sequence.published]
-            if key not in self._blocks:  # else another sequence computed it too, and this copy stays private
-                self._blocks[key], self._keys[block], self._holders[block] = block, key, 1
+            key, own = self._key(sequence, sequence.published), sequence.blocks[sequence.published]
+            block = sequence.blocks[sequence.published] = self._blocks.setdefault(key, own)
+            self._keys[block] = key
+            self._hold(block)
+            duplicates += [own] * (own != block)
             sequence.published += 1
+        return duplicates
 
     def release(self, block: int) -> None:
         self._holders[block] -= 1
@@ -50,6 +57,10 @@ class PrefixCache:
         block = next(iter(self.idle))
         del self.idle[block], self._blocks[self._keys.pop(block)]
         return block
+
+    def _hold(self, block: int) -> None:
+        self._holders[block] += 1
+        self.idle.pop(block, None)
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         """A cryptographic hash, so that no prompt can be made to read another's KV."""

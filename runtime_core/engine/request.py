@@ -1,13 +1,14 @@
 """What a caller holds while an answer is being made, and what it gets."""
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from runtime_core.errors import Error
+from runtime_core.errors import ClosedError, Error
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -48,6 +49,7 @@ class Request:
         self._listeners: tuple[Callable[[Chunk | Error], None], ...] = ()
         self._ended = threading.Event()
         self._outcome: Result | Error
+        self._process = os.getpid()
 
     def done(self) -> bool:
         return self._ended.is_set()
@@ -58,6 +60,7 @@ class Request:
             cancel()
 
     def result(self, timeout: float | None = None) -> Result:
+        self._refuse_after_fork()
         if not self._ended.wait(timeout):
             raise TimeoutError(f"the answer is not finished after {timeout} s; wait again, or cancel it")
         if isinstance(self._outcome, Error):
@@ -88,6 +91,7 @@ class Request:
 
     @contextlib.contextmanager
     def _listening(self, listener: Callable[[Chunk | Error], None]) -> Iterator[None]:
+        self._refuse_after_fork()
         with self._lock:
             for event in self._events:
                 listener(event)
@@ -97,6 +101,10 @@ class Request:
         finally:
             with self._lock:
                 self._listeners = tuple(other for other in self._listeners if other is not listener)
+
+    def _refuse_after_fork(self) -> None:
+        if os.getpid() != self._process and not self.done():
+            raise ClosedError("this request was made before a fork, and goes on only in the parent; wait for it there")
 
     def _publish(self, event: Chunk | Error, outcome: Result | Error | None = None) -> None:
         """The engine's side. The last event comes with the outcome."""

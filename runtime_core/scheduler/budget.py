@@ -8,11 +8,12 @@ from runtime_core.backend import DeviceKind, Limits
 from runtime_core.graph import Graph, Node, ops
 from runtime_core.scheduler.choice import Placement
 
+_HOST = "host"
 _USABLE = 0.9  # of the free memory; the rest is for drivers, libraries and other programs
 
 
 class Budget:
-    """Devices that use the host's memory share one account."""
+    """CPU backends share the host's account. An integrated device has its own, and is charged to the host's too."""
 
     def __init__(self) -> None:
         self._fixed: Counter[str] = Counter()
@@ -21,8 +22,9 @@ class Budget:
 
     def charge(self, placement: Placement, nbytes: int, *, per_token: int = 0) -> None:
         self._charged[str(placement)] = placement
-        self._fixed[memory_of(placement)] += nbytes
-        self._per_token[memory_of(placement)] += per_token
+        for memory in memories_used_by(placement):
+            self._fixed[memory] += nbytes
+            self._per_token[memory] += per_token
 
     def spare(self, placement: Placement, tokens: int = 0) -> int:
         """The bytes left once KV holds that many tokens. Negative if it is overspent."""
@@ -36,7 +38,12 @@ class Budget:
 
 
 def memory_of(placement: Placement) -> str:
-    return str(placement) if placement.device.kind is DeviceKind.DISCRETE else "host"
+    """The account that the device's free bytes limit."""
+    return _HOST if placement.device.kind is DeviceKind.CPU else str(placement)
+
+
+def memories_used_by(placement: Placement) -> set[str]:
+    return {memory_of(placement)} | ({_HOST} if placement.device.kind is DeviceKind.INTEGRATED else set())
 
 
 def scratch_bytes(graph: Graph, limits: Limits) -> int:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 from runtime_core import checks
 from runtime_core.backend import Device, DeviceKind
@@ -35,11 +34,10 @@ def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = Non
         if n_gpu_layers is not None:
             raise OptionError("device is a split, and so is n_gpu_layers (-ngl); give only one of them")
         return _split(wanted, layers)
-    automatic = cache(_automatic)
-    preferred = automatic() if wanted.strip().lower() == "auto" else [choose_device(wanted)]
+    preferred = _automatic() if wanted.strip().lower() == "auto" else [choose_device(wanted)]
     if n_gpu_layers is None or not 0 <= checks.integer("n_gpu_layers", n_gpu_layers, least=-1) < layers:
         return [(layers, preferred)]
-    cpus = [placement for placement in automatic() if placement.device.kind is DeviceKind.CPU]
+    cpus = _cpus(preferred) or _cpus(_automatic())
     if n_gpu_layers and str(cpus[0]) == str(preferred[0]):
         log.warning("n_gpu_layers is %d, but with no GPU in use every layer runs on %s", n_gpu_layers, cpus[0])
     return [(layers - n_gpu_layers, cpus), (n_gpu_layers, preferred)]
@@ -88,6 +86,10 @@ def _automatic() -> list[Placement]:
     else:
         log.info("%s", "; ".join([f"auto prefers {ranked[0]}", *problems]))
     return ranked
+
+
+def _cpus(placements: list[Placement]) -> list[Placement]:
+    return [placement for placement in placements if placement.device.kind is DeviceKind.CPU]
 
 
 def _split(wanted: str, layers: int) -> Candidates:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from runtime_core.backend import Limits
-from runtime_core.errors import DeviceError, OutOfMemory, format_bytes
+from runtime_core.errors import DeviceError, OutOfMemory, cause_of, format_bytes
 from runtime_core.graph import Graph, Node
-from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, memory_of, scratch_bytes
+from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, memories_used_by, memory_of, scratch_bytes
 from runtime_core.scheduler.choice import Candidates, Placement
 from runtime_core.scheduler.opened import OpenedDevice
 
@@ -39,8 +39,9 @@ class Plan:
         self._stages = graph.stages
         self._weights: Counter[str] = Counter()  # by memory
         self._full: set[str] = set()
+        self._broken: set[str] = set()
         self._devices: list[OpenedDevice] = []
-        self._moves: dict[OpenedDevice, str] = {}  # why each was first passed over
+        self._moves: dict[str, str] = {}  # why each was first passed over
         by_layer = [placements for layers, placements in candidates for _ in range(layers)]
         by_stage = [by_layer[0], *by_layer, by_layer[-1]]  # the embedding and the head go with their neighbours
         for stage, placements in zip(self._stages, by_stage, strict=False):
@@ -65,22 +66,29 @@ class Plan:
         for placement in placements:
             memory, free = memory_of(placement), placement.device.free_bytes
             last_resort = memory == memory_of(placements[-1])
-            if memory in self._full and not last_resort:
+            if str(placement) in self._broken or (memory in self._full and not last_resort):
                 continue
-            device = self._open(placement)
+            try:
+                device = self._open(placement)
+            except DeviceError as error:
+                if placement is placements[-1]:
+                    raise
+                self._broken.add(str(placement))
+                self._moves[str(placement)] = cause_of(error)
+                continue
             if refusal := device.refusal(stage):
-                self._moves.setdefault(device, refusal)
+                self._moves.setdefault(device.name, refusal)
                 continue
             weights, per_token = device.memory_needed(stage), kv_bytes_per_token(stage)
             fixed = weights + (0 if device in self._devices else self._scratch + device.cache_bytes)
             if last_resort and self._weights[memory] + weights > free:
                 raise self._too_large(device, self._weights[memory], free)
             if last_resort or fixed + self._context * per_token <= self.budget.spare(placement, self._context):
-                self._weights[memory] += weights
+                self._weights.update(dict.fromkeys(memories_used_by(placement), weights))
                 self.budget.charge(placement, fixed, per_token=per_token)
                 return device
             self._full.add(memory)
-            self._moves.setdefault(device, f"{device.name} has only {format_bytes(free)} free")
+            self._moves.setdefault(device.name, f"{device.name} has only {format_bytes(free)} free")
         raise DeviceError(f"{refusal}; choose another device, such as numpy")
 
     def _too_large(self, device: OpenedDevice, placed: int, free: int) -> OutOfMemory:

@@ -1,5 +1,6 @@
 """Runs a graph across the parts that it was cut into, and shows them to the engine as one device."""
 
+import logging
 import math
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ import numpy as np
 
 from runtime_core import checks
 from runtime_core.backend import DeviceOptions, Limits
-from runtime_core.errors import DeviceError
+from runtime_core.errors import DeviceError, cause_of
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.scheduler.budget import Budget, scratch_bytes
@@ -19,6 +20,8 @@ from runtime_core.scheduler.part import Part
 from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
 from runtime_core.scheduler.validation import validate_step
 from runtime_core.timeline import Timeline
+
+log = logging.getLogger(__name__)
 
 _MOST_TOKENS = 2**31 - 1  # a slot's index is an int32
 
@@ -40,12 +43,8 @@ class Scheduler:
         self.parts: list[Part] = []
         self._opened = OpenedDevices(options, self.timeline)
         try:
-            plan = Plan(graph, candidates, self._opened.open, limits=limits, context=context)
-            self.name, self.devices = str(plan), list(dict.fromkeys(device for device, _ in plan.parts))
-            self._opened.close(but=self.devices)
-            checks.known(f"{self.name} option", options.given, options.offered)
-            for device, stages in plan.parts:
-                self.parts.append(Part(graph.part(stages), device, limits))
+            while others := self._load(graph, candidates, options, limits, context):
+                candidates = others
         except BaseException:
             self.close()
             raise
@@ -114,10 +113,33 @@ class Scheduler:
         }
 
     def close(self) -> None:
-        for part in self.parts:
-            part.close()
-        self._opened.close()
+        self._unload()
         self.timeline.close()
+
+    def _load(
+        self, graph: Graph, candidates: Candidates, options: DeviceOptions, limits: Limits, context: int
+    ) -> Candidates | None:
+        """If a device that was not named fails to load its part, returns the candidates without it."""
+        plan = Plan(graph, candidates, self._opened.open, limits=limits, context=context)
+        self.name, self.devices = str(plan), list(dict.fromkeys(device for device, _ in plan.parts))
+        self._opened.close(but=self.devices)
+        checks.known(f"{self.name} option", options.given, options.offered)
+        for device, stages in plan.parts:
+            try:
+                self.parts.append(Part(graph.part(stages), device, limits))
+            except DeviceError as error:
+                others = [(layers, [p for p in run if str(p) != device.name]) for layers, run in candidates if layers]
+                if not all(run for _, run in others):
+                    raise
+                log.warning("%s, so the next device takes its place", cause_of(error))
+                self._unload()
+                return others
+        return None
+
+    def _unload(self) -> None:
+        while self.parts:
+            self.parts.pop().close()
+        self._opened.close()
 
     def _run_parts(self, step: Step) -> Outputs:
         outputs: Outputs = {}

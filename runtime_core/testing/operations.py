@@ -75,9 +75,40 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
 def operation_checks() -> Iterator[tuple[str, Callable[[Subject], None]]]:
     for name, build in _OPERATIONS.items():
         yield f"operation: {name}", partial(_compare, build)
+    yield "operation: RoPE at large positions", _far_positions
+    yield "operation: Attention over a long context", _long_context
+    yield "operation: Attention in blocks that held NaN", _soiled_blocks
     for name in WEIGHT_TYPES:
         yield f"weights: Embed in {name}", partial(_compare, partial(_embedded, name))
         yield f"weights: Linear in {name}", partial(_compare, partial(_linear, name, columns=3 * _WIDTH))
+
+
+def _far_positions(subject: Subject) -> None:
+    with paired(subject, Graph({"y": _OPERATIONS["RoPE"]()})) as pair:
+        pair.reset(8192)
+        pair.lengths.update({0: 8100, 1: 2501})  # where 16 bits no longer hold a position, nor an angle
+        for counts in _STEPS:
+            pair.advance(counts)
+
+
+def _long_context(subject: Subject) -> None:
+    with paired(subject, Graph({"y": _attention()})) as pair:
+        pair.reset(2200)
+        for counts in ([2100], *_STEPS):
+            pair.advance(counts)
+
+
+def _soiled_blocks(subject: Subject) -> None:
+    """A cancelled request may leave anything behind, beyond the next owner's length."""
+    values = np.vstack([random_weight("x", VOCAB_SIZE, _WIDTH).to_float(), np.full(_WIDTH, np.nan)]).astype(np.float16)
+    x = ops.Embed(
+        name="x", table=Weight(name="x", type=WEIGHT_TYPES["F16"], shape=values.shape, storage=values.tobytes())
+    )
+    cache = ops.KVWrite(name="kv", keys=x, values=ops.SiLU(name="v", x=x), head_size=_HEAD)
+    with paired(subject, Graph({"y": ops.Attention(name="y", queries=x, cache=cache, scale=0.02)})) as pair:
+        pair.soil([96, 32, 32], token=VOCAB_SIZE)
+        for counts in _STEPS:
+            pair.advance(counts)
 
 
 def _embedded(type_name: str) -> Node:

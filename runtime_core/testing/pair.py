@@ -59,6 +59,7 @@ class Pair:
         self.scheduler, self.part, self.device = tested, tested.parts[0], tested.devices[0]
         self._graph, self._tolerance, self._sides = graph, tolerance, [_Side(tested), _Side(reference)]
         self._random = np.random.default_rng(0)
+        self._only_token: int | None = None
         self.reset(256)
 
     def reset(self, context: int) -> None:
@@ -84,6 +85,13 @@ class Pair:
             self._step(batch, rows)
             pending = {i: left for i, count in pending.items() if (left := count - batch.get(i, 0))}
 
+    def soil(self, counts: Sequence[int], token: int) -> None:
+        """Fill the sequences' blocks with this token's KV, then start the sequences again in the same blocks."""
+        self._only_token = token
+        self.advance(counts)
+        self._only_token = None
+        self.lengths.clear()
+
     def _step(self, batch: dict[int, int], rows: slice) -> None:
         total, past = sum(batch.values()), [self.lengths[sequence] for sequence in batch]
         lengths = {sequence: self.lengths[sequence] + count for sequence, count in batch.items()}
@@ -100,6 +108,8 @@ class Pair:
                 for node in self._graph.find(ops.Input)
             },
         }
+        if self._only_token is not None:
+            fields["tokens"][:], fields["outputs"] = self._only_token, ()
         self.last_step, reference_step = (
             Step(block_tables=side.block_tables(lengths), **fields) for side in self._sides
         )

@@ -1,9 +1,11 @@
 """All the checks, and a runner for use without pytest."""
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
 from runtime_core.errors import Error, OptionError
 from runtime_core.testing.models import model_checks
@@ -20,7 +22,11 @@ class Check:
     run: Callable[[Subject], None]
 
     def __call__(self, subject: Subject) -> None:
-        self.run(subject)
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            mock.patch.dict(os.environ, RUNTIME_CORE_CACHE_DIR=folder),  # the user's cache is not for throwaway models
+        ):
+            self.run(subject)
 
     def __str__(self) -> str:
         return self.name

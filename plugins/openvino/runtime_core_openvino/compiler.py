@@ -31,6 +31,7 @@ class Compiler:
 
     def __init__(self, source: Graph, hardware: Hardware) -> None:
         self.graph, self.hardware, self.disk = source, hardware, DiskCache()
+        self.disk.trim()
         self.weight_bytes = sum(prepared_bytes(node.weight) for node in source.find(ops.Linear))
         self._facts: list[object] = []
         if self.weight_bytes < self.disk.max_bytes:  # else the digest would be wasted

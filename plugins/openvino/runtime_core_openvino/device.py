@@ -16,7 +16,7 @@ class OpenVINODevice:
         if not isinstance(node, ops.Linear):
             return 0
         beside = bool(node.weight.type.bits) and self._hardware.device.kind is not DeviceKind.DISCRETE
-        return (1 + beside + self._hardware.static) * prepared_bytes(node.weight)
+        return (1 + beside) * (1 + self._hardware.static) * prepared_bytes(node.weight)
 
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:

@@ -5,9 +5,11 @@ which leaves the user's environment and opt-in settings as they are.
 """
 
 import contextlib
+import functools
+import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 
 @contextlib.contextmanager
@@ -28,7 +30,29 @@ with _hidden("openvino_telemetry"):
     from openvino import opset13 as op
     from openvino._offline_transformations import paged_attention_transformation
 
-__all__ = ["op", "ov", "paged_attention_transformation", "parameter"]
+__all__ = ["op", "ov", "paged_attention_transformation", "parameter", "reports_memory"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# Not CL_OUT_OF_RESOURCES: the driver also says that for an access out of bounds, after which a retry may hang.
+_OUT_OF_MEMORY = re.compile(
+    r"bad.alloc|Failed to allocate|Can not allocate|allocation failed|Exceeded max size|OUT_OF_(HOST|DEVICE)_MEMORY"
+)
+
+
+def reports_memory(function: Callable[P, T]) -> Callable[P, T]:
+    """OpenVINO raises one class for everything, so running out of memory is told by its text."""
+
+    @functools.wraps(function)
+    def reporting(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except RuntimeError as error:
+            if found := _OUT_OF_MEMORY.search(str(error)):
+                raise MemoryError(found[0]) from error
+            raise
+
+    return reporting
 
 
 def parameter(name: str, shape: list[int], element_type: Any) -> Any:

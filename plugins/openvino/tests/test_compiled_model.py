@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from runtime_core import LLM, OptionError
+from runtime_core import LLM, OptionError, OutOfMemory
 from runtime_core.testing import write_tiny_model
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
@@ -48,6 +48,19 @@ def test_kv_has_the_stated_precision(options, value_bytes, tiny):
         stats = llm.stats()
     layers, width = 2, 32
     assert stats["pool"]["used_bytes"] == (stats["kv"]["total_blocks"] + 1) * 32 * layers * 2 * width * value_bytes
+
+
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_openvinos_own_lack_of_memory_climbs_the_ladder(shapes, tiny, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise RuntimeError("Exception from src/inference/src/cpp/infer_request.cpp:224:\nstd::bad_alloc")
+
+    with LLM(tiny, device="openvino:CPU", backend_options={"shapes": shapes}) as llm:
+        llm.logits([5])
+        monkeypatch.setattr(ov.InferRequest, "infer", refuse)
+        with pytest.raises(OutOfMemory):
+            llm.logits([5])
+        assert llm.stats()["graph_cache"]["evictions"] == 1
 
 
 def test_an_illegal_option_lists_the_choices(tiny):

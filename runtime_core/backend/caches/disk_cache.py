@@ -33,7 +33,7 @@ class DiskCache:
 
     def __init__(self) -> None:
         home = os.environ.get("RUNTIME_CORE_CACHE_DIR") or platformdirs.user_cache_path("runtime-core")
-        self.folder = Path(home).expanduser() / "compiled-models"
+        self.folder = Path(os.path.expanduser(home)) / "compiled-models"
         limit = os.environ.get("RUNTIME_CORE_CACHE_BYTES") or _DEFAULT_BYTES
         self.max_bytes = checks.integer("RUNTIME_CORE_CACHE_BYTES", checks.from_text(limit), least=0)
         self._scratch = self.folder / "unfinished"
@@ -80,6 +80,12 @@ class DiskCache:
                 *(self.folder, error.strerror or error),
             )
         return False
+
+    def trim(self) -> None:
+        """Obey a bound that was lowered. A bound of 0 turns the cache off, and leaves it as it is."""
+        if 0 < self.max_bytes < sum(status.st_size for status in self.entries().values()):
+            with contextlib.suppress(OSError), self._writing():
+                self._make_room(0, on_disk=True)
 
     def discard(self, key: str) -> None:
         for path in self._paths(key):

@@ -8,19 +8,10 @@ from typing import Any
 import numpy as np
 
 from runtime_core.backend import Allocator, Buffer, host_allocator, host_view
-from runtime_core.errors import OutOfMemory
 from runtime_core_openvino.hardware import Hardware
-from runtime_core_openvino.vendor import ov
+from runtime_core_openvino.vendor import ov, reports_memory
 
 _ZEROED_AT_ONCE = 2**24
-# Not CL_OUT_OF_RESOURCES: the driver also says that for an access out of bounds, after which a retry may hang.
-_OUT_OF_MEMORY = (
-    "Exceeded max size",
-    "Can not allocate",
-    "allocation failed",
-    "bad allocation",
-    "CL_OUT_OF_HOST_MEMORY",
-)
 
 
 @dataclass(frozen=True)
@@ -64,15 +55,11 @@ class RemoteTensors(Allocator):
     def allocate(self, nbytes: int) -> Any:
         return self.allocate_as(nbytes, None)
 
+    @reports_memory
     def allocate_as(self, nbytes: int, layout: Hashable) -> Any:
         layout = layout if isinstance(layout, Layout) else Layout(ov.Type.u8, ())
         context = self._hardware.core.get_default_context(self._hardware.name)
-        try:
-            return context.create_tensor(layout.element, ov.Shape([nbytes // layout.nbytes, *layout.shape]), {}), layout
-        except RuntimeError as error:
-            if any(text in str(error) for text in _OUT_OF_MEMORY):
-                raise OutOfMemory(f"{error!s:.300}") from error
-            raise
+        return context.create_tensor(layout.element, ov.Shape([nbytes // layout.nbytes, *layout.shape]), {}), layout
 
     def free(self, handle: Any) -> None:
         """The tensor goes with its last reference."""

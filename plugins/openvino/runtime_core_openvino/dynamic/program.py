@@ -12,12 +12,13 @@ from runtime_core_openvino.dynamic.memory import Layout
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.lowering import Lowering
-from runtime_core_openvino.vendor import ov
+from runtime_core_openvino.vendor import ov, reports_memory
 
 
 class DynamicProgram(backend.Program):
     block_layouts: dict[str, Layout]
 
+    @reports_memory
     def __init__(
         self,
         graph: Graph,
@@ -63,6 +64,7 @@ class InferRequest(backend.Executable):
         self._request: Any = None
         self.bind(state)
 
+    @reports_memory
     def bind(self, state: State) -> None:
         if self._request is None:
             self._request = self._program.compiled.model.create_infer_request()
@@ -74,6 +76,7 @@ class InferRequest(backend.Executable):
         self._request = None  # it keeps its tensors alive, and costs little to make again
         return True
 
+    @reports_memory
     def run(self, step: Step) -> Outputs:
         program = self._program
         inputs = program.host.inputs(step)  # alive until the run ends, since the tensors share their memory

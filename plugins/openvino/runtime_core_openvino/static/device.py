@@ -19,7 +19,7 @@ class StaticDevice(OpenVINODevice):
 
     @hookimpl
     def graph_cache(self) -> GraphCache:
-        return GraphCache(share=0.5)  # each executable holds the weights
+        return GraphCache(share=0)  # a model cannot run without its static forms, so the program accounts for them
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> StaticProgram:

@@ -15,9 +15,10 @@ from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.lowering import Lowering
 from runtime_core_openvino.static.attention import Mask, StaticAttention
 from runtime_core_openvino.static.past import Past, cache_name
-from runtime_core_openvino.vendor import ov
+from runtime_core_openvino.vendor import ov, reports_memory
 
 _PREFILL_TOKENS = 128
+_COPIES = 4  # of the weights, at worst: ours and OpenVINO's, for prefill and for decode
 
 
 class Shape(NamedTuple):
@@ -36,7 +37,7 @@ class StaticProgram(backend.Program):
         self._caches = [node.cache for node in graph.find(ops.Attention)]
         token_bytes = [cache.width * np.dtype(self.kv_type).itemsize for cache in self._caches for _ in "kv"]
         self.block_bytes = {cache_name(index): self.block_size * nbytes for index, nbytes in enumerate(token_bytes)}
-        self.nbytes = self.default_context * sum(token_bytes)  # the past's; the weights are the executables'
+        self.nbytes = self.default_context * sum(token_bytes) + _COPIES * self.compiler.weight_bytes
         self._past: Past | None = None
 
     def shape_for(self, step: Step) -> Shape:
@@ -54,6 +55,7 @@ class StaticProgram(backend.Program):
 
 
 class StaticModel(backend.Executable):
+    @reports_memory
     def __init__(self, program: StaticProgram, shape: Shape, state: State) -> None:
         self._program, self._shape = program, shape
 
@@ -62,7 +64,7 @@ class StaticModel(backend.Executable):
             return Lowering(program.graph, program.compiler.hardware, attention, *shape)
 
         self._compiled = CompiledModel(program.compiler, (shape, state.context), lower)
-        self._request, self.nbytes = self._compiled.model.create_infer_request(), self._compiled.nbytes
+        self._request = self._compiled.model.create_infer_request()
         self.bind(state)
         with self._compiled.warming_up():
             self._infer(Step.padding(program.graph, 1))
@@ -76,6 +78,7 @@ class StaticModel(backend.Executable):
     def unbind(self) -> bool:
         return True  # the request reads only the past's copy
 
+    @reports_memory
     def run(self, step: Step) -> Outputs:
         program, past = self._program, int(step.past_lengths[0])
         blocks, offsets = np.divmod(np.arange(past + len(step.tokens)), program.block_size)
