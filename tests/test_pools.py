@@ -164,7 +164,7 @@ def test_idle_memory_is_given_back_before_a_refusal(strategy):
 @pytest.mark.parametrize(("strategy", "taken", "idle_stays"), [("buffer", 0, True), ("priority", 1, False)])
 def test_first_fit_and_best_fit_with_clean_up(strategy, taken, idle_stays, monkeypatch):
     pool = MemoryPool(device := StrictMemory(), strategy=strategy)
-    buffers = [pool.allocate(size) for size in (11_000, 10_000)]
+    buffers = [pool.allocate(size) for size in (10_500, 10_000)]
     handles = [buffer.handle for buffer in buffers]
     for buffer in buffers:
         pool.free(buffer)
