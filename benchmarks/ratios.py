@@ -21,8 +21,11 @@ class Ratio:
     def of(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Ratio":
         logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
         mean = statistics.mean(logs)
+        if len(logs) == 1:
+            return cls(math.exp(mean), 0, math.inf)
         margin = _T[min(len(logs) - 1, len(_T)) - 1] * statistics.stdev(logs) / math.sqrt(len(logs))
         return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
     def __str__(self) -> str:
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+        interval = f"{self.low:.2f} to {self.high:.2f}" if self.low else "one round"
+        return f"{self.value:.2f} ({interval})"

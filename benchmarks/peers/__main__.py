@@ -14,7 +14,7 @@ parser.add_argument("--work", type=Path, default=DEFAULT_WORK, help="where model
 parser.add_argument("--models", nargs="+", default=["360M-Q8_0", "360M-Q4_0", "1.7B-Q8_0", "1.7B-Q4_0"])
 parser.add_argument("--device", default="openvino")
 parser.add_argument("--rounds", type=int, default=4, choices=range(2, 100), metavar="N")
-parser.add_argument("--long-rounds", type=int, default=2, choices=range(2, 100), metavar="N", help="of 4,096 tokens")
+parser.add_argument("--long-rounds", type=int, default=2, choices=range(1, 100), metavar="N", help="of 4,096 tokens")
 parser.add_argument("--resume", action="store_true", help="keep the rounds that an earlier run finished")
 arguments = parser.parse_args()
 

@@ -27,7 +27,7 @@ _COLOURS = dict(zip(RUNNERS, ("#0b6e99", "#c9772b", "#9aa0a6"), strict=True))
 
 def write_report(results: Results, setting: str) -> None:
     lengths = (16, 512, 4096)
-    python = [[name, *(f"{_median(r, f'python_ms_after_{n}'):.2f}" for n in lengths)] for name, r in results.items()]
+    python = [[name, *(_python_time(result, length) for length in lengths)] for name, result in results.items()]
     sections = {
         "setting": setting,
         "rates": _comparison(results, RATES),
@@ -61,6 +61,11 @@ def _comparison(results: Results, figures: dict[str, str]) -> str:
             ratios = [Ratio.of(_series(result, figure), _series(result, figure, peer)) for peer in PEERS]
             rows.append(["" if index else title, name, *medians, *ratios])
     return table(["", "File", *RUNNERS, *(f"Over {peer}" for peer in PEERS)], rows)
+
+
+def _python_time(result: dict[str, Any], length: int) -> str:
+    typical, mean = (_median(result, f"python{kind}_ms_after_{length}") for kind in ("_median", ""))
+    return f"{typical:.2f} ({mean:.2f})"
 
 
 def _restart(entry: tuple[str, dict[str, Any]]) -> list[object]:

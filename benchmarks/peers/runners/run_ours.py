@@ -1,4 +1,3 @@
-import statistics
 import time
 from itertools import pairwise
 
@@ -27,8 +26,8 @@ class Ours:
         return self.llm.logits(tokens)
 
     def python_ms(self, steps):
-        """The mean time from the end of one backend call to the start of the next, over the last steps."""
-        return 1000 * statistics.mean(start - end for (_, end), (start, _) in pairwise(self._runs[-steps - 1 :]))
+        """The times from the end of one backend call to the start of the next, over the last steps."""
+        return [1000 * (start - end) for (_, end), (start, _) in pairwise(self._runs[-steps - 1 :])]
 
     def _timed(self, run):
         def timed(executable, step):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -49,8 +50,11 @@ def _long(runtime_class, job):
 
 def _decode(runtime, prompt_length, steps):
     prefill, decode = _measure(runtime, prompt_length, steps)
-    own = {f"python_ms_after_{prompt_length}": runtime.python_ms(steps)} if hasattr(runtime, "python_ms") else {}
-    return {f"prefill_{prompt_length}": prefill, f"decode_after_{prompt_length}": decode, **own}
+    figures = {f"prefill_{prompt_length}": prefill, f"decode_after_{prompt_length}": decode}
+    if hasattr(runtime, "python_ms"):
+        figures[f"python_ms_after_{prompt_length}"] = statistics.mean(runtime.python_ms(steps))
+        figures[f"python_median_ms_after_{prompt_length}"] = statistics.median(runtime.python_ms(steps))
+    return figures
 
 
 _random = random.Random(0)  # the same prompts for every runtime, and no two alike, so no prefix cache helps
