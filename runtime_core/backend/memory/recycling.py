@@ -30,7 +30,7 @@ class PlainList(Strategy):
 
     def allocate(self, nbytes: int, may_grow_to: int, layout: Hashable) -> Buffer:
         size = self._padded(nbytes)
-        most = size + size // 16  # a larger one would be better kept for a larger buffer
+        most = size + size // 8  # a larger one would be better kept for a larger buffer
         allocation = self._choose(each for each in self._idle if size <= each.nbytes <= most and each.layout == layout)
         if allocation:
             self._idle.remove(allocation)
