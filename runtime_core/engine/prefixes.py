@@ -43,7 +43,8 @@ class PrefixCache:
             block = sequence.blocks[sequence.published] = self._blocks.setdefault(key, own)
             self._keys[block] = key
             self._hold(block)
-            duplicates += [own] * (own != block)
+            if own != block:
+                duplicates.append(own)
             sequence.published += 1
         return duplicates
 

@@ -19,10 +19,10 @@ _serials = itertools.count(1)
 
 class Part:
     def __init__(self, graph: Graph, device: OpenedDevice, limits: Limits) -> None:
-        self.graph, self.device = graph, device
+        self.graph, self.device, self.inputs = graph, device, graph.find(ops.Input)
         self.backend_seconds = 0.0
         self._serial, self._warned = next(_serials), False
-        if refusal := device.refusal(graph.find(ops.Input)):
+        if refusal := device.refusal(self.inputs):
             raise DeviceError(f"{refusal}, so it cannot take over from another device; put it first, or use it alone")
         started = time.perf_counter()
         with device.as_error("load the model"):

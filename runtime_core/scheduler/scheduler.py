@@ -80,8 +80,9 @@ class Scheduler:
         for part in self.parts:
             with part.device.as_error("free KV"):
                 part.kv.reset(context=context, max_blocks=max_blocks * self._ratio(part))
-        for device in self.devices if pool else []:
-            device.pool.switch(str(pool))
+        if pool is not None:
+            for device in self.devices:
+                device.pool.switch(pool)
 
     def grow(self, blocks: int) -> None:
         for part in self.parts:
@@ -145,7 +146,7 @@ class Scheduler:
         outputs: Outputs = {}
         for part in self.parts:
             inputs = {}
-            for node in part.graph.find(ops.Input):
+            for node in part.inputs:
                 inputs[node.name] = np.array(outputs.pop(node.name), np.float32, order="C")
                 if inputs[node.name].shape != (len(step.rows if node.selected else step.tokens), node.width):
                     raise DeviceError(f"the device before {part.device.name} gave rows of a wrong shape; try another")

@@ -15,6 +15,7 @@ import numpy as np
 
 from runtime_core import backend, graph
 from runtime_core.backend import DiskCache
+from runtime_core.errors import Error
 from runtime_core.graph import Graph, graph_digest, ops
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.lowering import Lowering
@@ -77,9 +78,7 @@ class CompiledModel:
         try:
             self.model = hardware.core.import_model(blob, hardware.name, hardware.config)
         except RuntimeError as error:
-            log.warning(
-                "OpenVINO refused the cached model, so it is compiled again: %.300s", " ".join(str(error).split())
-            )
+            log.warning("OpenVINO refused the cached model, so it is compiled again: %.300s", Error(error))
             self._compiler.disk.discard(self._key)
             self._entry = None
             return False
@@ -92,7 +91,7 @@ class CompiledModel:
             try:
                 self._compiler.disk.store(self._key, self._compiler.weight_bytes, self._export)
             except RuntimeError as error:
-                log.warning("OpenVINO could not save the compiled model: %.300s", " ".join(str(error).split()))
+                log.warning("OpenVINO could not save the compiled model: %.300s", Error(error))
         finished = False
         while not finished:
             finished = done.wait(_RELEASE_SECONDS)

@@ -1,6 +1,6 @@
 """The hooks that both routes share."""
 
-from runtime_core.backend import Buffer, DeviceKind, hookimpl
+from runtime_core.backend import Buffer, DeviceKind, GraphCache, hookimpl
 from runtime_core.graph import Node, ops
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.weights import prepared_bytes
@@ -21,6 +21,10 @@ class OpenVINODevice:
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:
         return buffer.serial
+
+    @hookimpl
+    def graph_cache(self) -> GraphCache:
+        return GraphCache(share=0)  # a model cannot run without its compiled forms, so the program accounts for them
 
     @hookimpl
     def close_device(self) -> None:

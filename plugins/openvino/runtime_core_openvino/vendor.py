@@ -30,7 +30,7 @@ with _hidden("openvino_telemetry"):
     from openvino import opset13 as op
     from openvino._offline_transformations import paged_attention_transformation
 
-__all__ = ["op", "ov", "paged_attention_transformation", "parameter", "reports_memory"]
+__all__ = ["infer", "op", "ov", "paged_attention_transformation", "parameter", "reports_memory"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,6 +53,13 @@ def reports_memory(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return reporting
+
+
+def infer(request: Any, inputs: dict[str, Any]) -> None:
+    """The tensors share the arrays' memory, and the outputs stay the request's."""
+    for name, array in inputs.items():
+        request.set_tensor(name, ov.Tensor(array, shared_memory=True))
+    request.infer(share_outputs=True)
 
 
 def parameter(name: str, shape: list[int], element_type: Any) -> Any:

@@ -1,7 +1,7 @@
 """The hooks of a device with dynamic shapes. New KV buffers or a new context size only rebind."""
 
 from runtime_core import backend
-from runtime_core.backend import GraphCache, Limits, MemoryPool, Reuse, State, hookimpl
+from runtime_core.backend import Limits, MemoryPool, Reuse, State, hookimpl
 from runtime_core.graph import Graph, Node, ops
 from runtime_core_openvino import lowering
 from runtime_core_openvino.device import OpenVINODevice
@@ -30,10 +30,6 @@ class DynamicDevice(OpenVINODevice):
     @hookimpl
     def memory_pool(self) -> MemoryPool:
         return self._pool
-
-    @hookimpl
-    def graph_cache(self) -> GraphCache:
-        return GraphCache(share=0)  # a request holds no memory of its own
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> DynamicProgram:

@@ -12,7 +12,7 @@ from runtime_core_openvino.dynamic.memory import Layout
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.lowering import Lowering
-from runtime_core_openvino.vendor import ov, reports_memory
+from runtime_core_openvino.vendor import infer, reports_memory
 
 
 class DynamicProgram(backend.Program):
@@ -79,12 +79,10 @@ class InferRequest(backend.Executable):
     @reports_memory
     def run(self, step: Step) -> Outputs:
         program = self._program
-        inputs = program.host.inputs(step)  # alive until the run ends, since the tensors share their memory
+        inputs = program.host.inputs(step)
         if program.block_layouts:
             inputs |= sequence_inputs(step, program.block_size)
-        for name, array in inputs.items():
-            self._request.set_tensor(name, ov.Tensor(array, shared_memory=True))
-        self._request.infer(share_outputs=True)
+        infer(self._request, inputs)
         return program.host.outputs(self._request, step)
 
     def close(self) -> None:

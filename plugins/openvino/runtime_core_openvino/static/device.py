@@ -1,7 +1,7 @@
 """The hooks of a device with static shapes. New KV buffers rebind, and a new context size rebuilds."""
 
 from runtime_core import backend
-from runtime_core.backend import GraphCache, Limits, MemoryPool, Reuse, State, Verdict, hookimpl
+from runtime_core.backend import Limits, MemoryPool, Reuse, State, Verdict, hookimpl
 from runtime_core.graph import Graph, Node, Step
 from runtime_core_openvino import lowering
 from runtime_core_openvino.device import OpenVINODevice
@@ -16,10 +16,6 @@ class StaticDevice(OpenVINODevice):
     @hookimpl
     def memory_pool(self) -> MemoryPool:
         return MemoryPool(backend.host_allocator())
-
-    @hookimpl
-    def graph_cache(self) -> GraphCache:
-        return GraphCache(share=0)  # a model cannot run without its static forms, so the program accounts for them
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> StaticProgram:

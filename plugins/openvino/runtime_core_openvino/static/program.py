@@ -15,7 +15,7 @@ from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.lowering import Lowering
 from runtime_core_openvino.static.attention import Mask, StaticAttention
 from runtime_core_openvino.static.past import Past, cache_name
-from runtime_core_openvino.vendor import ov, reports_memory
+from runtime_core_openvino.vendor import infer, ov, reports_memory
 
 _PREFILL_TOKENS = 128
 _COPIES = 4  # of the weights, at worst: ours and OpenVINO's, for prefill and for decode
@@ -34,6 +34,7 @@ class StaticProgram(backend.Program):
         self.limits = Limits(tokens=min(limits.tokens, _PREFILL_TOKENS), sequences=1)
         self.block_size, self.kv_type = hardware.block_size, {"f16": np.float16, "f32": np.float32}[hardware.kv_type]
         self.masks = {Mask(node.causal, node.window) for node in graph.find(ops.Attention)}
+        self.selected_inputs = {node.name for node in graph.find(ops.Input) if node.selected}
         self._caches = [node.cache for node in graph.find(ops.Attention)]
         token_bytes = [cache.width * np.dtype(self.kv_type).itemsize for cache in self._caches for _ in "kv"]
         self.block_bytes = {cache_name(index): self.block_size * nbytes for index, nbytes in enumerate(token_bytes)}
@@ -96,7 +97,7 @@ class StaticModel(backend.Executable):
 
     def _infer(self, step: Step) -> None:
         tokens, rows = self._shape
-        selected = {node.name for node in self._program.graph.find(ops.Input) if node.selected}
+        selected = self._program.selected_inputs
         padded = replace(
             step,
             tokens=_pad(step.tokens, tokens),
@@ -104,12 +105,10 @@ class StaticModel(backend.Executable):
             rows=_pad(step.rows, rows),
             inputs={name: _pad(values, rows if name in selected else tokens) for name, values in step.inputs.items()},
         )
-        inputs = self._program.host.inputs(padded)  # alive until the run ends, since the tensors share their memory
+        inputs = self._program.host.inputs(padded)
         for mask in self._program.masks:
             inputs[mask.name] = mask.values(int(step.past_lengths[0]), len(step.tokens), tokens, self.state.context)
-        for name, array in inputs.items():
-            self._request.set_tensor(name, ov.Tensor(array, shared_memory=True))
-        self._request.infer(share_outputs=True)
+        infer(self._request, inputs)
 
 
 def _pad(values: NDArray[Any], rows: int) -> NDArray[Any]:
