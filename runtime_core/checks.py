@@ -13,7 +13,7 @@ from runtime_core.errors import OptionError
 def integer(name: str, value: object, *, least: int, most: float = math.inf) -> int:
     if not isinstance(value, bool) and isinstance(value, numbers.Integral) and least <= int(value) <= most:
         return int(value)
-    raise OptionError(f"{name} is {value!r:.60}; use a whole number {_span(least, most)}")
+    raise OptionError(f"{name} is {value!r:.60}", remedy=f"use a whole number {_span(least, most)}")
 
 
 def from_text(value: object) -> object:
@@ -24,13 +24,13 @@ def from_text(value: object) -> object:
 def number(name: str, value: object, *, least: float, most: float) -> float:
     if not isinstance(value, bool) and isinstance(value, numbers.Real) and not value < least and value <= most:
         return float(max(min(value, sys.float_info.max), -sys.float_info.max) if isinstance(value, int) else value)
-    raise OptionError(f"{name} is {value!r:.60}; use a number {_span(least, most)}")
+    raise OptionError(f"{name} is {value!r:.60}", remedy=f"use a number {_span(least, most)}")
 
 
 def flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
-    raise OptionError(f"{name} is {value!r:.60}; use True or False")
+    raise OptionError(f"{name} is {value!r:.60}", remedy="use True or False")
 
 
 def known(kind: str, names: Iterable[object], choices: Iterable[str]) -> None:
@@ -40,7 +40,7 @@ def known(kind: str, names: Iterable[object], choices: Iterable[str]) -> None:
         if name not in choices:
             close = difflib.get_close_matches(str(name), choices, n=1)
             remedy = f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(choices) or 'none'}"
-            raise OptionError(f"unknown {kind} {name!r:.60}; {remedy}")
+            raise OptionError(f"unknown {kind} {name!r:.60}", remedy=remedy)
 
 
 def _span(least: float, most: float) -> str:

@@ -34,17 +34,23 @@ class Draft:
         self._head: Head | None = None
         if source is None:
             if (device, strategy) != (None, None):
-                raise OptionError("draft_device and draft_strategy need a draft; give one with draft (--draft)")
+                raise OptionError(
+                    "draft_device and draft_strategy need a draft", remedy="give one with draft (--draft)"
+                )
             return
         if "ngram" in (source, strategy):
             if source != "ngram" or strategy not in (None, "ngram") or device is not None:
-                raise OptionError("ngram is a draft of its own, and runs on no device; give --draft ngram alone")
+                raise OptionError(
+                    "ngram is a draft of its own, and runs on no device", remedy="give --draft ngram alone"
+                )
             self.strategy = "ngram"
             return
         opened = cache(lambda: open_checkpoint(source))  # once, and not for an export that is refused
         self.strategy = strategy or strategy_of_export(source) or strategy_of(opened())
         if self.strategy == "mtp":
-            raise UnsupportedError(f"{source} has an MTP head, which is not supported; use another kind of draft")
+            raise UnsupportedError(
+                f"{source} has an MTP head, which is not supported", remedy="use another kind of draft"
+            )
         self._checkpoint = checkpoint = opened()
         if self.strategy == "model":
             self._model = Model(checkpoint, quantize=None if checkpoint.format == "openvino" else quantize)
@@ -54,7 +60,9 @@ class Draft:
             self._layers = 1
         has_vocabulary = self.strategy == "model" or "tokenizer.ggml.tokens" in checkpoint.settings.values
         if has_vocabulary and (difference := target.difference_from(Tokenizer(checkpoint))):
-            raise ModelError(f"{source} has another vocabulary: {difference}; use a draft of the target's own family")
+            raise ModelError(
+                f"{source} has another vocabulary: {difference}", remedy="use a draft of the target's own family"
+            )
         if device is not None:
             candidates_by_layer(device, self._layers)
 

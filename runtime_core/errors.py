@@ -1,13 +1,20 @@
-"""Every expected failure. A message is one line: the cause, then the remedy."""
+"""Every expected failure. Its message is one line: the cause, a semicolon, and the remedy."""
 
 
 class Error(Exception):
-    """The base of every expected failure."""
+    """The base of every expected failure. `cause` says what went wrong, and `remedy` what the user can do about it."""
+
+    cause = remedy = ""
+
+    def __init__(self, *args: object, remedy: str = "") -> None:
+        super().__init__(*args)
+        self.cause = _one_line(super().__str__())
+        self.remedy = _one_line(remedy)
+        if remedy:
+            self.args = (f"{self.cause}; {self.remedy}",)
 
     def __str__(self) -> str:
-        # Messages quote files and libraries, which may bring line breaks or terminal escapes.
-        printable = "".join(c if c.isprintable() else " " for c in super().__str__())
-        return " ".join(printable.split())
+        return _one_line(super().__str__())
 
 
 class ModelError(Error):
@@ -47,14 +54,19 @@ class ClosedError(Error):
 
 
 def cause_of(error: Error) -> str:
-    """Its message without the remedy, for when that has been taken or there is a better one."""
-    return str(error).rpartition(";")[0] or str(error)
+    """`error.cause`, for plugins of the first release, which wrote the remedy into the message."""
+    return error.cause if error.remedy else str(error).rpartition(";")[0] or str(error)
 
 
 def format_bytes(nbytes: float) -> str:
-    """A size as messages give it."""
+    """Format a size for a message, such as "1.5 GiB"."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{nbytes:.0f} bytes" if unit == "bytes" else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+def _one_line(text: str) -> str:
+    # Messages quote files and libraries, which may bring line breaks or terminal escapes.
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -65,7 +65,7 @@ class LLM:
         draft_strategy: str | None = None,
     ) -> None:
         if not isinstance(backend_options, Mapping | None):
-            raise OptionError(f"backend_options is {backend_options!r:.60}; use a dict from names to values")
+            raise OptionError(f"backend_options is {backend_options!r:.60}", remedy="use a dict from names to values")
         ctx_size, kv_cache_bytes = _size("ctx_size", ctx_size), _size("kv_cache_bytes", kv_cache_bytes)
         if prefix_cache_tokens is not None:
             checks.integer("prefix_cache_tokens", prefix_cache_tokens, least=0)
@@ -139,7 +139,7 @@ class LLM:
     ) -> list[Result]:
         """Run the prompts together. If one is refused, none is run."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise PromptError(f"the prompts are {prompts!r:.60}; give a list of prompts")
+            raise PromptError(f"the prompts are {prompts!r:.60}", remedy="give a list of prompts")
         return self._results([self._prepare(prompt, options) for prompt in prompts])
 
     def stream(
@@ -180,8 +180,8 @@ class LLM:
         ctx_size = _size("ctx_size", ctx_size) or self._ctx_size
         if ctx_size > (self._longest_context or ctx_size):
             raise OptionError(
-                f"ctx_size is {ctx_size}, and beyond {self._longest_context} tokens this model has other RoPE tables; "
-                "load it again with that ctx_size"
+                f"ctx_size is {ctx_size}, and beyond {self._longest_context} tokens this model has other RoPE tables",
+                remedy="load it again with that ctx_size",
             )
         self._reset(ctx_size, pool)
 
@@ -213,13 +213,13 @@ class LLM:
         options = Options.settle(given, self.sampling_defaults, self.vocab_size)
         if not self.draft_strategy and (options.num_assistant_tokens or options.assistant_confidence_threshold):
             raise OptionError(
-                "the request fixes a draft's length, and there is no draft; load one with draft (--draft)"
+                "the request fixes a draft's length, and there is no draft", remedy="load one with draft (--draft)"
             )
         layout = None
         if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])):
             prompt, layout = self._shaper.chat(prompt, options)
         elif options.tools or options.chat_template_kwargs:
-            raise OptionError("tools and chat_template_kwargs need the chat template; give a list of messages")
+            raise OptionError("tools and chat_template_kwargs need the chat template", remedy="give a list of messages")
         if isinstance(prompt, str):
             prompt = self._tokenize_prompt(prompt, add_special=not layout)  # a template writes any BOS itself
         tokens = self._check_prompt(prompt)
@@ -252,15 +252,15 @@ class LLM:
             raise self._too_long(len(token_ids))
         tokens = check_token_ids(token_ids, self.vocab_size)
         if not tokens:
-            raise PromptError("the prompt is empty; give at least one token")
+            raise PromptError("the prompt is empty", remedy="give at least one token")
         if len(tokens) > self._ctx_size:
             raise self._too_long(len(tokens))
         return tokens
 
     def _too_long(self, count: int | str) -> PromptTooLong:
         return PromptTooLong(
-            f"the prompt has {count} tokens, but the context holds {self._ctx_size}; "
-            "shorten the prompt or raise ctx_size (--ctx-size)"
+            f"the prompt has {count} tokens, but the context holds {self._ctx_size}",
+            remedy="shorten the prompt or raise ctx_size (--ctx-size)",
         )
 
     def _results(self, generations: list[Generation]) -> list[Result]:

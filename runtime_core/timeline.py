@@ -68,13 +68,13 @@ class Timeline:
 
 def _create(given: str | os.PathLike[str]) -> TextIO:
     if not isinstance(given, str | os.PathLike):
-        raise OptionError(f"trace is {given!r:.60}; give the path of a file to write")
+        raise OptionError(f"trace is {given!r:.60}", remedy="give the path of a file to write")
     path = Path(os.path.expanduser(given))
     try:
         if path.is_file():
             with path.open("rb") as earlier:
                 if not _OPENING.encode().startswith(earlier.read(len(_OPENING))):
-                    raise OptionError(f"{path} exists and is not a trace; choose another name for the trace")
+                    raise OptionError(f"{path} exists and is not a trace", remedy="choose another name for the trace")
         return path.open("w", encoding="utf-8")
     except OSError as error:
-        raise OptionError(f"cannot write the trace {path}: {error.strerror}; choose another path") from error
+        raise OptionError(f"cannot write the trace {path}: {error.strerror}", remedy="choose another path") from error

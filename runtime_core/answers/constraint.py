@@ -70,7 +70,9 @@ class Constraint:
     def _look_ahead(self) -> bool:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise OptionError(f"the JSON schema cannot be enforced ({_cause(self._matcher)}); correct or simplify it")
+            raise OptionError(
+                f"the JSON schema cannot be enforced ({_cause(self._matcher)})", remedy="correct or simplify it"
+            )
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         self.allowed = allowed[: self._size]
         goes_on = bool(self.allowed.any())

@@ -76,7 +76,7 @@ def _function(call: object) -> dict[str, Any]:
                 return {"name": name, "arguments": parsed}
             except (ValueError, RecursionError):  # a call that was cut off, sent back with the client's complaint
                 return {"name": name, "arguments": arguments}
-    raise PromptError(f"a tool call is {call!r:.80}; give a function with a name and arguments")
+    raise PromptError(f"a tool call is {call!r:.80}", remedy="give a function with a name and arguments")
 
 
 def _id(given: object, form: CallForm) -> object:

@@ -33,7 +33,7 @@ class Wishes:
 
     def __post_init__(self) -> None:
         if self.must_call and not self.functions():
-            raise OptionError("tool_choice asks for a call, and there are no tools; give some")
+            raise OptionError("tool_choice asks for a call, and there are no tools", remedy="give some")
 
     @property
     def must_call(self) -> bool:
@@ -43,7 +43,7 @@ class Wishes:
         """Those that may be called."""
         functions = {function.name: function for function in map(_function, self.tools or ())}
         if len(functions) < len(self.tools or ()):
-            raise OptionError("two tools have the same name; rename one")
+            raise OptionError("two tools have the same name", remedy="rename one")
         if isinstance(self.tool_choice, str):
             return [] if self.tool_choice == "none" else list(functions.values())
         checks.known("tool", [name := self.tool_choice["function"]["name"]], functions)
@@ -55,7 +55,7 @@ def check_tool_choice(name: str, value: Any) -> Any:
         case "auto" | "none" | "required" | {"function": {"name": str()}}:
             return value
     example = "{'type': 'function', 'function': {'name': ...}}"
-    raise OptionError(f"{name} is {value!r:.60}; use 'auto', 'none', 'required' or {example}")
+    raise OptionError(f"{name} is {value!r:.60}", remedy=f"use 'auto', 'none', 'required' or {example}")
 
 
 def check_response_format(name: str, value: object) -> Schema | None:
@@ -70,7 +70,7 @@ def check_response_format(name: str, value: object) -> Schema | None:
         case {"type": "json_object"}:
             return {"type": "object"}
     forms = "{'type': 'json_object'} or {'type': 'json_schema', 'json_schema': {'schema': ...}}"
-    raise OptionError(f"{name} is {value!r:.60}; use {forms}")
+    raise OptionError(f"{name} is {value!r:.60}", remedy=f"use {forms}")
 
 
 def _function(tool: Mapping[str, Any]) -> Function:
@@ -78,11 +78,13 @@ def _function(tool: Mapping[str, Any]) -> Function:
         case "function", {"name": str(name), **rest} if _NAME.fullmatch(name):
             schema = _schema(f"the schema of the tool {name}", rest.get("parameters") or {})
             if schema.get("type", "object") != "object":
-                raise OptionError(f"the parameters of the tool {name} are no object; give a schema of that type")
+                raise OptionError(
+                    f"the parameters of the tool {name} are no object", remedy="give a schema of that type"
+                )
             if schema.keys() <= {"type", "properties", "required"} and not schema.get("properties"):
                 schema = {**schema, "additionalProperties": bool(schema.get("required"))}  # it takes no arguments
             return Function(name, {**schema, "type": "object"}, rest.get("strict") is True)
-    raise OptionError(f"a tool is {tool!r:.80}; give a function whose name has letters, digits, _ and - only")
+    raise OptionError(f"a tool is {tool!r:.80}", remedy="give a function whose name has letters, digits, _ and - only")
 
 
 def _schema(what: str, schema: object) -> Schema:
@@ -91,7 +93,7 @@ def _schema(what: str, schema: object) -> Schema:
     except (TypeError, ValueError, RecursionError):
         plain = None
     if not isinstance(plain, dict):
-        raise OptionError(f"{what} is {schema!r:.60}; give a JSON object")
+        raise OptionError(f"{what} is {schema!r:.60}", remedy="give a JSON object")
     properties, references = 0, dict[str, int]()
     for part, depth in _objects(plain):
         listed = (part.get("properties"), part.get("required"))
@@ -99,9 +101,11 @@ def _schema(what: str, schema: object) -> Schema:
         if isinstance(target := part.get("$ref"), str):
             references[target] = max(depth, references.get(target, 0))
     if properties > _MOST_PROPERTIES:
-        raise OptionError(f"{what} has over {_MOST_PROPERTIES} properties; simplify it")
+        raise OptionError(f"{what} has over {_MOST_PROPERTIES} properties", remedy="simplify it")
     if sum(references.values()) > _MOST_DEPTH:  # at worst, each leads to the next
-        raise OptionError(f"{what} refers to {len(references)} definitions, which may nest too deep; simplify it")
+        raise OptionError(
+            f"{what} refers to {len(references)} definitions, which may nest too deep", remedy="simplify it"
+        )
     return plain
 
 

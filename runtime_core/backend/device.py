@@ -50,7 +50,7 @@ class DeviceOptions:
         for choice in choices:
             if str(value).lower() == str(choice).lower():  # the command line gives only text
                 return choice
-        raise OptionError(f"{source} is {value!r:.60}; choose from: {', '.join(map(str, choices))}")
+        raise OptionError(f"{source} is {value!r:.60}", remedy=f"choose from: {', '.join(map(str, choices))}")
 
     def integer(self, name: str, default: int, *, least: int) -> int:
         source, value = self._look_up(name, default)

@@ -57,7 +57,11 @@ def _load(entry: EntryPoint) -> Plugin:
             if not isinstance(device, Device):
                 raise TypeError(f"list_devices gave {device!r:.60}, which is not a Device")
     except (Exception, SystemExit) as error:
-        problem = error if isinstance(error, Error) else Error(f"{type(error).__name__}: {error}; reinstall the plugin")
+        problem = (
+            error
+            if isinstance(error, Error)
+            else Error(f"{type(error).__name__}: {error}", remedy="reinstall the plugin")
+        )
         return Plugin(name=entry.name, distribution=_distribution(entry), problem=str(problem))
     return Plugin(name=entry.name, distribution=_distribution(entry), hooks=hooks, devices=devices)
 
@@ -72,6 +76,7 @@ def _import(entry: EntryPoint) -> object:
     if version not in range(OLDEST_API_VERSION, API_VERSION + 1):
         raise Unavailable(
             f"it is written for plugin API {version}, and this runtime-core takes {OLDEST_API_VERSION} to "
-            f"{API_VERSION}; upgrade the older of the two"
+            f"{API_VERSION}",
+            remedy="upgrade the older of the two",
         )
     return module

@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> int:
     except runtime_core.Error as error:
         return _fail(error, 1)
     except typer.TyperException as error:
-        return _fail(runtime_core.Error(f"{error.format_message().rstrip('.')}; see --help"), error.exit_code)
+        return _fail(runtime_core.Error(f"{error.format_message().rstrip('.')}", remedy="see --help"), error.exit_code)
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except BrokenPipeError:  # the reader has had enough

@@ -64,7 +64,8 @@ def _settle(
     prompt = prompt or max(1, min(512, llm.ctx_size - new))
     if prompt + new > llm.ctx_size:
         raise runtime_core.OptionError(
-            f"{prompt} + {new} tokens do not fit the context of {llm.ctx_size}; ask for fewer, or a larger context"
+            f"{prompt} + {new} tokens do not fit the context of {llm.ctx_size}",
+            remedy="ask for fewer, or a larger context",
         )
     return {"pool": pool, "ctx_size": llm.ctx_size, "batch_size": batch, "prompt_tokens": prompt, "new_tokens": new}
 

@@ -34,5 +34,5 @@ def check(
         terminal.write(f"{subject.name}: {', '.join(f'{count} {status}' for status, count in totals.items())}\n")
     if totals["failed"]:
         raise runtime_core.DeviceError(
-            f"{subject.name} failed {totals['failed']} of {len(outcomes)} checks; tell its plugin's authors"
+            f"{subject.name} failed {totals['failed']} of {len(outcomes)} checks", remedy="tell its plugin's authors"
         )

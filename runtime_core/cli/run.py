@@ -26,7 +26,7 @@ def run(
         raise typer.BadParameter("--system and the --chat-template options need the template, which --raw skips")
     options, text = sampling.keywords(), terminal.read_text(prompt, file)
     if not text:
-        raise runtime_core.PromptError("the prompt is empty; give some text with -p TEXT or -f FILE")
+        raise runtime_core.PromptError("the prompt is empty", remedy="give some text with -p TEXT or -f FILE")
     request = text if raw else [*opening(system), {"role": "user", "content": text}]
     with loading.load() as llm:
         if as_json:

@@ -65,7 +65,9 @@ def serve(
     if replication == Replication():
         return server.serve(loading.load, settings, host=host, port=port)
     if not (importlib.util.find_spec("ray") and importlib.util.find_spec("grpc")):  # plain Ray comes without gRPC
-        raise OptionError('replicas need Ray Serve; install the extra ray from the repository: pip install ".[ray]"')
+        raise OptionError(
+            "replicas need Ray Serve", remedy='install the extra ray from the repository: pip install ".[ray]"'
+        )
     replicas = server.cluster.Replicas(
         count=replication.replicas or 1,
         cpus=replication.replica_cpus,

@@ -30,15 +30,15 @@ def read_text(text: str | None, file: Path | None) -> str:
             raise typer.BadParameter("give the text with -p TEXT or -f FILE")
         file = Path("-")
     if str(file) == "-" and sys.stdin is None:
-        raise PromptError("standard input is closed; give the text with -p TEXT or -f FILE")
+        raise PromptError("standard input is closed", remedy="give the text with -p TEXT or -f FILE")
     try:
         content = sys.stdin.buffer.read() if str(file) == "-" else Path(os.path.expanduser(file)).read_bytes()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         read = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
-        raise PromptError(f"cannot read {file}: {error.strerror}; check the path") from error
+        raise PromptError(f"cannot read {file}: {error.strerror}", remedy="check the path") from error
     except UnicodeDecodeError as error:
-        raise PromptError(f"{file} is not text at byte {error.start}; save it as UTF-8") from error
+        raise PromptError(f"{file} is not text at byte {error.start}", remedy="save it as UTF-8") from error
     return read if text is None else f"{text}\n\n{read}"
 
 
@@ -48,7 +48,7 @@ def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         if sys.stdout is None:
-            raise Error("standard output is closed; send it to a file or to /dev/null")
+            raise Error("standard output is closed", remedy="send it to a file or to /dev/null")
         with contextlib.ExitStack() as stack:
             _output.set(sys.stdout)
             if not sys.stdout.isatty():  # a terminal shows both streams anyway, and line editing needs the real one
@@ -84,7 +84,7 @@ def write(text: str) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise Error(f"cannot write the output: {error.strerror}; send it elsewhere") from error
+        raise Error(f"cannot write the output: {error.strerror}", remedy="send it elsewhere") from error
 
 
 def write_json(document: object) -> None:

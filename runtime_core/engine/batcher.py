@@ -74,7 +74,7 @@ class Batcher:
             self.remove(sequence)
             cause = f"there is no memory for the KV of {len(sequence.tokens)} tokens"
             detail = self.blocks.refusal or "its budget is spent"
-            sequence.fail(OutOfMemory(f"{cause} ({detail}); free some, or ask for less"))
+            sequence.fail(OutOfMemory(f"{cause} ({detail})", remedy="free some, or ask for less"))
         return None
 
 

@@ -152,7 +152,7 @@ class Engine:
             return True
         except NonFiniteLogits:
             remedy = "download it again, or compare with the device numpy in case it overflows 16 bits"
-            self._fail(sequence, ModelError(f"{self._model} produced NaN or infinite logits; {remedy}"))
+            self._fail(sequence, ModelError(f"{self._model} produced NaN or infinite logits", remedy=remedy))
         except Error as error:
             self._fail(sequence, error)
         return False
@@ -179,13 +179,13 @@ class Engine:
         given = self._kv_cache_bytes
         budget = f"the {'memory that is left' if given is None else format_bytes(given)} for KV can hold {room} tokens"
         if room == 0:
-            raise OutOfMemory(f"{budget}; raise kv_cache_bytes, free memory, or use a smaller model")
+            raise OutOfMemory(budget, remedy="raise kv_cache_bytes, free memory, or use a smaller model")
         if wanted is None:
             if room < self._trained_context:
                 log.info("the context is smaller than the model's %d: %s", self._trained_context, budget)
             return min(room, self._trained_context, self.scheduler.default_context)
         if wanted > room:
-            raise OptionError(f"ctx_size is {wanted}, but {budget}; lower ctx_size or raise kv_cache_bytes")
+            raise OptionError(f"ctx_size is {wanted}, but {budget}", remedy="lower ctx_size or raise kv_cache_bytes")
         if wanted > self._trained_context:
             log.warning("ctx_size is %d, but the model was trained for %d tokens", wanted, self._trained_context)
         return wanted

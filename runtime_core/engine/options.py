@@ -64,7 +64,7 @@ class Options(Wishes):
         values = {name: rules[name](name, value) for name, value in given.items() if value is not None}
         if values.keys() >= {"num_assistant_tokens", "assistant_confidence_threshold"}:
             raise OptionError(
-                "num_assistant_tokens and assistant_confidence_threshold both fix a draft's length; give one"
+                "num_assistant_tokens and assistant_confidence_threshold both fix a draft's length", remedy="give one"
             )
         narrows_the_choice = not values.keys().isdisjoint({"top_k", "top_p", "min_p"})
         for name, value in model_defaults.items():
@@ -108,7 +108,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
 
 def _logit_bias(name: str, value: object, *, vocab_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise OptionError(f"{name} is {value!r:.60}; use a dict from token ids to numbers")
+        raise OptionError(f"{name} is {value!r:.60}", remedy="use a dict from token ids to numbers")
     biases = {
         checks.integer(f"a token in {name}", token, least=0, most=vocab_size - 1): checks.number(
             f"{name}[{token}]", bias, least=-math.inf, most=1e30
@@ -116,12 +116,12 @@ def _logit_bias(name: str, value: object, *, vocab_size: int) -> dict[int, float
         for token, bias in value.items()
     }
     if len(biases) == vocab_size and max(biases.values()) < -1e30:
-        raise OptionError(f"{name} bans every token; leave at least one")
+        raise OptionError(f"{name} bans every token", remedy="leave at least one")
     return biases
 
 
 def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
-        raise OptionError(f"{name} is {value!r:.60}; use a non-empty string or a list of them")
+        raise OptionError(f"{name} is {value!r:.60}", remedy="use a non-empty string or a list of them")
     return tuple(strings)

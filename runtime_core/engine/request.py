@@ -140,7 +140,9 @@ class Request:
 
     def _refuse_after_fork(self) -> None:
         if os.getpid() != self._process and not self.done():
-            raise ClosedError("this request was made before a fork, and goes on only in the parent; wait for it there")
+            raise ClosedError(
+                "this request was made before a fork, and goes on only in the parent", remedy="wait for it there"
+            )
 
     def _publish(self, event: Chunk | Error, outcome: Result | Error | None = None) -> None:
         """The engine's side. The last event comes with the outcome."""

@@ -18,7 +18,9 @@ class Scoring(Sequence):
 
     def fit(self, context: int) -> None:
         if len(self.tokens) > context:
-            self.fail(PromptError(f"the context was reset to {context} tokens, fewer than these; raise ctx_size"))
+            self.fail(
+                PromptError(f"the context was reset to {context} tokens, fewer than these", remedy="raise ctx_size")
+            )
 
     def consume(self, rows: NDArray[np.float32]) -> None:
         if not np.isfinite(rows).all():

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from runtime_core.engine.prefixes import PrefixCache
-from runtime_core.errors import DeviceError, cause_of
+from runtime_core.errors import DeviceError
 from runtime_core.scheduler import Counts
 from runtime_core.timeline import Timeline
 
@@ -95,7 +95,7 @@ class Supply:
         try:
             storage.grow(Counts(0, total + 1) if self._windowed else Counts(total + 1, 0))
         except DeviceError as error:
-            self._refused, self.refusal = total, cause_of(error)
+            self._refused, self.refusal = total, error.cause
             storage.timeline.note(logging.INFO, "engine", "refused growth", self.refusal, blocks=total)
             return False
         storage.timeline.note(

@@ -29,7 +29,7 @@ class Worker:
         self.loaded: Future[None] = Future()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may post at any moment
-        self._refusal: str | None = None
+        self._refusal: str | None = None  # why the engine has stopped
         self._process = os.getpid()
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._main, args=(load,), name="runtime-core", daemon=True)
@@ -38,27 +38,30 @@ class Worker:
     def post(self, job: Callable[[Engine], T]) -> Future[T]:
         if os.getpid() != self._process:
             raise ClosedError(
-                "this model was loaded before a fork; load it in the child, or start children with 'spawn'"
+                "this model was loaded before a fork", remedy="load it in the child, or start children with 'spawn'"
             )
         future: Future[T] = Future()
         with self._lock:
             if self._refusal:
-                raise ClosedError(self._refusal)
+                raise self._closed()
             self._jobs.put((job, future))
         return future
 
     def busy_seconds(self) -> float:
         if self._refusal:
-            raise ClosedError(self._refusal)
+            raise self._closed()
         began = self._step_began
         return 0.0 if began is None else time.monotonic() - began
 
     def stop(self) -> None:
         """Fail the live requests, release everything, and wait for that."""
         if os.getpid() == self._process:
-            self._refuse("the model was closed; load it again")
+            self._refuse("the model was closed")
             if threading.current_thread() is not self._thread:
                 self._thread.join()
+
+    def _closed(self) -> ClosedError:
+        return ClosedError(self._refusal, remedy="load the model again")
 
     def _refuse(self, reason: str) -> None:
         with self._lock:
@@ -78,10 +81,10 @@ class Worker:
                 self._step_began = None
         except BaseException as error:  # a fault of ours: nobody may be left waiting on a dead thread
             log.debug("the engine stopped", exc_info=True)
-            self._refuse(f"the engine stopped after {type(error).__name__}: {error}; load the model again")
+            self._refuse(f"the engine stopped after {type(error).__name__}: {error}")
             self._run_jobs(engine)
         large = sum(part.program.nbytes for part in engine.scheduler.parts) > _WORTH_A_FULL_TRIM
-        engine.close(ClosedError(self._refusal))
+        engine.close(self._closed())
         del engine
         trim_heap(ended_threads=_BACKENDS_THREADS if large else 0)
 

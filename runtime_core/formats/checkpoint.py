@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 
 def damaged(path: Path | str, cause: str) -> ModelError:
-    return ModelError(f"{path} is damaged: {cause}; download or convert the model again")
+    return ModelError(f"{path} is damaged: {cause}", remedy="download or convert the model again")
 
 
 def unsupported(path: Path, what: str, alternatives: str) -> UnsupportedError:
-    return UnsupportedError(f"{path} uses {what}, which is not supported; use a model with: {alternatives}")
+    return UnsupportedError(f"{path} uses {what}, which is not supported", remedy=f"use a model with: {alternatives}")
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from runtime_core.errors import ModelError
 from runtime_core.formats.checkpoint import damaged
 from runtime_core.graph import Weight
 
-# What a failed download leaves in a model's place.
+_WEB_PAGE = "a web page", "download the file itself, not the page that shows it"
+# What a failed download leaves in a model's place, by its first bytes, and the remedy.
 _IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"<!doctype html": "a web page; download the file itself, not the page that shows it",
-    b"<html": "a web page; download the file itself, not the page that shows it",
+    b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
+    b"<!doctype html": _WEB_PAGE,
+    b"<html": _WEB_PAGE,
 }
 _MAX_TEXT = 2**28
 
@@ -23,17 +24,19 @@ def map_file(path: Path) -> mmap.mmap:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             problem = "is not a regular file" if path.exists() else "is missing"
-            raise ModelError(f"{path} {problem}; download or convert the whole model again")
+            raise ModelError(f"{path} {problem}", remedy="download or convert the whole model again")
         with path.open("rb") as file:
             start = file.read(64)
             if not start:
                 raise damaged(path, "it is empty")
-            for mark, description in _IMPOSTORS.items():
+            for mark, (description, remedy) in _IMPOSTORS.items():
                 if start.lstrip().lower().startswith(mark):
-                    raise ModelError(f"{path} is {description}")
+                    raise ModelError(f"{path} is {description}", remedy=remedy)
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from error
+        raise ModelError(
+            f"cannot read {path}: {error.strerror}", remedy="check the file and its permissions"
+        ) from error
 
 
 def zeros(nbytes: int) -> mmap.mmap:

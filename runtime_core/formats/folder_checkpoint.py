@@ -48,7 +48,9 @@ class FolderCheckpoint(Checkpoint):
                 raise damaged(self.path / WEIGHTS_INDEX, "it names a shard outside its folder")
             return [self._named] if self._named and self._named not in names else sorted(set(names))
         if not (self.path / "model.safetensors").exists() and any(self.path.glob("pytorch_model*.bin")):
-            raise ModelError(f"{self.path} has only pickled weights, which can run code; save them as safetensors")
+            raise ModelError(
+                f"{self.path} has only pickled weights, which can run code", remedy="save them as safetensors"
+            )
         return ["model.safetensors"]
 
     def stored_name(self, name: str) -> str:
@@ -57,7 +59,7 @@ class FolderCheckpoint(Checkpoint):
     def vocabulary(self) -> JSONVocabulary:
         path = self.path / "tokenizer.json"
         if not path.exists():
-            raise ModelError(f"{path} is missing; write it with transformers' `tokenizer.save_pretrained`")
+            raise ModelError(f"{path} is missing", remedy="write it with transformers' `tokenizer.save_pretrained`")
         return JSONVocabulary(path=path, text=read_text(path))
 
     def special_tokens(self) -> dict[str, str]:

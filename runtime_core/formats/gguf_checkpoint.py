@@ -102,7 +102,7 @@ class GGUFCheckpoint(Checkpoint):
     def vocabulary(self) -> GGUFVocabulary:
         tokens = self.settings.list_of("tokenizer.ggml.tokens", str)
         if not tokens:
-            raise ModelError(f"{self.path} has no vocabulary; convert the model again with its tokenizer")
+            raise ModelError(f"{self.path} has no vocabulary", remedy="convert the model again with its tokenizer")
         token_types = self.settings.list_of("tokenizer.ggml.token_type", int) or [1] * len(tokens)
         scores = self.settings.list_of("tokenizer.ggml.scores", float) or [0.0] * len(tokens)
         if not len(tokens) == len(token_types) == len(scores):

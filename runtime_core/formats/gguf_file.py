@@ -54,10 +54,12 @@ def parse_gguf(path: Path, header: mmap.mmap | bytes, data: mmap.mmap) -> GGUF:
     """`header` is the start of the file, and `data` is all of it."""
     reader = _Reader(path, header)
     if header[:4] != b"GGUF":
-        raise ModelError(f"{path} is not a GGUF file; give a GGUF file, a model's folder or a hub id")
+        raise ModelError(f"{path} is not a GGUF file", remedy="give a GGUF file, a model's folder or a hub id")
     _, version = reader.unpack("II")
     if version not in (2, 3):
-        raise UnsupportedError(f"{path} has GGUF version {version}; convert it to little-endian version 2 or 3")
+        raise UnsupportedError(
+            f"{path} has GGUF version {version}", remedy="convert it to little-endian version 2 or 3"
+        )
     tensor_count = reader.count("tensors", _MAX_ENTRIES)
     metadata = {reader.string(): reader.value() for _ in range(reader.count("keys", _MAX_ENTRIES))}
     entries = [reader.tensor_entry() for _ in range(tensor_count)]
@@ -132,7 +134,7 @@ class _Reader:
             return self.strings(count)
         if kind == _ARRAY:
             raise UnsupportedError(
-                f"{self.path} has an array of arrays in its header; convert the model with llama.cpp"
+                f"{self.path} has an array of arrays in its header", remedy="convert the model with llama.cpp"
             )
         if kind not in _SCALARS:
             raise damaged(self.path, f"its header has a value of unknown type {kind} before byte {self.position:,}")
@@ -147,11 +149,13 @@ class _Reader:
             if known == type_id:
                 return WeightType(known.name, *sizes)
         raise UnsupportedError(
-            f"{self.path} has tensor {name!r:.80} of unknown type {type_id}; use another file, such as Q4_K_M or Q8_0"
+            f"{self.path} has tensor {name!r:.80} of unknown type {type_id}",
+            remedy="use another file, such as Q4_K_M or Q8_0",
         )
 
     def _cut_off(self) -> ModelError:
-        return HeaderCutOff(damaged(self.path, f"it is cut off at {len(self.data):,} bytes, inside its header"))
+        error = damaged(self.path, f"it is cut off at {len(self.data):,} bytes, inside its header")
+        return HeaderCutOff(error.cause, remedy=error.remedy)
 
     def _too_long(self) -> ModelError:
         return damaged(self.path, f"its header passes the limit of {MAX_HEADER:,} bytes")

@@ -30,7 +30,9 @@ def read_parts(path: Path, read: Callable[[Path], GGUF]) -> GGUF:
         return given
     named = _PART.search(path.name)
     if not named or int(named[1]) != count:
-        raise ModelError(f"{path} is one of {count} parts; keep them together, named NAME-00001-of-{count:05}.gguf")
+        raise ModelError(
+            f"{path} is one of {count} parts", remedy=f"keep them together, named NAME-00001-of-{count:05}.gguf"
+        )
     metadata = given[0]
     tensors: dict[str, Weight] = {}
     for number in range(count):
@@ -39,7 +41,7 @@ def read_parts(path: Path, read: Callable[[Path], GGUF]) -> GGUF:
         metadata = metadata if number else own_metadata
         same = all(own_metadata.get(key) == given[0].get(key) for key in ("split.count", "split.tensors.count"))
         if not same or own_metadata.get("split.no") != number or own_tensors.keys() & tensors.keys():
-            raise ModelError(f"{part} is not part {number + 1} of this model; download all its parts again")
+            raise ModelError(f"{part} is not part {number + 1} of this model", remedy="download all its parts again")
         tensors |= own_tensors
     if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise damaged(path, f"its parts have {len(tensors)} tensors, and should have {stated!r:.20}")

@@ -23,7 +23,7 @@ _BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 def open_checkpoint(model: ModelSource) -> Checkpoint:
     """Open a file, a folder or a hub id. No weights are downloaded."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise OptionError(f"the model is {model!r:.60}; give a GGUF file, a model's folder or a hub id")
+        raise OptionError(f"the model is {model!r:.60}", remedy="give a GGUF file, a model's folder or a hub id")
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         return _open_folder(path)
@@ -32,7 +32,7 @@ def open_checkpoint(model: ModelSource) -> Checkpoint:
     # Anything that could be meant as a path is one, so that a mistyped local name never leaves the machine.
     hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not hub_id or Path(hub_id[1]).suffix.lower() in _FILE_SUFFIXES or os.path.lexists(Path(hub_id[1]).parent):
-        raise ModelError(f"{path} does not exist; check the path, or give a hub id as owner/name")
+        raise ModelError(f"{path} does not exist", remedy="check the path, or give a hub id as owner/name")
     from runtime_core.formats.hub import open_on_hub  # the hub's client is slow to import
 
     return open_on_hub(hub_id[1], hub_id[2])
@@ -45,12 +45,18 @@ def _open_file(path: Path) -> Checkpoint:
         return GGUFCheckpoint(path)
     if start[4:9] == b"\0\0\0\0{" or (path.suffix == ".safetensors" and not start.startswith(_PICKLES)):
         if not os.path.lexists(path.with_name("config.json")):
-            raise ModelError(f"{path} is a safetensors file with no config.json beside it; download the whole model")
+            raise ModelError(
+                f"{path} is a safetensors file with no config.json beside it", remedy="download the whole model"
+            )
         return FolderCheckpoint(path.parent, weights=path.name)
     if start.startswith(_PICKLES):
-        raise UnsupportedError(f"{path} is a zip or a pickle, which can run code; save the model as safetensors")
+        raise UnsupportedError(
+            f"{path} is a zip or a pickle, which can run code", remedy="save the model as safetensors"
+        )
     if start.startswith(_BEFORE_GGUF):
-        raise UnsupportedError(f"{path} is in the GGML format that came before GGUF; download the model as GGUF")
+        raise UnsupportedError(
+            f"{path} is in the GGML format that came before GGUF", remedy="download the model as GGUF"
+        )
     if path.name in ("config.json", WEIGHTS_INDEX, "openvino_model.xml", "openvino_model.bin"):
         return _open_folder(path.parent)
     return GGUFCheckpoint(path)  # which says that it is none
@@ -60,7 +66,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     try:
         names = os.listdir(folder)
     except OSError as error:
-        raise ModelError(f"cannot read {folder}: {error.strerror}; check its permissions") from error
+        raise ModelError(f"cannot read {folder}: {error.strerror}", remedy="check its permissions") from error
     configured, ggufs = "config.json" in names, list(gguf_models(names).values())
     tensors = [name for name in names if name.endswith(".safetensors")]
     if configured and (tensors or WEIGHTS_INDEX in names):
@@ -69,13 +75,19 @@ def _open_folder(folder: Path) -> Checkpoint:
     if len(ggufs) == 1:
         return GGUFCheckpoint(folder / ggufs[0][0])
     if ggufs:
-        raise ModelError(f"{folder} holds {len(ggufs)} GGUF models; name one, such as {folder / ggufs[0][0]}")
+        raise ModelError(f"{folder} holds {len(ggufs)} GGUF models", remedy=f"name one, such as {folder / ggufs[0][0]}")
     if not configured:
-        raise ModelError(f"{folder} has no config.json and no GGUF file; give a GGUF file or a whole model's folder")
+        raise ModelError(
+            f"{folder} has no config.json and no GGUF file", remedy="give a GGUF file or a whole model's folder"
+        )
     if found := ask_plugins(folder):
         return found
     if "openvino_model.xml" in names:
-        raise UnsupportedError(f"{folder} is an OpenVINO IR model; install its plugin: pip install ./plugins/openvino")
+        raise UnsupportedError(
+            f"{folder} is an OpenVINO IR model", remedy="install its plugin: pip install ./plugins/openvino"
+        )
     if "openvino_language_model.xml" in names:
-        raise UnsupportedError(f"{folder} is a multimodal OpenVINO export; use a text model's, or its safetensors")
+        raise UnsupportedError(
+            f"{folder} is a multimodal OpenVINO export", remedy="use a text model's, or its safetensors"
+        )
     return FolderCheckpoint(folder)  # it has a tokenizer, and says what it lacks

@@ -28,7 +28,9 @@ def ask_plugins(folder: Path) -> PluginCheckpoint | None:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
-            raise ModelError(f"{plugin.name} failed to read {folder} ({cause}); export the model again") from error
+            raise ModelError(
+                f"{plugin.name} failed to read {folder} ({cause})", remedy="export the model again"
+            ) from error
         if info:
             return PluginCheckpoint(folder, info)
     return None

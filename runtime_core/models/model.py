@@ -21,7 +21,9 @@ class Model:
         self.quantize = _weight_type(quantize)
         if isinstance(checkpoint, PluginCheckpoint):
             if quantize:
-                raise OptionError(f"{checkpoint.path} runs as it was exported; leave out quantize (--quantize)")
+                raise OptionError(
+                    f"{checkpoint.path} runs as it was exported", remedy="leave out quantize (--quantize)"
+                )
             settings = checkpoint.settings
             self._config, self.layers, self.longest_context = None, 1, None
             self.context = settings.positive(
@@ -60,12 +62,16 @@ class Model:
             if self._config:
                 return graph.find(ops.Embed)[0].table, graph.find(ops.Linear)[-1].weight
             if (table := checkpoint.tensors.get("model.embed_tokens.weight")) is None:
-                raise UnsupportedError(f"{checkpoint.path} cannot lend a draft its embedding; use its safetensors")
+                raise UnsupportedError(
+                    f"{checkpoint.path} cannot lend a draft its embedding", remedy="use its safetensors"
+                )
             return table, checkpoint.tensors.get("lm_head.weight", table)
 
         states = checkpoint.info.states if isinstance(checkpoint, PluginCheckpoint) else graph.cuts[:-1]
         if not states:
-            raise UnsupportedError(f"{checkpoint.path} does not show a draft its hidden states; export it again")
+            raise UnsupportedError(
+                f"{checkpoint.path} does not show a draft its hidden states", remedy="export it again"
+            )
         return Target(states=states, vocab_size=graph.outputs[LOGITS].width, table_and_head=table_and_head)
 
     def describe(self) -> dict[str, Any]:
@@ -85,10 +91,12 @@ def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def only_a_draft(checkpoint: Checkpoint) -> UnsupportedError:
-    return UnsupportedError(f"{checkpoint.path} is a draft, and cannot answer alone; give it with draft (--draft)")
+    return UnsupportedError(
+        f"{checkpoint.path} is a draft, and cannot answer alone", remedy="give it with draft (--draft)"
+    )
 
 
 def _weight_type(quantize: str | None) -> WeightType | None:
     if quantize is not None and str(quantize).upper() not in ("Q8_0", "Q4_0"):
-        raise OptionError(f"quantize is {quantize!r:.60}; choose from: q8_0, q4_0")
+        raise OptionError(f"quantize is {quantize!r:.60}", remedy="choose from: q8_0, q4_0")
     return WEIGHT_TYPES[quantize.upper()] if quantize else None

@@ -18,7 +18,9 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint, stored_name: Callable[[str], str] | None = None) -> None:
         self._checkpoint, self._stored_name = checkpoint, stored_name or checkpoint.stored_name
         if not checkpoint.tensors:
-            raise ModelError(f"{checkpoint.path} holds no weights; give the whole model, not its vocabulary alone")
+            raise ModelError(
+                f"{checkpoint.path} holds no weights", remedy="give the whole model, not its vocabulary alone"
+            )
         # Older exports keep RoPE's table, which follows from the settings.
         self._unused = {name: None for name in checkpoint.tensors if not name.endswith("rotary_emb.inv_freq")}
 
@@ -67,7 +69,8 @@ class Tensors:
         for name in self._unused:
             raise UnsupportedError(
                 f"{self._checkpoint.path} has the tensor {name!r:.80}, which is no part of a plain "
-                f"{self._checkpoint.architecture} model with its settings; use a model without that extension"
+                f"{self._checkpoint.architecture} model with its settings",
+                remedy="use a model without that extension",
             )
 
 

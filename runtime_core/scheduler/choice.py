@@ -32,10 +32,10 @@ Candidates = list[tuple[int, list[Placement]]]  # runs of layers: how many, and 
 def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = None) -> Candidates:
     """`wanted` is "auto", a device, or a split such as "cuda:0=20,cpu". A named device is never replaced by another."""
     if not isinstance(wanted, str):
-        raise OptionError(f"device is {wanted!r:.60}; use 'auto', a backend's name, or 'backend:id'")
+        raise OptionError(f"device is {wanted!r:.60}", remedy="use 'auto', a backend's name, or 'backend:id'")
     if "," in wanted or "=" in wanted:
         if n_gpu_layers is not None:
-            raise OptionError("device is a split, and so is n_gpu_layers (-ngl); give only one of them")
+            raise OptionError("device is a split, and so is n_gpu_layers (-ngl)", remedy="give only one of them")
         return _split(wanted, layers)
     preferred = _automatic() if wanted.strip().lower() == "auto" else [choose_device(wanted)]
     if n_gpu_layers is None or not 0 <= checks.integer("n_gpu_layers", n_gpu_layers, least=-1) < layers:
@@ -53,14 +53,14 @@ def choose_device(wanted: str) -> Placement:
         return _automatic()[0]
     installed = {known.lower(): known for known in plugin_names()}
     if name not in installed:
-        raise DeviceError(f"there is no backend {name!r:.60}; install its plugin, or {_alternatives()}")
+        raise DeviceError(f"there is no backend {name!r:.60}", remedy=f"install its plugin, or {_alternatives()}")
     plugin = load_plugin(installed[name])
     if plugin.problem:
-        raise DeviceError(f"the backend {name} is unavailable: {plugin.problem}; or {_alternatives()}")
+        raise DeviceError(f"the backend {name} is unavailable: {plugin.problem}", remedy=f"or {_alternatives()}")
     for placement in rank_devices([plugin]):
         if not colon or placement.device.id.lower() == device_id:
             return placement
-    raise DeviceError(f"there is no device {wanted!r:.60}; {_alternatives()}")
+    raise DeviceError(f"there is no device {wanted!r:.60}", remedy=f"{_alternatives()}")
 
 
 def rank_devices(plugins: Iterable[Plugin]) -> list[Placement]:
@@ -82,7 +82,7 @@ def _automatic() -> list[Placement]:
     plugins = load_plugins()
     ranked = automatic_choices(plugins)
     if not ranked:
-        raise DeviceError("no backend has a device to offer; `runtime-core devices` gives the reasons")
+        raise DeviceError("no backend has a device to offer", remedy="`runtime-core devices` gives the reasons")
     problems = [f"{plugin.name} is unavailable ({plugin.problem})" for plugin in plugins if plugin.problem]
     if ranked[0].device.priority < 0:
         log.warning("running on %s, which is slow; %s", ranked[0], "; ".join(problems) or FAST_BACKEND_HINT)
@@ -105,8 +105,8 @@ def _split(wanted: str, layers: int) -> Candidates:
     left, sharers = layers - sum(filter(None, counts)), counts.count(None)
     if left < 0 or (left and not sharers):
         raise OptionError(
-            f"device places {layers - left} layers, but the model has {layers}; "
-            "change the counts, or leave one out to give that device the rest"
+            f"device places {layers - left} layers, but the model has {layers}",
+            remedy="change the counts, or leave one out to give that device the rest",
         )
     runs = []
     for (name, _, _), count in zip(entries, counts, strict=True):

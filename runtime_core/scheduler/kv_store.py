@@ -68,7 +68,9 @@ class KVStore:
     def _check_room(self, nbytes: int) -> None:
         """A host would agree and kill the process later, and a growth that fails halfway strands what it took."""
         if nbytes > (free := self._pool.allocator.free_bytes()):
-            raise OutOfMemory(f"KV needs {format_bytes(nbytes)} more, and {format_bytes(free)} are free; free memory")
+            raise OutOfMemory(
+                f"KV needs {format_bytes(nbytes)} more, and {format_bytes(free)} are free", remedy="free memory"
+            )
 
     def _grow_buffer(self, name: str, nbytes: int, most: int) -> None:
         old = self._buffers.get(name)

@@ -83,10 +83,12 @@ class OpenedDevice:
         except Error:
             raise
         except MemoryError as error:
-            raise OutOfMemory(f"{self.name} has no memory to {action}; use a smaller model or context") from error
+            raise OutOfMemory(
+                f"{self.name} has no memory to {action}", remedy="use a smaller model or context"
+            ) from error
         except Exception as error:
             cause = f"{type(error).__name__}: {error!s:.400}"
-            raise DeviceError(f"{self.name} failed to {action} ({cause}); try another device") from error
+            raise DeviceError(f"{self.name} failed to {action} ({cause})", remedy="try another device") from error
 
 
 class OpenedDevices(dict[str, OpenedDevice]):

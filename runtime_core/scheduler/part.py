@@ -23,7 +23,9 @@ class Part:
         self.backend_seconds = 0.0
         self._serial, self._warned = next(_serials), False
         if refusal := device.refusal(self.inputs):
-            raise DeviceError(f"{refusal}, so it cannot take over from another device; put it first, or use it alone")
+            raise DeviceError(
+                f"{refusal}, so it cannot take over from another device", remedy="put it first, or use it alone"
+            )
         self._announce_widening()
         started = time.perf_counter()
         with device.as_error("load the model"):

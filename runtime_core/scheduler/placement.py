@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from runtime_core.backend import Limits
-from runtime_core.errors import DeviceError, OutOfMemory, cause_of, format_bytes
+from runtime_core.errors import DeviceError, OutOfMemory, format_bytes
 from runtime_core.graph import Graph, Node, ops
 from runtime_core.scheduler.budget import Budget, kv_bytes_per_token, memories_used_by, memory_of, scratch_bytes
 from runtime_core.scheduler.choice import Candidates, Placement
@@ -77,7 +77,7 @@ class Plan:
                 if placement is placements[-1]:
                     raise
                 self._broken.add(str(placement))
-                self._moves[str(placement)] = cause_of(error)
+                self._moves[str(placement)] = error.cause
                 continue
             if refusal := device.refusal(stage):
                 if only in (None, placement.plugin.name):
@@ -93,11 +93,11 @@ class Plan:
                 return device
             self._full.add(memory)
             self._moves.setdefault(device.name, f"{device.name} has only {format_bytes(free)} free")
-        raise DeviceError(f"{refusal}; choose another device, such as {only or 'numpy'}")
+        raise DeviceError(refusal, remedy=f"choose another device, such as {only or 'numpy'}")
 
     def _too_large(self, device: OpenedDevice, placed: int, free: int) -> OutOfMemory:
         needed = placed + sum(map(device.memory_needed, self._stages[len(self._devices) :]))
         return OutOfMemory(
-            f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free; "
-            "use a smaller file, free memory, or split the layers across devices"
+            f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free",
+            remedy="use a smaller file, free memory, or split the layers across devices",
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from runtime_core import checks
 from runtime_core.backend import DeviceOptions, Limits
-from runtime_core.errors import DeviceError, cause_of
+from runtime_core.errors import DeviceError
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.scheduler.choice import Candidates
@@ -153,7 +153,7 @@ class Scheduler:
                 others = [(layers, [p for p in run if str(p) != device.name]) for layers, run in candidates if layers]
                 if not all(run for _, run in others):
                     raise
-                log.warning("%s, so the next device takes its place", cause_of(error))
+                log.warning("%s, so the next device takes its place", error.cause)
                 self._unload()
                 return others
         return None
@@ -170,7 +170,9 @@ class Scheduler:
             for node in part.inputs:
                 inputs[node.name] = np.array(outputs.pop(node.name), np.float32, order="C")
                 if inputs[node.name].shape != (len(step.rows if node.selected else step.tokens), node.width):
-                    raise DeviceError(f"the device before {part.device.name} gave rows of a wrong shape; try another")
+                    raise DeviceError(
+                        f"the device before {part.device.name} gave rows of a wrong shape", remedy="try another"
+                    )
             wanted = tuple(name for name in (*step.outputs, ONWARD) if name in part.graph.outputs)
             tables = _subdivide(step.block_tables, self._ratio(part))
             windows = None if step.window_tables is None else _subdivide(step.window_tables, self._ratio(part))

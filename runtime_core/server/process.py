@@ -99,7 +99,7 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        raise OptionError(f"cannot listen on {host}:{port} ({error}); give another --host or --port") from None
+        raise OptionError(f"cannot listen on {host}:{port} ({error})", remedy="give another --host or --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     if not (settings.api_keys or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
         log.warning("whoever can reach %s can use the model; guard it with --api-key", url_of(listener))

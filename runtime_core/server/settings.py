@@ -26,10 +26,12 @@ class Settings:
         for name in ("api_keys", "allowed_origins"):
             values = getattr(self, name)
             if isinstance(values, str) or not all(isinstance(value, str) and value.strip() for value in values):
-                raise runtime_core.OptionError(f"{name} has an empty entry, or is no list; give a list of texts")
+                raise runtime_core.OptionError(
+                    f"{name} has an empty entry, or is no list", remedy="give a list of texts"
+                )
         for name, least in (("max_queue", 0), ("max_body_bytes", 1), ("stall_seconds", 0.001), ("drain_seconds", 0)):
             if not getattr(self, name) >= least:
-                raise runtime_core.OptionError(f"{name} is {getattr(self, name)}; use at least {least}")
+                raise runtime_core.OptionError(f"{name} is {getattr(self, name)}", remedy=f"use at least {least}")
         runtime_core.check_options(**self.defaults)
 
 

@@ -47,7 +47,7 @@ def run_checks(subject: Subject, only: str = "") -> Iterator[Outcome]:
     chosen = [check for check in CHECKS if only.lower() in check.name.lower()]
     if not chosen:
         groups = ", ".join(dict.fromkeys(check.name.partition(":")[0] for check in CHECKS))
-        raise OptionError(f"no check has {only!r:.60} in its name; try one of: {groups}")
+        raise OptionError(f"no check has {only!r:.60} in its name", remedy=f"try one of: {groups}")
     for check in chosen:
         try:
             check(subject)

@@ -74,5 +74,6 @@ def _sentencepiece(vocabulary: GGUFVocabulary, ids: dict[str, int]) -> tokenizer
 
 def _unsupported(vocabulary: GGUFVocabulary, what: str, known: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{vocabulary.path} has {what}, which is not supported; use the model's safetensors folder, or one of: {known}"
+        f"{vocabulary.path} has {what}, which is not supported",
+        remedy=f"use the model's safetensors folder, or one of: {known}",
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runtime_core.errors import Error, OptionError, PromptError, cause_of
+from runtime_core.errors import Error, OptionError, PromptError
 from runtime_core.formats import Checkpoint
 from runtime_core.formats.files import read_text
 
@@ -45,7 +45,9 @@ class ChatTemplate:
         except Error:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise PromptError(f"{self._owner} chat template failed ({error!s:.200}); {_WITHOUT_TEMPLATE}") from error
+            raise PromptError(
+                f"{self._owner} chat template failed ({error!s:.200})", remedy=_WITHOUT_TEMPLATE
+            ) from error
 
     def source(self, *, with_tools: bool) -> str:
         return self._sources.get(self._name(with_tools=with_tools), "")
@@ -59,12 +61,14 @@ class ChatTemplate:
             self._sources = {"default": str(source) if is_text else read_text(Path(os.path.expanduser(source)))}
             self._template("default")
         except Exception as error:
-            cause = cause_of(error) if isinstance(error, Error) else f"{error!s:.200}"
-            raise OptionError(f"chat_template cannot be used ({cause}); give Jinja text or a file of it") from error
+            cause = error.cause if isinstance(error, Error) else f"{error!s:.200}"
+            raise OptionError(
+                f"chat_template cannot be used ({cause})", remedy="give Jinja text or a file of it"
+            ) from error
 
     def _template(self, name: str) -> "jinja2.Template":
         if not self._sources.get(name):
-            raise PromptError(f"{self._absence}; {_WITHOUT_TEMPLATE}")
+            raise PromptError(self._absence, remedy=_WITHOUT_TEMPLATE)
         if name not in self._compiled:
             from runtime_core.text.sandbox import compile_template  # Jinja is slow to import, and only chat needs it
 
@@ -74,22 +78,22 @@ class ChatTemplate:
 
 def check_tools(name: str, tools: object) -> Tools:
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise OptionError(f"{name} is {tools!r:.60}; use a list of dicts, each a function's JSON schema")
+        raise OptionError(f"{name} is {tools!r:.60}", remedy="use a list of dicts, each a function's JSON schema")
     return list(tools)
 
 
 def check_arguments(name: str, arguments: object) -> dict[str, Any]:
     if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
-        raise OptionError(f"{name} is {arguments!r:.60}; use a dict such as {{'enable_thinking': False}}")
+        raise OptionError(f"{name} is {arguments!r:.60}", remedy="use a dict such as {'enable_thinking': False}")
     if taken := arguments.keys() & {"messages", "tools"}:
-        raise OptionError(f"{name} has {min(taken)}; give that as an argument of its own")
+        raise OptionError(f"{name} has {min(taken)}", remedy="give that as an argument of its own")
     return dict(arguments)
 
 
 def check_messages(messages: object) -> list[Message]:
     """Content that is a list of text parts is joined, since most templates would print the list."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise PromptError(f"the conversation is {messages!r:.60}; give a list of messages such as {_EXAMPLE}")
+        raise PromptError(f"the conversation is {messages!r:.60}", remedy=f"give a list of messages such as {_EXAMPLE}")
     plain: list[Message] = []
     for index, message in enumerate(messages):
         match message:
@@ -101,7 +105,9 @@ def check_messages(messages: object) -> list[Message]:
             case {"role": str(), "tool_calls": list()} if message.get("content") is None:
                 plain.append(message)
             case _:
-                raise PromptError(f"message {index} is {message!r:.80}; give a role and text, such as {_EXAMPLE}")
+                raise PromptError(
+                    f"message {index} is {message!r:.80}", remedy=f"give a role and text, such as {_EXAMPLE}"
+                )
     return plain
 
 

@@ -55,11 +55,13 @@ class Tokenizer:
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         """With `add_special`, BOS is added if the model wants one and the text does not begin with it."""
         if not isinstance(text, str):
-            raise PromptError(f"the text is {text!r:.60}; give a str")
+            raise PromptError(f"the text is {text!r:.60}", remedy="give a str")
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise PromptError(f"character {error.start} of the text is not valid Unicode; give it as UTF-8") from None
+            raise PromptError(
+                f"character {error.start} of the text is not valid Unicode", remedy="give it as UTF-8"
+            ) from None
         if len(text) > _LONG_TEXT:  # this call lets other threads run meanwhile, but starts threads of its own
             ids: list[int] = self._pipeline.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
         else:
@@ -127,11 +129,13 @@ class Tokenizer:
 
 def check_token_ids(token_ids: Iterable[object], vocab_size: int) -> list[int]:
     if isinstance(token_ids, str | bytes | dict | set) or not isinstance(token_ids, Iterable):
-        raise PromptError(f"{token_ids!r:.60} is not a list of token ids; give whole numbers in a list")
+        raise PromptError(f"{token_ids!r:.60} is not a list of token ids", remedy="give whole numbers in a list")
     checked = []
     for token in token_ids:
         if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= int(token) < vocab_size:
-            raise PromptError(f"{token!r:.60} is not a token id; use whole numbers from 0 to {vocab_size - 1}")
+            raise PromptError(
+                f"{token!r:.60} is not a token id", remedy=f"use whole numbers from 0 to {vocab_size - 1}"
+            )
         checked.append(int(token))
     return checked
 

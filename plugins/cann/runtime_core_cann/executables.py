@@ -118,5 +118,5 @@ class Captured(Eager):
 
     def _fixed_workspace(self, nbytes: int) -> int:
         if self._workspace is None or self._workspace.nbytes < nbytes:
-            raise DeviceError("an operator wants more workspace in a capture than outside it; use graphs=off")
+            raise DeviceError("an operator wants more workspace in a capture than outside it", remedy="use graphs=off")
         return address_of(self._workspace)

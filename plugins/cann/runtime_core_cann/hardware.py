@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from runtime_core.backend import Device, DeviceKind
-from runtime_core.errors import DeviceError, Unavailable, cause_of
+from runtime_core.errors import DeviceError, Unavailable
 from runtime_core_cann.ascendcl.binding import Binding
 from runtime_core_cann.ascendcl.prototypes import Constant
 from runtime_core_cann.ascendcl.pyacl import choose_binding
@@ -30,15 +30,15 @@ def _find_devices() -> list[Device]:
     except Unavailable:
         raise
     except DeviceError as error:
-        raise Unavailable(f"CANN reaches no device: {cause_of(error)}; {_CHECK_DRIVER}") from error
+        raise Unavailable(f"CANN reaches no device: {error.cause}", remedy=_CHECK_DRIVER) from error
     devices, problems = [], []
     for index in range(count):
         try:
             devices.append(_describe(binding, index, remark))
         except DeviceError as error:
-            problems.append(f"device {index} is unusable: {error}")
+            problems.append(Unavailable(f"device {index} is unusable: {error.cause}", remedy=error.remedy))
     if not devices:
-        raise Unavailable(problems[0] if problems else f"CANN finds no device; {_CHECK_DRIVER}")
+        raise problems[0] if problems else Unavailable("CANN finds no device", remedy=_CHECK_DRIVER)
     for problem in problems:
         log.warning("CANN %s", problem)
     return devices
@@ -52,6 +52,6 @@ def _describe(binding: Binding, index: int, remark: str | None) -> Device:
     finally:
         binding.call("aclrtResetDevice", index)  # it counts references, so a device that is in use stays up
     if _OLDER_CHIPS.fullmatch(chip):
-        raise DeviceError(f"the {chip} lacks operators that the plugin needs; use an Atlas A2 (910B) or later")
+        raise DeviceError(f"the {chip} lacks operators that the plugin needs", remedy="use an Atlas A2 (910B) or later")
     name = f"{chip}, through {binding.name}" + (f", since {remark}" if remark else "")
     return Device(id=str(index), name=name, kind=DeviceKind.DISCRETE, total_bytes=total, free_bytes=free)

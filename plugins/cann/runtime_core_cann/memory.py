@@ -3,7 +3,6 @@
 import logging
 
 from runtime_core.backend import Allocator, Buffer, VirtualAllocator
-from runtime_core.errors import cause_of
 from runtime_core_cann.ascendcl.prototypes import VIRTUAL_MEMORY, Constant, MemLocation, PhysicalMemProp
 from runtime_core_cann.ascendcl.status import NotSupported
 from runtime_core_cann.ascendcl.stream import Stream
@@ -85,5 +84,5 @@ def best_allocator(stream: Stream) -> Allocator:
         stream.binding.require(VIRTUAL_MEMORY)
         return MappingAllocator(stream)
     except NotSupported as error:
-        log.info("cann:%d has no pool vmm: %s", stream.device, cause_of(error))
+        log.info("cann:%d has no pool vmm: %s", stream.device, error.cause)
         return PlainAllocator(stream)

@@ -21,7 +21,9 @@ def load_library(path: str) -> ctypes.CDLL:
 def _library() -> ctypes.CDLL:
     found = find_spec("runtime_core_cpu._kernels")
     if found is None or found.origin is None:
-        raise Unavailable("its kernels are not compiled; install the plugin with pip, which needs GCC or Clang")
+        raise Unavailable(
+            "its kernels are not compiled", remedy="install the plugin with pip, which needs GCC or Clang"
+        )
     return load_library(found.origin)
 
 
@@ -36,7 +38,7 @@ class Threads:
     def __init__(self, count: int) -> None:
         self.count, self.handle = count, _library().start_threads(count)
         if not self.handle:
-            raise DeviceError(f"the system refused to start {count} threads; ask for fewer")
+            raise DeviceError(f"the system refused to start {count} threads", remedy="ask for fewer")
 
     def close(self) -> None:
         _library().stop_threads(self.handle)

@@ -58,7 +58,8 @@ def _halves(weight: Weight, values: NDArray[np.float32]) -> NDArray[np.float16]:
             return values.astype(np.float16)
     except FloatingPointError:
         raise UnsupportedError(
-            f"{weight.name} has values beyond the range of float16, in which CUDA multiplies; use another device"
+            f"{weight.name} has values beyond the range of float16, in which CUDA multiplies",
+            remedy="use another device",
         ) from None
 
 

@@ -13,7 +13,9 @@ def list_devices() -> list[Device]:
     try:
         from runtime_core_openvino.hardware import find_devices
     except ImportError as error:
-        raise Unavailable(f"OpenVINO cannot be imported ({error}); install this plugin again with pip") from error
+        raise Unavailable(
+            f"OpenVINO cannot be imported ({error})", remedy="install this plugin again with pip"
+        ) from error
     return find_devices()
 
 

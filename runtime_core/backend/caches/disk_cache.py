@@ -107,9 +107,9 @@ class DiskCache:
                     for path in self._paths():
                         path.unlink(missing_ok=True)
         except TimeoutError:
-            raise Error(f"another process is writing to {self.folder}; try again when it has loaded") from None
+            raise Error(f"another process is writing to {self.folder}", remedy="try again when it has loaded") from None
         except OSError as error:
-            raise Error(f"cannot clear {self.folder}: {error.strerror}; check its permissions") from error
+            raise Error(f"cannot clear {self.folder}: {error.strerror}", remedy="check its permissions") from error
 
     def _paths(self, key: str | None = None) -> list[Path]:
         try:

@@ -80,4 +80,6 @@ def _map(nbytes: int, **how: int) -> mmap.mmap:
     try:
         return mmap.mmap(-1, max(nbytes, 1), **how)
     except (OSError, OverflowError) as error:
-        raise OutOfMemory(f"the system refused {format_bytes(nbytes)}; free memory or use a smaller model") from error
+        raise OutOfMemory(
+            f"the system refused {format_bytes(nbytes)}", remedy="free memory or use a smaller model"
+        ) from error

@@ -98,6 +98,6 @@ class MemoryPool:
                 self.trim()
         held, free = format_bytes(self._ledger.reserved), format_bytes(self.allocator.free_bytes())
         raise OutOfMemory(
-            f"the device refused {format_bytes(nbytes)}, with {held} in the pool and {free} free ({refusal}); "
-            "free memory, or use a smaller model or context"
+            f"the device refused {format_bytes(nbytes)}, with {held} in the pool and {free} free ({refusal})",
+            remedy="free memory, or use a smaller model or context",
         )

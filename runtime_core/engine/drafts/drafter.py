@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.engine.sequence import Sequence
-from runtime_core.errors import Error, ModelError, cause_of
+from runtime_core.errors import Error, ModelError
 from runtime_core.scheduler import Counts, Scheduler
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class GraphDrafter(Drafter):
 
     def _warn(self, error: Error) -> None:
         level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
-        log.log(level, "the draft failed (%s), so the request goes on without it", cause_of(error))
+        log.log(level, "the draft failed (%s), so the request goes on without it", error.cause)
 
 
 def likeliest(logits: Floats) -> Guess:

@@ -59,14 +59,17 @@ def explained(repository: str) -> Iterator[None]:
     try:
         yield
     except GatedRepoError as error:
-        raise ModelError(f"{repository} is gated; accept its terms on the hub, then run `hf auth login`") from error
+        raise ModelError(
+            f"{repository} is gated", remedy="accept its terms on the hub, then run `hf auth login`"
+        ) from error
     except RepositoryNotFoundError as error:
         raise ModelError(
-            f"{repository} is neither a local path nor a model on the hub; check the name, or run `hf auth login`"
+            f"{repository} is neither a local path nor a model on the hub",
+            remedy="check the name, or run `hf auth login`",
         ) from error
     except Exception as error:  # the client passes on the errors of its transport and of the disk, of many classes
         cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
         raise ModelError(
-            f"{repository} is not a local path, and fetching it from the hub failed ({cause:.200}); "
-            "check the name, the connection and the free disk space"
+            f"{repository} is not a local path, and fetching it from the hub failed ({cause:.200})",
+            remedy="check the name, the connection and the free disk space",
         ) from error

@@ -66,7 +66,7 @@ class HubFolder(FolderCheckpoint):
     def _lacks(self, what: str) -> ModelError:
         remedy = how_to_choose(self._repository, client.file_sizes(self._repository))
         otherwise = "choose another repository, or fetch it with `hf download` and give its folder"
-        return ModelError(f"{self._repository} has no {what}; {remedy or otherwise}")
+        return ModelError(f"{self._repository} has no {what}", remedy=f"{remedy or otherwise}")
 
 
 def _missing(folder: Path) -> str | None:

@@ -24,10 +24,12 @@ def open_gguf(repository: str, tag: str) -> Checkpoint:
     sizes = client.file_sizes(repository)
     found = _matching(sizes, tag)
     if len(found) > 1:
-        raise ModelError(f"{repository} has {len(found)} files for {tag}; name one, as in {repository}:{found[0][0]}")
+        raise ModelError(
+            f"{repository} has {len(found)} files for {tag}", remedy=f"name one, as in {repository}:{found[0][0]}"
+        )
     if not found:
         remedy = how_to_choose(repository, sizes) or f"it has none at all, so try {repository} alone"
-        raise ModelError(f"{repository} has no GGUF file for {tag}; {remedy}")
+        raise ModelError(f"{repository} has no GGUF file for {tag}", remedy=remedy)
     return _RemoteGGUF(repository, {name: sizes[name] for name in found[0]})
 
 
@@ -50,7 +52,7 @@ class _RemoteGGUF(GGUFCheckpoint):
     def _read_header(self, path: Path) -> GGUF:
         name, header = path.relative_to(self._repository).as_posix(), b""
         if not (size := self._sizes.get(name)):
-            raise ModelError(f"{path} is missing or empty on the hub; choose another file")
+            raise ModelError(f"{path} is missing or empty on the hub", remedy="choose another file")
         while True:
             wanted = min(size, max(_FIRST_READ, 4 * len(header)))
             header += client.read_range(self._repository, name, len(header), wanted)

@@ -109,7 +109,9 @@ class Head(ABC):
             raise self._misfit(f"its vocabulary has {vocab_size} tokens, and the target's {target.vocab_size}")
 
     def _misfit(self, reason: str) -> ModelError:
-        return ModelError(f"{self._path} does not fit the model: {reason}; use a draft that was trained for this one")
+        return ModelError(
+            f"{self._path} does not fit the model: {reason}", remedy="use a draft that was trained for this one"
+        )
 
 
 def join(nodes: Sequence[Node]) -> Node:

@@ -34,11 +34,13 @@ class Replicas:
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:
-            raise OptionError(f"the count of replicas is {self.count!r}; use at least 1")
+            raise OptionError(f"the count of replicas is {self.count!r}", remedy="use at least 1")
         for name in ("cpus", "gpus", "npus"):
             amount = getattr(self, name) or 0
             if not (isinstance(amount, int | float) and (0 <= amount <= 1 or (amount > 1 and amount % 1 == 0))):
-                raise OptionError(f"a replica's {name} are {amount!r}; use a whole number, or a fraction of one")
+                raise OptionError(
+                    f"a replica's {name} are {amount!r}", remedy="use a whole number, or a fraction of one"
+                )
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
@@ -49,7 +51,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
 def model_deployment(model: str, options: Mapping[str, Any], settings: Settings, replicas: Replicas) -> Any:
     _called(inspect.signature(LLM).bind, "options", {"model": model, **options})
     if options.get("trace") and replicas.count > 1:
-        raise OptionError("the replicas would write one trace over another; trace a single one")
+        raise OptionError("the replicas would write one trace over another", remedy="trace a single one")
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas.count,
@@ -99,4 +101,4 @@ def _called(function: Callable[..., Any], section: str, keywords: Mapping[str, A
     try:
         return function(**keywords)
     except TypeError as error:
-        raise OptionError(f"{section}: {str(error).rpartition('() ')[2]}; correct the config file") from None
+        raise OptionError(f"{section}: {str(error).rpartition('() ')[2]}", remedy="correct the config file") from None

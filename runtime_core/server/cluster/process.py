@@ -67,12 +67,12 @@ def _connected(address: str | None) -> Iterator[None]:
 
 def _join(address: str, level: int) -> None:
     if address == "local" or "://" in address:  # an unguarded instance, or Ray Client, which cannot stream
-        raise runtime_core.OptionError(f"{address} is no address of a cluster's head; use HOST:PORT or auto")
+        raise runtime_core.OptionError(f"{address} is no address of a cluster's head", remedy="use HOST:PORT or auto")
     try:
         ray.init(address, logging_level=level, log_to_driver=level <= logging.INFO)  # it has others' logs too
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise runtime_core.OptionError(
-            f"cannot join Ray at {address} ({error}); run this on one of its nodes"
+            f"cannot join Ray at {address} ({error})", remedy="run this on one of its nodes"
         ) from None
 
 
@@ -95,7 +95,7 @@ def _why_it_failed(name: str, error: RuntimeError) -> runtime_core.Error:
     text = "\n".join([str(error), *(each.message for each in (status.deployments.values() if status else ()))])
     if ours := re.findall(r"runtime_core\.errors\.\w+: (.*)", text):
         return runtime_core.Error(ours[-1])
-    return runtime_core.Error(f"a replica did not start ({text.strip().splitlines()[-1]}); -v shows Ray's log")
+    return runtime_core.Error(f"a replica did not start ({text.strip().splitlines()[-1]})", remedy="-v shows Ray's log")
 
 
 def _with_accelerators(replicas: Replicas, device: str, *, is_local: bool) -> Replicas:
@@ -116,5 +116,5 @@ def _fitted(replicas: Replicas, threads: int | None) -> Replicas:
     for kind, each in (("CPU", replicas.cpus), ("GPU", replicas.gpus), ("NPU", replicas.npus)):
         if each and replicas.count * each > (found := ray.cluster_resources().get(kind, 0)):
             cause = f"{replicas.count} replicas of {each:g} {kind} each do not fit in the {found:g} that Ray finds"
-            raise runtime_core.OptionError(f"{cause}; lower --replicas or --replica-{kind.lower()}s")
+            raise runtime_core.OptionError(cause, remedy=f"lower --replicas or --replica-{kind.lower()}s")
     return replicas

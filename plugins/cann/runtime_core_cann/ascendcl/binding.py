@@ -27,7 +27,7 @@ class Binding:
         """For those that an older toolkit lacks."""
         for function in functions:
             if function not in self.functions:
-                raise NotSupported(f"this CANN toolkit lacks {function}; upgrade it")
+                raise NotSupported(f"this CANN toolkit lacks {function}", remedy="upgrade it")
 
     def call(self, function: str, *inputs: Any) -> Any:
         """Its output, or a list if it has not exactly one."""

@@ -68,12 +68,12 @@ def choose_binding(wanted: str = "auto") -> tuple[Binding, str | None]:
     except Unavailable as error:
         if problem is None:
             raise
-        raise Unavailable(f"{problem}, and {error}") from error
+        raise Unavailable(f"{problem}, and {error.cause}", remedy=error.remedy) from error
     if acl is not None:
         return PyaclBinding(toolkit, acl), None
     if wanted == "pyacl":
         remedy = "source CANN's set_env.sh, or use binding=ctypes"
-        raise Unavailable(f"{problem or 'pyACL (the module acl) is missing'}; {remedy}")
+        raise Unavailable(f"{problem or 'pyACL (the module acl) is missing'}", remedy=remedy)
     return Binding(toolkit), problem
 
 

@@ -34,4 +34,4 @@ def failure(call: str, code: int | None, message: str | None) -> DeviceError:
     """The code is None for a function that fails by returning NULL."""
     kind, remedy = _KINDS.get(code or 0, _OTHER)
     outcome = "returned NULL" if code is None else f"failed with code {code}"
-    return kind(f"{call} {outcome} ({message or 'the driver gave no message':.600}); {remedy}")
+    return kind(f"{call} {outcome} ({message or 'the driver gave no message':.600})", remedy=remedy)

@@ -51,7 +51,7 @@ class Toolkit:
             function.restype = result
             self.functions[name] = function
         elif not optional:
-            raise Unavailable(f"this CANN toolkit lacks {name}; upgrade it and its operator package")
+            raise Unavailable(f"this CANN toolkit lacks {name}", remedy="upgrade it and its operator package")
 
 
 def _load_first(choices: Sequence[list[str]], subject: str, remedy: str) -> list[ctypes.CDLL]:
@@ -64,7 +64,7 @@ def _load_first(choices: Sequence[list[str]], subject: str, remedy: str) -> list
         else:
             return libraries
     wanted = " or ".join(names[-1] for names in choices)
-    raise Unavailable(f"{subject} missing (there is no {wanted}); {remedy}")
+    raise Unavailable(f"{subject} missing (there is no {wanted})", remedy=remedy)
 
 
 def _load(name: str) -> ctypes.CDLL | None:
@@ -76,7 +76,9 @@ def _load(name: str) -> ctypes.CDLL | None:
     except OSError as error:
         if "libascend_hal" in str(error):
             remedy = "install it, and put its lib64/driver folder on LD_LIBRARY_PATH"
-            raise Unavailable(f"the Ascend driver is missing ({error}); {remedy}") from error
+            raise Unavailable(f"the Ascend driver is missing ({error})", remedy=remedy) from error
         if os.name != "posix" or (str(error).startswith(f"{path}:") and "No such file" in str(error)):
             return None
-        raise Unavailable(f"{name} does not load ({error}); source CANN's set_env.sh, or reinstall it") from error
+        raise Unavailable(
+            f"{name} does not load ({error})", remedy="source CANN's set_env.sh, or reinstall it"
+        ) from error

@@ -98,5 +98,6 @@ def _view(export: Export, layer: Layer, name: str, kind: WeightType, shape: tupl
 
 def _unsupported(export: Export, what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{export.path} has {what}, which a draft cannot use; export it with --weight-format fp16, int8 or int4"
+        f"{export.path} has {what}, which a draft cannot use",
+        remedy="export it with --weight-format fp16, int8 or int4",
     )

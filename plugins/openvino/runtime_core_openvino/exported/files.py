@@ -69,12 +69,14 @@ class Export:
         try:
             yield Document(self.description.storage[:])
         except (ElementTree.ParseError, LookupError, RecursionError, ValueError) as error:
-            raise ModelError(f"{self.path} is damaged ({type(error).__name__}: {error!s:.100}); {REMEDY}") from error
+            raise ModelError(
+                f"{self.path} is damaged ({type(error).__name__}: {error!s:.100})", remedy=REMEDY
+            ) from error
 
 
 def _mapped(path: Path) -> Weight:
     if not path.is_file() or not path.stat().st_size:
-        raise ModelError(f"{path} is missing or empty; download or export the whole model again")
+        raise ModelError(f"{path} is missing or empty", remedy="download or export the whole model again")
     with path.open("rb") as file:
         storage = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return Weight(name=path.name, type=_BYTES, shape=(len(storage),), storage=storage)

@@ -24,7 +24,9 @@ class PagedExport:
         try:
             self.model = hardware.core.read_model(node.description.storage[:], weights)
         except RuntimeError as error:
-            raise ModelError(f"OpenVINO cannot read {node.name} ({_cause(error)}); export the model again") from error
+            raise ModelError(
+                f"OpenVINO cannot read {node.name} ({_cause(error)})", remedy="export the model again"
+            ) from error
         try:
             paged_attention_transformation(self.model)
         except RuntimeError as error:
@@ -74,4 +76,6 @@ def _cause(error: RuntimeError) -> str:
 
 
 def _unsupported(node: ExportedModel, cause: str) -> UnsupportedError:
-    return UnsupportedError(f"{node.name} cannot run with paged attention ({cause}); use a plain decoder's export")
+    return UnsupportedError(
+        f"{node.name} cannot run with paged attention ({cause})", remedy="use a plain decoder's export"
+    )

@@ -59,7 +59,9 @@ def _describe_weights(export: Export, document: Document) -> ModelInfo:
     constants, nbytes = [layer.data for layer in document.find("Const")], export.content.nbytes
     if (end := max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)) > nbytes:
         cause = f"it has {nbytes:,} bytes of {end:,}, so it is cut off or a Git LFS pointer"
-        raise ModelError(f"{export.path.with_suffix('.bin')} is damaged: {cause}; download or export the model again")
+        raise ModelError(
+            f"{export.path.with_suffix('.bin')} is damaged: {cause}", remedy="download or export the model again"
+        )
     matrices = [each for each in constants if sum(size > 1 for size in _known_sizes(each["shape"])) > 1]
     return ModelInfo(
         format="openvino",
@@ -83,9 +85,11 @@ def _draft_settings(document: Document) -> dict[str, Any]:
 def _whole_model(export: Export, document: Document) -> ExportedModel:
     path, caches = export.path, document.find("ReadValue")
     if not caches or not document.find("ScaledDotProductAttention"):
-        raise UnsupportedError(f"{path} is not a stateful model with scaled dot-product attention; {REMEDY}")
+        raise UnsupportedError(f"{path} is not a stateful model with scaled dot-product attention", remedy=REMEDY)
     if others := {layer.name for layer in document.find("Parameter")} - _INPUTS:
-        raise UnsupportedError(f"{path} has the input {min(others)!r:.60}, which is not supported; use a text model")
+        raise UnsupportedError(
+            f"{path} has the input {min(others)!r:.60}, which is not supported", remedy="use a text model"
+        )
     (result,) = document.find("Result")
     return ExportedModel(
         name=str(path),

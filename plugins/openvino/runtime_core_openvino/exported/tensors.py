@@ -26,8 +26,8 @@ def draft_tensors(export: Export) -> dict[str, Weight]:
             name = _name(reader)
             if name is None or name in tensors:
                 raise UnsupportedError(
-                    f"{export.path} has a weight in {reader.name!r:.100}, which is no part of a plain draft; "
-                    "export it without AWQ, LoRA correction or quantised activations"
+                    f"{export.path} has a weight in {reader.name!r:.100}, which is no part of a plain draft",
+                    remedy="export it without AWQ, LoRA correction or quantised activations",
                 )
             shape = value.shape() if reader.type in ("Gather", "MatMul") else (math.prod(value.shape()),)
             tensors[name] = as_weight(export, value, name, shape)
@@ -50,7 +50,7 @@ def borrowed_tensors(export: Export) -> dict[str, Weight]:
     with export.parsed() as document:
         found = {_name(reader): reader for reader in document.find("Gather", "MatMul")}
         if missing := [name for name in (_EMBEDDING, _HEAD) if name not in found]:
-            raise UnsupportedError(f"{export.path} has no {missing[0]} for a draft to borrow; {REMEDY}")
+            raise UnsupportedError(f"{export.path} has no {missing[0]} for a draft to borrow", remedy=REMEDY)
         table, head = found[_EMBEDDING].inputs[0], found[_HEAD].inputs[1]
         values = {f"model.{_EMBEDDING}": table} | ({} if _place(head) == _place(table) else {_HEAD: head})
         return {name: as_weight(export, value, name, value.shape()) for name, value in values.items()}
