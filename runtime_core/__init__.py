@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from runtime_core import renamed as renamed
 from runtime_core.errors import (
     ClosedError,
     DeviceError,
@@ -14,7 +15,7 @@ from runtime_core.errors import (
     PromptTooLong,
     UnsupportedError,
 )
-from runtime_core.log import TRACE
+from runtime_core.tracing import TRACE
 
 if TYPE_CHECKING:
     from runtime_core.answers import Reply, ToolCall

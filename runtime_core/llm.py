@@ -1,4 +1,4 @@
-"""The `LLM` class: settles the options and wires the layers together."""
+"""The `LLM` class, which checks the options and wires the layers together."""
 
 from __future__ import annotations
 
@@ -13,22 +13,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core import checks
-from runtime_core.answers import ReplyReader, Shaper
+from runtime_core.answers import ChatPreprocessor, ReplyReader
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.host import default_threads
-from runtime_core.draft import Draft
+from runtime_core.drafts.loader import DraftLoader
 from runtime_core.engine import Chunk, Engine, Generation, GenerationOptions, Options, Request, Result, Scoring, Worker
 from runtime_core.engine.sequence import Sequence as EngineSequence
 from runtime_core.errors import ClosedError, OptionError, PromptError, PromptTooLong
 from runtime_core.formats import ModelSource, open_checkpoint
-from runtime_core.formats.draft_strategy import head_of
 from runtime_core.graph import LOGITS
 from runtime_core.models import Model, only_a_draft
+from runtime_core.options import checks, defaults
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
 from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
 from runtime_core.text.tokenizer import check_token_ids
-from runtime_core.timeline import Timeline
+from runtime_core.tracing.timeline import Timeline
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -56,8 +55,8 @@ class LLM:
         chat_template: TemplateSource | None = None,
         kv_cache_bytes: int | None = None,
         prefix_cache_tokens: int | None = None,
-        max_step_tokens: int = 512,
-        max_sequences: int = 64,
+        max_step_tokens: int = defaults.MAX_STEP_TOKENS,
+        max_sequences: int = defaults.MAX_SEQUENCES,
         backend_options: Mapping[str, object] | None = None,
         trace: str | os.PathLike[str] | None = None,
         draft: ModelSource | None = None,
@@ -66,7 +65,8 @@ class LLM:
     ) -> None:
         if not isinstance(backend_options, Mapping | None):
             raise OptionError(f"backend_options is {backend_options!r:.60}", remedy="use a dict from names to values")
-        ctx_size, kv_cache_bytes = _size("ctx_size", ctx_size), _size("kv_cache_bytes", kv_cache_bytes)
+        ctx_size = _size("ctx_size", ctx_size)
+        kv_cache_bytes = _size("kv_cache_bytes", kv_cache_bytes)
         if prefix_cache_tokens is not None:
             checks.integer("prefix_cache_tokens", prefix_cache_tokens, least=0)
         self.threads = default_threads() if threads is None else checks.integer("threads", threads, least=1, most=1024)
@@ -77,31 +77,36 @@ class LLM:
         )
 
         checkpoint = open_checkpoint(model)
-        if head_of(checkpoint):
+        if checkpoint.draft_head:
             raise only_a_draft(checkpoint)
         config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
         self.tokenizer = Tokenizer(checkpoint, chat_template=chat_template)
         self.sampling_defaults = checkpoint.sampling_defaults()
         candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
-        helper = Draft(draft, strategy=draft_strategy, device=draft_device, quantize=quantize, target=self.tokenizer)
-        self.draft_strategy = helper.strategy
-        graph = helper.build(config, checkpoint, config.graph_with_weights(checkpoint))  # last, since it may download
-        name, self._longest_context = str(checkpoint.path), config.longest_context
+        draft_loader = DraftLoader(
+            draft, strategy=draft_strategy, device=draft_device, quantize=quantize, target=self.tokenizer
+        )
+        self.draft_strategy = draft_loader.strategy
+        # The graph is built after every other check, since it may download the weights.
+        graph = draft_loader.build(config, checkpoint, config.graph_with_weights(checkpoint))
+        name = str(checkpoint.path)
+        self._longest_context = config.longest_context
         self.vocab_size = vocab_size = graph.outputs[LOGITS].width
-        self._shaper, timeline = Shaper(self.tokenizer, vocab_size), Timeline(trace)
+        self._preprocessor = ChatPreprocessor(self.tokenizer, vocab_size)
+        timeline = Timeline(trace)
 
         def load() -> Engine:
             context = ctx_size or min(config.context, USUAL_CONTEXT)
             scheduler = Scheduler(graph, candidates, options, limits, context=context, timeline=timeline)
             try:
-                drafter = helper.load(scheduler, options, vocab_size, prefix_cache_tokens)
+                speculator = draft_loader.load(scheduler, options, vocab_size, prefix_cache_tokens)
             except BaseException:
                 scheduler.close()
                 raise
             return Engine(
                 scheduler,
                 model=name,
-                drafter=drafter,
+                speculator=speculator,
                 trained_context=config.context,
                 kv_cache_bytes=kv_cache_bytes,
                 prefix_cache_tokens=prefix_cache_tokens,
@@ -112,7 +117,8 @@ class LLM:
         try:
             self._worker.loaded.result()
             scheduler = self._worker.post(lambda engine: engine.scheduler).result()
-            self.device, self.max_sequences = scheduler.name, scheduler.limits.sequences
+            self.device = scheduler.name
+            self.max_sequences = scheduler.limits.sequences
             self._reset(ctx_size)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
@@ -162,13 +168,13 @@ class LLM:
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> str:
         """The prompt that `chat` would run. Unlike the tokenizer's, it teaches tools to a template that knows none."""
-        return self._shaper.chat(messages, Options.settle(options, {}, self.vocab_size))[0]
+        return self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))[0]
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special=add_special)
 
     def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> NDArray[np.float32]:
-        """Float32 [tokens, vocabulary], or only the last rows."""
+        """Return the logits after each token, as float32 [tokens, vocabulary], or only the `last` rows."""
         tokens = self._check_prompt(token_ids)
         rows = len(tokens) if last is None else checks.integer("last", last, least=1, most=len(tokens))
         scoring = Scoring(tokens, last=rows, vocab_size=self.vocab_size)
@@ -217,15 +223,15 @@ class LLM:
             )
         layout = None
         if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])):
-            prompt, layout = self._shaper.chat(prompt, options)
+            prompt, layout = self._preprocessor.chat(prompt, options)
         elif options.tools or options.chat_template_kwargs:
             raise OptionError("tools and chat_template_kwargs need the chat template", remedy="give a list of messages")
         if isinstance(prompt, str):
             prompt = self._tokenize_prompt(prompt, add_special=not layout)  # a template writes any BOS itself
         tokens = self._check_prompt(prompt)
         end_tokens = frozenset() if options.ignore_eos else self.tokenizer.end_tokens
-        constraint = self._shaper.constraint(layout, options, end_tokens)
-        spell = self._shaper.spell if layout or constraint else self.tokenizer.token_bytes
+        constraint = self._preprocessor.constraint(layout, options, end_tokens)
+        spell = self._preprocessor.spell if layout or constraint else self.tokenizer.token_bytes
         return Generation(
             tokens,
             options,
@@ -239,7 +245,7 @@ class LLM:
         )
 
     def _tokenize_prompt(self, text: str, *, add_special: bool) -> list[int]:
-        """A text that is far too long is refused by its start, since megabytes take seconds."""
+        """Tokenize a prompt. One that is far too long is refused from its start alone, since megabytes take seconds."""
         size = max(2**16, 8 * self._ctx_size)
         while size < len(text):
             if (count := len(self.tokenize(text[:size]))) > 2 * self._ctx_size:
@@ -269,7 +275,7 @@ class LLM:
 
     @contextlib.contextmanager
     def _running(self, sequences: Sequence[EngineSequence]) -> Generator[None, None, None]:
-        """Whatever ends the block, Ctrl-C included, leaves no work behind."""
+        """Run the sequences during the block, and cancel what is left of them however it ends, Ctrl-C included."""
         try:
             self._worker.post(lambda engine: engine.add(*sequences))
             yield

@@ -181,4 +181,4 @@ def test_a_broken_backend_is_caught(fault, install_plugin):
     install_plugin("broken", **device.plugin())
     for outcome in run_checks(Subject("broken"), check):
         assert outcome.status == "failed"
-        assert "Error" not in outcome.reason or fault == "ignores a rebind"  # not by a slip in this file
+        assert "Error" not in outcome.reason  # not by a slip in this file

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM, DeviceError, ModelError, UnsupportedError, inspect
-from runtime_core.scheduler import Counts
-from runtime_core.scheduler.kv_room import KVRoom
+from runtime_core.scheduler.kv_capacity import KVCapacity
 from tests.support.head_files import CONFIGS, GGUF_KEYS, WIDTH, draft_tensors, save_folder, save_target
 from tests.support.heads import TEXT, assert_matches, save_draft
 from tests.support.processes import python
@@ -74,7 +73,7 @@ def test_a_request_that_is_preempted_and_at_once_readmitted_spoils_no_shared_blo
     target, probe, tmp_path, monkeypatch
 ):
     """The second is preempted in mid-prompt, and comes back on the first one's blocks with one token to go."""
-    monkeypatch.setattr(KVRoom, "most_blocks", lambda self, context: Counts(9, 0))
+    monkeypatch.setattr(KVCapacity, "most_blocks", lambda self, context: {"full": 9})
     options = {"device": "numpy", "draft_device": "probe", "ctx_size": 128, "max_step_tokens": 80}
     with LLM(target, draft=save_draft(tmp_path, "dflash"), **options) as llm:
         llm.generate_batch([TEXT[:64], TEXT[:49]], max_tokens=4, temperature=0, num_assistant_tokens=2)
@@ -92,7 +91,7 @@ def test_reset_switches_the_pool_of_the_drafts_device_too(target, probe, tmp_pat
 def test_a_head_that_fails_is_left_out_with_a_warning(case, target, plain, probe, tmp_path, caplog):
     def fail(step):
         if len(probe.steps) % 5 == 4:
-            raise DeviceError("it caught fire; let it cool")
+            raise DeviceError("it caught fire", remedy="let it cool")
 
     probe.before_run = fail
     with LLM(target, draft=save_draft(tmp_path, case), device="numpy", draft_device="probe") as llm:

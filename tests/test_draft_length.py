@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from runtime_core.drafts.drafters import Drafter
+from runtime_core.drafts.drafters.base import DraftToken
+from runtime_core.drafts.speculator import Speculator
 from runtime_core.engine import Generation, Options
-from runtime_core.engine.drafts import Drafter, Speculator
-from runtime_core.engine.drafts.drafter import Guess
 from runtime_core.text import TextStream
 
 
@@ -18,15 +19,13 @@ class Simulation(Drafter):
     def __init__(self, monkeypatch, *, guessing=0.08, per_token=0.15, sequences=1, run_length=1):
         self.run_length = run_length
         self.now, self._guessing, self._per_token, self._random = 0, guessing, per_token, random.Random(0)
-        monkeypatch.setattr(
-            "runtime_core.engine.drafts.speculator.time", SimpleNamespace(perf_counter=lambda: self.now)
-        )
+        monkeypatch.setattr("runtime_core.drafts.speculator.time", SimpleNamespace(perf_counter=lambda: self.now))
         self._speculator, self._sequences = Speculator(self), [self._sequence() for _ in range(sequences)]
 
     def guess(self, sequences):
         self.now += 0 if self.run_length > 1 and sequences[0].draft else self._guessing
         sequences = [each for each in sequences if self.run_length == 1 or len(each.draft) < self.run_length]
-        return {each: Guess(1 if self._random.random() < self._accuracy else 2, 0.9) for each in sequences}
+        return {each: DraftToken(1 if self._random.random() < self._accuracy else 2, 0.9) for each in sequences}
 
     def keep_only(self, running):
         pass

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from runtime_core import LLM, DeviceError, ModelError, OptionError
-from runtime_core.engine.drafts import ModelDrafter
+from runtime_core.drafts.drafters import ModelDrafter
 from runtime_core.engine.generation import Generation
 from tests.support.families import GEMMA
 from tests.support.reference import log_softmax, reference_logits
@@ -159,7 +159,7 @@ def test_windows_and_scarce_memory(kilobytes, tmp_path):
 
 def test_a_draft_that_fails_is_left_out_with_a_warning(tiny, probe, caplog):
     def fail(step):
-        raise DeviceError("it caught fire; let it cool")
+        raise DeviceError("it caught fire", remedy="let it cool")
 
     probe.before_run = fail
     with LLM(tiny, device="numpy") as plain, LLM(tiny, draft=tiny, device="numpy", draft_device="probe") as llm:

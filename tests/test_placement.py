@@ -15,7 +15,7 @@ from tests.support.tiny import random_tokens, save_tiny
 TOKENS = random_tokens(300)
 SMALL = {"ctx_size": 320, "max_step_tokens": 16}
 FIXED = 4 * 384 * 64 + 4 * 16 * (384 + 4 * 96)  # the embedding, and scratch
-LAYER = 4 * 30_848 + (320 + 2 * 64) * 128  # its weights, and its KV in 16 bits with two spare blocks
+LAYER = 4 * 30_848 + (320 + 16) * 256  # its weights, and its KV in float32 with block 0
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +118,25 @@ def test_what_does_not_fit_moves_on_and_the_user_is_told(deep, card, cpu, assert
     assert f"free, so the model runs on {expected}" in caplog.text
 
 
-@pytest.mark.parametrize(("short_by", "layers"), [(0, 2), (64 * 128, 1)])
-def test_a_card_keeps_room_for_whole_blocks_and_the_spare_one(short_by, layers, deep, card, cpu):
-    card(free=int((FIXED + 2 * LAYER - short_by) / 0.9) + 2)
-    with LLM(deep, **SMALL, kv_cache_bytes=10**7) as llm:  # the stand-in's own KV is twice as wide
-        assert llm.device == f"card:0={layers},{cpu}={4 - layers}"
+@pytest.mark.parametrize(("short_by", "layers"), [(0, 2), (100, 1)])
+@pytest.mark.parametrize(("block_size", "other_size", "tokens"), [(16, 16, 336), (256, 16, 768), (28, 48, 672)])
+def test_a_card_keeps_room_for_its_own_kv_in_the_splits_blocks(
+    block_size, other_size, tokens, short_by, layers, deep, card
+):
+    """`tokens` is 320 in whole blocks of the two sizes' common multiple, and block 0."""
+    layer = 4 * 30_848 + tokens * 256
+    card(free=int((FIXED + 2 * layer - short_by) / 0.9) + 2).block_size = block_size
+    card("rest", kind=DeviceKind.INTEGRATED).block_size = other_size
+    with LLM(deep, **SMALL) as llm:
+        assert llm.device == f"card:0={layers},rest:0={4 - layers}"
+        assert len(llm.generate(TOKENS, max_tokens=20, ignore_eos=True).token_ids) == 20
+
+
+def test_inspect_gives_the_context_that_a_load_then_has(deep, card):
+    card(free=3_100_000).block_size = 48
+    largest = inspect(deep, device="card")["largest_context"]
+    with LLM(deep, device="card") as llm:
+        assert 0 < llm.ctx_size == largest < 1024
 
 
 def test_an_integrated_gpu_passes_on_what_it_cannot_hold_and_pays_for_no_other_layers(deep, card, cpu):

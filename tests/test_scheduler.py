@@ -11,7 +11,6 @@ import pytest
 from runtime_core import LLM, TRACE, DeviceError, OptionError
 from runtime_core.backend import Limits, Reuse, State, Verdict, host_view, rebind_if_changed
 from runtime_core.graph import ops
-from runtime_core.scheduler import Counts
 from runtime_core.scheduler.validation import validate_step
 from tests.support.tiny import VOCAB_SIZE, random_tokens
 
@@ -76,7 +75,7 @@ def test_new_kv_is_zero_whatever_the_device_hands_out(tiny, probe):
     probe.pool.allocator.allocate = dirty
     with LLM(tiny, device="probe", backend_options={"pool": "buffer"}) as llm:
         llm.generate(random_tokens(250), max_tokens=11, **GREEDY)
-        state = llm._worker.post(lambda engine: engine.scheduler.parts[0].kv.state).result()
+        state = llm._worker.post(lambda engine: engine.scheduler.runners[0].kv.state).result()
         for buffer in state.values():
             slots = host_view(buffer).reshape(state.blocks * 16, -1)
             assert slots.any(axis=1).sum() == 260
@@ -140,7 +139,7 @@ def test_an_unknown_backend_option_is_refused(tiny, backend):
 def test_a_wrong_step_never_reaches_a_backend(change, tiny, probe):
     with LLM(tiny, device="probe") as llm:
         llm.logits([5, 6])
-    bounds = {"vocab_size": VOCAB_SIZE, "context": 64, "blocks": Counts(4, 0), "block_size": 16}
+    bounds = {"vocab_size": VOCAB_SIZE, "context": 64, "blocks": {"full": 4}, "block_size": 16}
     step, limits = probe.steps[0], Limits(tokens=8, sequences=2)
     validate_step(step, limits, **bounds)
     with pytest.raises(ValueError, match="a step needs"):

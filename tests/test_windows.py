@@ -70,7 +70,7 @@ def test_a_prompt_whose_windows_cannot_be_had_fails_at_once(model, probe, monkey
         grow = Scheduler.grow
 
         def refuse(scheduler, blocks):
-            if blocks.windowed > 17:  # a first step's, but not a step's and the window's before it
+            if blocks.get("windowed", 0) > 17:  # a first step's, but not a step's and the window's before it
                 raise OutOfMemory("no more")
             grow(scheduler, blocks)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runtime_core.backend import Limits
-from runtime_core.engine.batcher import Batcher
-from runtime_core.engine.blocks import Blocks
-from runtime_core.scheduler import Counts
-from runtime_core.timeline import Timeline
+from runtime_core.engine.batch_scheduler import BatchScheduler
+from runtime_core.engine.kv.block_manager import BlockManager
+from runtime_core.engine.sequence import BlockTable
+from runtime_core.scheduler.kv_groups import FULL, ByGroup, make_groups
+from runtime_core.tracing.timeline import Timeline
 
 BLOCK = 32
 
@@ -25,8 +26,7 @@ class Request:
     tokens: list[int]
     end: int
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
-    window_blocks: list[int] = field(default_factory=list)
+    tables: dict[str, BlockTable] = field(default_factory=dict)
     length = property(lambda self: len(self.tokens))
     pending = property(lambda self: len(self.tokens) - self.computed)
 
@@ -39,16 +39,19 @@ class Recording:
     steps: list[Shape] = field(default_factory=list)
     growth: list[int] = field(default_factory=list)  # KV's blocks after each growth
     lives: list[tuple[Request, int]] = field(default_factory=list)  # a request's blocks, as they change; 0 at its end
-    block_size, window, window_span, max_blocks, timeline = BLOCK, 0, 0, Counts(1025, 0), Timeline()
+    max_blocks: ByGroup = field(default_factory=lambda: {FULL: 1025})
+    block_size = BLOCK
+    kv_groups = make_groups(block_size=BLOCK, window=0, step_tokens=0)
+    timeline = Timeline()
 
-    def grow(self, blocks: Counts) -> None:
-        self.growth.append(blocks.full)
+    def grow(self, blocks: ByGroup) -> None:
+        self.growth.append(blocks[FULL])
 
 
 def record(*, users: int, steps: int, drafted: Callable[[random.Random], int] = lambda _: 0) -> Recording:
     """Each user chats for some turns, with pauses, then starts afresh. Earlier turns come from the prefix cache."""
     draw, recording = random.Random(f"{users} users"), Recording()
-    batcher = Batcher(Limits(tokens=512, sequences=64), Blocks(recording))
+    batcher = BatchScheduler(Limits(tokens=512, sequences=64), BlockManager(recording))
     histories, asking, held = [0] * users, {}, {}
     while len(recording.steps) < steps:
         for user in set(range(users)) - set(asking.values()):
@@ -69,7 +72,8 @@ def record(*, users: int, steps: int, drafted: Callable[[random.Random], int] = 
             if len(request.tokens) >= request.end:
                 batcher.remove(request)
                 del asking[request]
-            if held.get(request) != len(request.blocks):
-                held[request] = len(request.blocks)
+            blocks = len(request.tables[FULL].blocks) if request.tables else 0
+            if held.get(request) != blocks:
+                held[request] = blocks
                 recording.lives.append((request, held[request]))
     return recording

@@ -1,8 +1,10 @@
 """The shape of an answer: JSON, thinking and tool calls, held to it by a grammar and read back from its text."""
 
 from runtime_core.answers.constraint import Constraint
+from runtime_core.answers.options import AnswerOptions
+from runtime_core.answers.preprocessor import ChatPreprocessor
 from runtime_core.answers.reader import Reply, ReplyReader, ToolCall
-from runtime_core.answers.shaper import Shaper
-from runtime_core.answers.wishes import Wishes
 
-__all__ = ["Constraint", "Reply", "ReplyReader", "Shaper", "ToolCall", "Wishes"]
+Shaper, Wishes = ChatPreprocessor, AnswerOptions  # their names in the first release
+
+__all__ = ["AnswerOptions", "ChatPreprocessor", "Constraint", "Reply", "ReplyReader", "Shaper", "ToolCall", "Wishes"]

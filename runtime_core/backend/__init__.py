@@ -7,6 +7,7 @@ from runtime_core.backend.device import Device, DeviceKind, DeviceOptions
 from runtime_core.backend.hooks import API_VERSION, hookimpl
 from runtime_core.backend.host import available_memory, host_device, trim_heap
 from runtime_core.backend.host_ops import argmax, rope_angles
+from runtime_core.backend.kv_layout import KVLayout
 from runtime_core.backend.memory.allocator import Allocator, Buffer, VirtualAllocator
 from runtime_core.backend.memory.host_allocator import host_allocator, host_view, map_memory
 from runtime_core.backend.memory.pool import MemoryPool
@@ -39,6 +40,7 @@ __all__ = [
     "DiskCache",
     "Executable",
     "GraphCache",
+    "KVLayout",
     "Limits",
     "MemoryPool",
     "ModelInfo",

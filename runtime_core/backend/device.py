@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar, get_type_hints
 
-from runtime_core import checks
 from runtime_core.errors import OptionError
+from runtime_core.options import checks
 
 T = TypeVar("T")
 

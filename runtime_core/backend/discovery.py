@@ -1,4 +1,4 @@
-"""Finds the installed plugins. One that is broken is kept, with the reason, and harms no other."""
+"""Finds the installed plugins. A broken plugin is listed with the reason, and does not affect the others."""
 
 import contextlib
 import sys
@@ -8,6 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 import pluggy
 
 from runtime_core.backend.device import Device
+from runtime_core.backend.faults import describe_fault
 from runtime_core.backend.hooks import API_VERSION, ENTRY_POINT_GROUP, OLDEST_API_VERSION, PluginHooks, bind_hooks
 from runtime_core.errors import Error, Unavailable
 
@@ -31,13 +32,13 @@ def load_plugin(name: str) -> Plugin:
 
 
 def load_plugins() -> list[Plugin]:
-    """All of them, with those that lost their name to another."""
+    """Import every installed plugin. One whose name belongs to another plugin is listed with that problem."""
     found = entry_points(group=ENTRY_POINT_GROUP)  # once, since it reads every installed package's metadata
     return [plugin for name in sorted(found.names) for plugin in _load_claimants(name, list(found.select(name=name)))]
 
 
 def _load_claimants(name: str, entries: list[EntryPoint]) -> list[Plugin]:
-    """A name that is claimed twice stays with the distribution that is called after it, and otherwise with nobody."""
+    """Load the plugin of this name. If several distributions claim it, only runtime-core-NAME is loaded."""
     own_names = ("runtime-core", f"runtime-core-{name}".replace("_", "-"))
     owners = [entry for entry in entries if entry.dist and entry.dist.name.replace("_", "-") in own_names] or entries
     problem = f"{' and '.join(map(_distribution, entries))} both claim this name; uninstall one"
@@ -57,11 +58,7 @@ def _load(entry: EntryPoint) -> Plugin:
             if not isinstance(device, Device):
                 raise TypeError(f"list_devices gave {device!r:.60}, which is not a Device")
     except (Exception, SystemExit) as error:
-        problem = (
-            error
-            if isinstance(error, Error)
-            else Error(f"{type(error).__name__}: {error}", remedy="reinstall the plugin")
-        )
+        problem = error if isinstance(error, Error) else Error(describe_fault(error), remedy="reinstall the plugin")
         return Plugin(name=entry.name, distribution=_distribution(entry), problem=str(problem))
     return Plugin(name=entry.name, distribution=_distribution(entry), hooks=hooks, devices=devices)
 
@@ -73,9 +70,13 @@ def _distribution(entry: EntryPoint) -> str:
 def _import(entry: EntryPoint) -> object:
     module = entry.load()
     version = getattr(module, "API_VERSION", None)
+    if version is None:
+        raise Unavailable(
+            f"its module {entry.value} does not set API_VERSION", remedy=f"add the line API_VERSION = {API_VERSION}"
+        )
     if version not in range(OLDEST_API_VERSION, API_VERSION + 1):
         raise Unavailable(
-            f"it is written for plugin API {version}, and this runtime-core takes {OLDEST_API_VERSION} to "
+            f"it is written for plugin API {version!r:.60}, and this runtime-core takes {OLDEST_API_VERSION} to "
             f"{API_VERSION}",
             remedy="upgrade the older of the two",
         )

@@ -9,6 +9,7 @@ import pluggy
 
 from runtime_core.backend.caches.graph_cache import GraphCache
 from runtime_core.backend.device import Device, DeviceOptions
+from runtime_core.backend.kv_layout import KVLayout
 from runtime_core.backend.memory.allocator import Buffer
 from runtime_core.backend.memory.pool import MemoryPool
 from runtime_core.backend.model_info import ModelInfo
@@ -44,11 +45,15 @@ class DeviceHooks:
 
     @_hookspec
     def supports(self, node: Node) -> bool:
-        """Whether the device can run this node, with its attributes and weight types."""
+        """Whether the device can run this node, with its attributes and weight types. Refuse any unknown class."""
 
     @_hookspec
     def memory_needed(self, node: Node) -> int:
         """Optional: the bytes that the node's weights take once loaded. By default, their size in the file."""
+
+    @_hookspec
+    def kv_layout(self) -> KVLayout | None:
+        """Optional: how its programs will store KV. Asked once. By default, 16-bit numbers in blocks of 64 tokens."""
 
     @_hookspec
     def memory_pool(self) -> MemoryPool:
@@ -68,7 +73,7 @@ class DeviceHooks:
 
     @_hookspec
     def graph_key(self, program: Program, step: Step) -> Hashable:
-        """The class of steps that one executable serves; not None. The scheduler adds the program's serial number."""
+        """A key, not None, that is equal for all steps that one executable can run. It need not name the program."""
 
     @_hookspec
     def check_reuse(self, executable: Executable, step: Step, state: State) -> Reuse:
@@ -76,7 +81,7 @@ class DeviceHooks:
 
     @_hookspec
     def compile_graph(self, program: Program, step: Step, state: State) -> Executable:
-        """An executable for this step's class, bound to `state`."""
+        """An executable for all steps with this step's key, bound to the KV buffers in `state`."""
 
     @_hookspec
     def close_device(self) -> None:
@@ -84,7 +89,7 @@ class DeviceHooks:
 
 
 class _Defaults:
-    """The optional hooks."""
+    """The answers of the optional hooks, for a plugin that leaves them out."""
 
     @hookimpl(trylast=True, optionalhook=True)
     def read_model(self) -> None:
@@ -93,6 +98,10 @@ class _Defaults:
     @hookimpl(trylast=True, optionalhook=True)
     def memory_needed(self, node: Node) -> int:
         return sum(weight.nbytes for weight in node.weights)
+
+    @hookimpl(trylast=True, optionalhook=True)
+    def kv_layout(self) -> None:
+        pass
 
     @hookimpl(trylast=True, optionalhook=True)
     def close_device(self) -> None:

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from numbers import Integral, Real
 from types import MappingProxyType
 
 from runtime_core.backend.memory.allocator import Buffer
+from runtime_core.errors import DeviceError
 from runtime_core.graph import Outputs, Step
 
 
@@ -44,9 +46,9 @@ class Program(ABC):
     limits: Limits
     block_size: int  # tokens in a KV block
     block_bytes: Mapping[str, int]  # the KV buffers that it needs, and one block's size in each
-    nbytes: int
+    nbytes: int  # of device memory that it holds
     block_layouts: Mapping[str, Hashable] = MappingProxyType({})  # by buffer, for `Allocator.allocate_as`
-    windowed: Collection[str] = ()  # the buffers of `Graph.windows` that it finds by `Step.tables`, so old blocks go
+    windowed: Collection[str] = ()  # its buffers for `Graph.windows`, if their old blocks may be freed
     default_context: int | None = None  # for a device on which every step pays for the whole context
 
     @abstractmethod
@@ -61,11 +63,11 @@ class Executable(ABC):
     cacheable: bool = True  # if not, it is closed after one run: a shape that is not worth capturing, or failed to be
 
     def bind(self, state: State) -> None:
-        """Use these buffers from now on. Needed only where `check_reuse` may answer REBIND."""
+        """Use these KV buffers from now on. Needed only where `check_reuse` may answer REBIND."""
         raise NotImplementedError("check_reuse asked for a rebind, but the executable has no bind()")
 
     def unbind(self) -> bool:
-        """Let go of the buffers, which are about to be freed, until the next `bind`. If False, it is closed instead."""
+        """Let go of the KV buffers, which are about to be freed. Return False to have the executable closed instead."""
         return False
 
     @abstractmethod
@@ -73,17 +75,39 @@ class Executable(ABC):
         """The outputs that the step names, as host arrays that stay valid until the next run."""
 
     def close(self) -> None:  # noqa: B027
-        """Give back whatever it holds."""
+        """Release whatever the executable holds."""
+
+
+_REQUIRED_MEMBERS: dict[type, dict[str, type]] = {
+    Program: {"limits": Limits, "block_size": Integral, "block_bytes": Mapping, "nbytes": Real},
+    Executable: {"state": State},
+}
+
+
+def check_members(made: object, kind: type[Program | Executable], device: str) -> None:
+    """Raise a `DeviceError` that names the first required member which a plugin's program or executable lacks."""
+    for name, member_type in _REQUIRED_MEMBERS[kind].items():
+        value = getattr(made, name, None)
+        if not isinstance(value, member_type) or (name == "block_size" and not value):
+            found = f"has no {name}" if value is None else f"has the {name} {value!r:.60}"
+            raise DeviceError(
+                f"the {kind.__name__} of {device} ({type(made).__name__}) {found}",
+                remedy=f"its plugin must set {name} as the hook reference describes",
+            )
 
 
 class Verdict(Enum):
-    REUSE = "reuse"
-    REBIND = "rebind"
-    REBUILD = "rebuild"
+    """What to do with a cached executable before it runs a step."""
+
+    REUSE = "reuse"  # run it as it is
+    REBIND = "rebind"  # call its `bind` with the new state first
+    REBUILD = "rebuild"  # close it, and compile another
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reuse:
+    """The answer of the `check_reuse` hook. The reason goes to the log and the trace."""
+
     verdict: Verdict
     reason: str = ""
 
@@ -105,7 +129,7 @@ def rebuild_if_moved(executable: Executable, state: State) -> Reuse:
 
 
 def what_grew(bound: State, state: State) -> str:
-    """Empty if every buffer has as many blocks as before."""
+    """Describe how the number of blocks has changed since `bound`, or return "" if it has not."""
     if bound.window_blocks != state.window_blocks and bound.blocks == state.blocks:
         return f"windowed KV went from {bound.window_blocks} to {state.window_blocks} blocks"
     return f"KV went from {bound.blocks} to {state.blocks} blocks" if bound.blocks != state.blocks else ""

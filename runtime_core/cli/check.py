@@ -1,6 +1,7 @@
 """`check`: the conformance suite, on real hardware."""
 
 import dataclasses
+import textwrap
 from collections import Counter
 from typing import Annotated
 
@@ -16,16 +17,25 @@ def check(
     only: Annotated[str, Option("--only", "-k", help="Run only the checks whose names hold this text.")] = "",
     backend_option: BackendOptions = None,
     as_json: Json = False,
+    verbose: Annotated[
+        int, Option("--verbose", "-v", count=True, metavar="", show_default=False, help="Log decisions; -vvv, steps.")
+    ] = 0,
 ) -> None:
     """Check that a device computes, caches and frees as it should."""
     from runtime_core.testing import Subject, run_checks  # slow to import
 
-    start_logging(0)
-    subject, outcomes = Subject(device, backend_options=backend_options(backend_option)), []
+    start_logging(verbose)
+    subject = Subject(device, backend_options=backend_options(backend_option))
+    outcomes = []
+    shown_faults = set()
     for outcome in run_checks(subject, only):
         outcomes.append(outcome)
         if not as_json:
-            terminal.write(f"{outcome.status:8}{outcome.name}{outcome.reason and ': '}{outcome.reason}\n")
+            support = f" ({outcome.support})" if outcome.support else ""
+            terminal.write(f"{outcome.status:8}{outcome.name}{support}{outcome.reason and ': '}{outcome.reason}\n")
+            if outcome.traceback and outcome.reason not in shown_faults:  # one slip may fail dozens of checks
+                shown_faults.add(outcome.reason)
+                terminal.write(textwrap.indent(outcome.traceback, 8 * " "))
     counts = Counter(outcome.status for outcome in outcomes)
     totals = {status: counts[status] for status in ("passed", "skipped", "failed")}
     if as_json:

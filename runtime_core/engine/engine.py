@@ -1,4 +1,4 @@
-"""The loop of all requests: pick a batch, run it, hand each sequence its rows."""
+"""The loop that serves all requests: pick a batch, run it, and hand each sequence its outputs."""
 
 import contextlib
 import logging
@@ -6,62 +6,63 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.backend import DeviceKind
-from runtime_core.engine.batcher import Batch, Batcher
-from runtime_core.engine.blocks import Blocks, lay_out_kv
-from runtime_core.engine.drafts import Drafter, Speculator
+from runtime_core.engine.batch_scheduler import Batch, BatchScheduler
+from runtime_core.engine.kv.block_manager import BlockManager, reset_kv
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence
+from runtime_core.engine.speculation import Speculation
 from runtime_core.engine.steps import build_step
 from runtime_core.errors import Error, ModelError, OptionError, OutOfMemory, format_bytes
-from runtime_core.graph import Outputs
 from runtime_core.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-_SHARED_ON_A_CPU = 128  # prompt tokens in a step: enough to keep its arithmetic busy, where a GPU wants many more
+_CPU_PREFILL_BESIDE_DECODE = 128  # tokens: enough to keep a CPU's arithmetic busy, where a GPU wants many more
 
 
 class Engine:
-    """Only the worker's thread calls it."""
+    """Owns the live sequences of one model. Only the `Worker`'s thread may call it."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         *,
         model: str,
-        drafter: Drafter | None,
+        speculator: Speculation | None,
         trained_context: int,
         kv_cache_bytes: int | None,
         prefix_cache_tokens: int | None,
     ) -> None:
-        self.scheduler, self._model, self._trained_context = scheduler, model, trained_context
-        self._kv_cache_bytes, self._prefix_cache_tokens = kv_cache_bytes, prefix_cache_tokens
-        self._batcher = self._empty_batcher()
-        self._drafter, self._speculator = drafter, drafter and Speculator(drafter)
+        self.scheduler = scheduler
+        self._model = model
+        self._speculator = speculator
+        self._trained_context = trained_context
+        self._kv_cache_bytes = kv_cache_bytes
+        self._prefix_cache_tokens = prefix_cache_tokens
+        self._batches = self._new_batch_scheduler()
 
     @property
     def busy(self) -> bool:
-        return bool(self._batcher.running or self._batcher.waiting)
+        return bool(self._batches.running or self._batches.waiting)
 
     def add(self, *sequences: Sequence) -> None:
         for sequence in sequences:
             sequence.fit(self.scheduler.context)
             if not sequence.finished:
-                self._batcher.waiting.append(sequence)
+                self._batches.waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         if not sequence.finished:
             sequence.cancel()
-            self._batcher.remove(sequence)
+            self._batches.remove(sequence)
             self._forget_drafts()
 
     def step(self) -> None:
-        batch = self._batcher.next_batch()
+        batch = self._batches.next_batch()
         if batch and self._speculator:
-            batch = self._speculator.extend(batch, self._batcher.blocks, self.scheduler.limits.tokens)
+            batch = self._speculator.extend(batch, self._batches.blocks, self.scheduler.limits.tokens)
             started = time.perf_counter()
             self._run(batch)
             self._speculator.learn(time.perf_counter() - started)
@@ -70,83 +71,95 @@ class Engine:
         self._forget_drafts()
 
     def reset(self, context: int | None, pool: str | None = None) -> int:
-        """Drop all KV, which live requests compute again. Returns the context: by default, the most that fits."""
-        scheduler = self.scheduler
-        room = scheduler.room(self._kv_cache_bytes, pool)
-        context = self._settle_context(context, room=room.longest_context(alone=context is not None))
-        while self._batcher.running:
-            self._batcher.preempt_newest()
-        live, self._batcher = self._batcher.waiting, self._empty_batcher()
+        """Free all KV, which live requests compute again. Returns the context size: by default, the most that fits."""
+        capacity = self.scheduler.kv_capacity(self._kv_cache_bytes, pool)
+        context = self._settle_context(context, room=capacity.longest_context(alone=context is not None))
+        while self._batches.running:
+            self._batches.preempt_newest()
+        live = self._batches.waiting
+        self._batches = self._new_batch_scheduler()
         try:
             self._forget_drafts()
-            if self._drafter:  # first, since the two may share a pool
-                self._drafter.reset(context, room.guests_tokens(room.most_blocks(context)))
-            self._batcher.blocks = lay_out_kv(scheduler, room, context, self._prefix_cache_tokens, pool)
-            self._batcher.blocks.lookahead = self._drafter.lookahead if self._drafter else 0
+            lookahead = 0
+            if self._speculator:  # first, since the draft may share a memory pool with the model
+                self._speculator.reset(context, capacity.draft_tokens(capacity.most_blocks(context)))
+                lookahead = self._speculator.lookahead
+            self._batches.blocks = reset_kv(
+                self.scheduler, capacity, context, self._prefix_cache_tokens, pool=pool, lookahead=lookahead
+            )
         finally:
             self.add(*live)
         return context
 
     def stats(self) -> dict[str, Any]:
-        scheduler, blocks = self.scheduler, self._batcher.blocks
-        kv = blocks.full.stats() | {"block_size": scheduler.block_size}
-        kv |= {f"window_{name}": count for name, count in blocks.windowed.stats().items()}
-        devices = scheduler.stats()
+        kv = self._batches.blocks.stats()
+        devices = self.scheduler.stats()
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for groups in devices.values():
             for name, counters in groups.items():
                 totals[name].update(counters)
+        backend_seconds = sum(runner.backend_seconds for runner in self.scheduler.runners)
         return {
             **{name: dict(counters) for name, counters in totals.items()},
             "kv": kv,
-            "requests": {"running": len(self._batcher.running), "waiting": len(self._batcher.waiting)},
-            "steps": {"count": scheduler.steps, "backend_seconds": sum(p.backend_seconds for p in scheduler.parts)},
+            "requests": {"running": len(self._batches.running), "waiting": len(self._batches.waiting)},
+            "steps": {"count": self.scheduler.steps, "backend_seconds": backend_seconds},
             **({"draft": self._speculator.stats()} if self._speculator else {}),
             "devices": {name: {**groups, "kv": dict(kv)} for name, groups in devices.items()},
         }
 
     def close(self, reason: Error) -> None:
-        for sequence in (*self._batcher.running, *self._batcher.waiting):
+        """Fail every unfinished sequence with `reason`, and release the devices."""
+        for sequence in (*self._batches.running, *self._batches.waiting):
             if not sequence.finished:
                 sequence.fail(reason)
-        if self._drafter:
-            self._drafter.close()
+        if self._speculator:
+            self._speculator.close()
         self.scheduler.close()
 
-    def _empty_batcher(self) -> Batcher:
-        on_a_cpu = any(part.device.placement.device.kind is DeviceKind.CPU for part in self.scheduler.parts)
-        return Batcher(self.scheduler.limits, Blocks(self.scheduler), _SHARED_ON_A_CPU if on_a_cpu else None)
+    def _new_batch_scheduler(self) -> BatchScheduler:
+        on_a_cpu = any(device.placement.device.kind is DeviceKind.CPU for device in self.scheduler.devices)
+        prefill_beside_decode = _CPU_PREFILL_BESIDE_DECODE if on_a_cpu else None
+        return BatchScheduler(self.scheduler.limits, BlockManager(self.scheduler), prefill_beside_decode)
 
     def _forget_drafts(self) -> None:
         if self._speculator:
-            self._speculator.keep_only(set(self._batcher.running))
+            self._speculator.keep_only(set(self._batches.running))
 
     def _run(self, batch: Batch) -> None:
-        step, row_ends = build_step(batch, self._drafter.reads if self._drafter else ())
+        step, row_ends = build_step(batch, self._speculator.reads if self._speculator else ())
         try:
             outputs = self.scheduler.run(step)
         except Error as error:
-            if len(batch) == 1 and not batch[0][0].draft:
-                return self._fail(batch[0][0], error)
-            log.info("a step failed, so its sequences run one by one: %s", error)
-            for sequence, count in batch:  # nothing was committed
-                drafted, sequence.draft = len(sequence.draft), []
-                self._run([(sequence, count - drafted)])
-            return
+            return self._isolate_failure(batch, error)
 
-        pasts, start, sound = [sequence.computed for sequence, _ in batch], 0, []
+        past_lengths = [sequence.computed for sequence, _ in batch]
+        with_finite_output = []
+        start = 0
         for (sequence, count), end in zip(batch, row_ends, strict=True):
             sequence.computed += count
             if end > start and self._consume(sequence, outputs[sequence.output][start:end]):
-                sound.append(sequence)
+                with_finite_output.append(sequence)
             start = end
-        whole = self._show_drafter(batch, pasts, outputs)
-        for sequence in sound:
-            self._batcher.blocks.publish(sequence, whole.get(sequence, sequence.computed))
+        with_draft_kv = self._speculator.observe(batch, past_lengths, outputs) if self._speculator else {}
+        for sequence in with_finite_output:
+            self._batches.blocks.publish(sequence, with_draft_kv.get(sequence, sequence.computed))
             if sequence.finished:
-                self._batcher.remove(sequence)
+                self._batches.remove(sequence)
+
+    def _isolate_failure(self, batch: Batch, error: Error) -> None:
+        """Run a failed step's sequences one by one, without drafts, so that only those at fault get the error."""
+        first, _ = batch[0]
+        if len(batch) == 1 and not first.draft:
+            return self._fail(first, error)
+        log.info("a step failed, so its sequences run one by one: %s", error)
+        for sequence, count in batch:
+            own_tokens = count - len(sequence.draft)
+            sequence.draft = []
+            self._run([(sequence, own_tokens)])
 
     def _consume(self, sequence: Sequence, rows: NDArray[Any]) -> bool:
+        """Hand the sequence its output rows. If it cannot use them, fail it and return False."""
         try:
             sequence.consume(rows)
             return True
@@ -157,25 +170,15 @@ class Engine:
             self._fail(sequence, error)
         return False
 
-    def _show_drafter(self, batch: Batch, pasts: list[int], outputs: Outputs) -> dict[Sequence, int]:
-        """The states of the tokens that were kept. Returns for how many tokens of each the draft has KV too."""
-        if not (self._drafter and self._drafter.reads):
-            return {}
-        states, start, whole = np.stack([outputs[name] for name in self._drafter.reads]), 0, {}
-        for (sequence, count), past in zip(batch, pasts, strict=True):
-            if sequence.blocks:  # or it has failed
-                whole[sequence] = self._drafter.observe(sequence, states[:, start : start + sequence.computed - past])
-            start += count
-        return whole
-
     def _fail(self, sequence: Sequence, error: Error) -> None:
         with contextlib.suppress(Error):  # the request's own error is the one to report
-            for windowed in (False, True):  # a NaN there could reach their next owner
-                self.scheduler.zero(self._batcher.blocks.private(sequence, windowed=windowed), windowed=windowed)
-        self._batcher.remove(sequence)
+            for group, blocks in self._batches.blocks.private_blocks(sequence).items():
+                self.scheduler.zero(blocks, group=group)  # a NaN in them could reach their next owner
+        self._batches.remove(sequence)
         sequence.fail(error)
 
     def _settle_context(self, wanted: int | None, room: int) -> int:
+        """Choose the context size, given that KV has room for a sequence of `room` tokens."""
         given = self._kv_cache_bytes
         budget = f"the {'memory that is left' if given is None else format_bytes(given)} for KV can hold {room} tokens"
         if room == 0:

@@ -19,6 +19,8 @@ from runtime_core.text import TextStream
 
 
 class Generation(Sequence):
+    """Samples a token from each output row, and publishes the text to its `request`."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -36,18 +38,25 @@ class Generation(Sequence):
         greedy = self._sampler.is_argmax and options.logprobs is None and not constraint
         super().__init__(prompt, first_wanted=len(prompt) - 1, output=ARGMAX if greedy else LOGITS)
         self.request = Request(partial(cancel, self), len(prompt))
-        self.options, self.uses_cache, self._end_tokens = options, options.cache_prompt, end_tokens
-        self._text, self._constraint, self._reader = text, constraint, reader
+        self.options = options
+        self.uses_cache = options.cache_prompt
+        self._end_tokens = end_tokens
+        self._text = text
+        self._constraint = constraint
+        self._reader = reader
         self._prompt_length = self._longest = len(prompt)
         self._chunks: list[Chunk] = []
         self._logprobs: list[TokenLogprobs] | None = None if options.logprobs is None else []
         self._started = self._first_token = 0.0
         self._cached = 0  # tokens of the prompt that came from the prefix cache
-        self._speculates, self._drafted, self._accepted, self._drafts_spoilt = speculates, 0, 0, False
+        self._speculates = speculates
+        self._drafted = self._accepted = 0
+        self._drafts_disabled = False
 
     def start(self) -> None:
         if not self._started:
-            self._started, self._cached = time.perf_counter(), self.computed
+            self._started = time.perf_counter()
+            self._cached = self.computed
 
     def fit(self, context: int) -> None:
         wanted = self.options.max_tokens
@@ -61,15 +70,18 @@ class Generation(Sequence):
 
     @property
     def draft_room(self) -> int:
-        """The most guesses that could all be kept, with the token after them."""
-        return 0 if self._drafts_spoilt else self._longest - len(self.tokens) - 1
+        """The most draft tokens that the answer still has room for, with the token that follows them."""
+        return 0 if self._drafts_disabled else self._longest - len(self.tokens) - 1
 
     def consume(self, rows: NDArray[Any]) -> None:
-        """Each token is chosen from its own row just as without a draft, whose only use is that the next row is there.
+        """Sample a token from each row, and stop at the first token that differs from the draft's.
 
-        So the answer has the model's own distribution, and a seed gives the same answer with a draft and without.
+        Every token is sampled just as it would be without a draft. So the answer has the model's own distribution, and
+        a seed gives the same answer with a draft and without.
         """
-        draft, self.draft, anchor = self.draft, [], len(self.tokens) - 1
+        last_position = len(self.tokens) - 1
+        draft = self.draft
+        self.draft = []
         self._drafted += len(draft)
         try:
             for row, guess in zip(rows, [*draft, None], strict=True):
@@ -81,7 +93,9 @@ class Generation(Sequence):
         except NonFiniteLogits:
             if not draft:
                 raise
-            self.computed, self._drafts_spoilt = anchor, True  # a guess may be the cause, so it goes again without
+            # A draft token may be the cause, so the step is run again without drafts.
+            self.computed = last_position
+            self._drafts_disabled = True
         self.computed = min(self.computed, len(self.tokens) - 1)
 
     def _append(self, token: int) -> None:
@@ -139,7 +153,8 @@ class Generation(Sequence):
 
     def _timings(self) -> dict[str, float]:
         now = time.perf_counter()
-        first_token, predicted = self._first_token or now, len(self.tokens) - self._prompt_length
+        first_token = self._first_token or now
+        predicted = len(self.tokens) - self._prompt_length
         computed = max(0, (self._prompt_length if predicted else self.computed) - self._cached)
         return {
             "cache_n": self._cached,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypedDict
 
-from runtime_core import checks
-from runtime_core.answers.wishes import Wishes, check_response_format, check_tool_choice
+from runtime_core.answers.options import AnswerOptions, check_response_format, check_tool_choice
 from runtime_core.errors import OptionError
+from runtime_core.options import checks
 from runtime_core.text.template import check_arguments, check_tools
 
 
@@ -39,7 +39,7 @@ class GenerationOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Wishes):
+class Options(AnswerOptions):
     max_tokens: int | None = None
     temperature: float = 0.0
     top_k: int = 0

@@ -1,4 +1,4 @@
-"""What a caller holds while an answer is being made, and what it gets."""
+"""The handle that a caller holds while an answer is generated, and the chunks and result that it delivers."""
 
 import contextlib
 import os
@@ -89,10 +89,12 @@ class Request:
         return self._awaited_result().__await__()
 
     async def paced(self, seconds: float) -> AsyncIterator[list[Chunk]]:
-        """The chunks so far, in lists that are that far apart unless the answer ends. Each waking costs time."""
+        """Yield the new chunks in lists, at most once in so many seconds. The last list comes at once."""
         import asyncio  # slow to import, and already loaded for whoever gets here
 
-        loop, news, resting = asyncio.get_running_loop(), asyncio.Event(), False
+        loop = asyncio.get_running_loop()
+        news = asyncio.Event()
+        resting = False
         events: deque[Chunk | Error] = deque()
 
         def deliver(event: Chunk | Error) -> None:
@@ -145,11 +147,12 @@ class Request:
             )
 
     def _publish(self, event: Chunk | Error, outcome: Result | Error | None = None) -> None:
-        """The engine's side. The last event comes with the outcome."""
+        """Deliver an event from the engine to every listener. The last event comes with the `outcome`."""
         with self._lock:
             self._events.append(event)
             if outcome is not None:
-                self._outcome, self._cancel = outcome, None
+                self._outcome = outcome
+                self._cancel = None
                 self._ended.set()
             for listener in self._listeners:
                 listener(event)

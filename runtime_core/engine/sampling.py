@@ -15,7 +15,7 @@ _STRIDE = 256
 
 
 class Sampler:
-    """One for each request, with a random generator of its own."""
+    """Chooses one request's tokens. It has its own random generator, so a seed repeats whatever else is running."""
 
     def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
         self._options = options
@@ -48,7 +48,8 @@ class Sampler:
 
     def _adjust(self, logits: Floats) -> Floats:
         if self._repeated is not None:
-            logits, penalty = logits.copy(), self._options.repetition_penalty
+            penalty = self._options.repetition_penalty
+            logits = logits.copy()
             seen = logits[self._repeated]
             logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
         return logits if self._offsets is None else logits + self._offsets
@@ -62,7 +63,7 @@ class Sampler:
             self._offsets[token] -= self._options.frequency_penalty + first_time * self._options.presence_penalty
 
     def _draw(self, weights: Floats) -> int:
-        """A stretch of the weights, then one within it: a running sum over a whole vocabulary is slow."""
+        """Draw an index by its weight, in two stages, since a running sum over a whole vocabulary is slow."""
         start = _STRIDE * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _STRIDE)))
         return start + self._pick(weights[start : start + _STRIDE])
 
@@ -93,7 +94,7 @@ def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
 
 
 def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogprobs:
-    """From the model's own distribution, before penalties, bias and temperature."""
+    """The token's log-probability and the best alternatives, before penalties, bias and temperature."""
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     best = _top(logits, alternatives) if alternatives else np.empty(0, np.intp)
@@ -103,5 +104,5 @@ def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogpro
 
 
 def _top(logits: Floats, count: int) -> Ids:
-    """The `count` largest, and any that tie with the last."""
+    """The ids of the `count` largest logits, and of any that tie with the last."""
     return np.flatnonzero(logits >= np.partition(logits, -count)[-count])

@@ -11,6 +11,8 @@ from runtime_core.graph import LOGITS
 
 
 class Scoring(Sequence):
+    """Collects the logits of its `last` tokens, and then completes the future `logits`."""
+
     def __init__(self, tokens: list[int], *, last: int, vocab_size: int) -> None:
         super().__init__(tokens, first_wanted=len(tokens) - last, output=LOGITS)
         self.logits: Future[NDArray[np.float32]] = Future()

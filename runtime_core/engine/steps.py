@@ -4,19 +4,23 @@ from array import array
 
 import numpy as np
 
-from runtime_core.engine.batcher import Batch
+from runtime_core.engine.batch_scheduler import Batch
 from runtime_core.graph import Step
 from runtime_core.graph.step import Ints
+from runtime_core.scheduler.kv_groups import FULL, step_fields
 
 _INT32 = np.dtype(np.int32)
 
 
 def build_step(batch: Batch, also: tuple[str, ...] = ()) -> tuple[Step, list[int]]:
-    """The step, and where each sequence's rows end in its outputs. `also` names further outputs."""
+    """Return the step, and where each sequence's rows end in its outputs. `also` names further outputs to compute."""
     tokens: list[int] = []
     positions: list[int] = []
     rows: list[int] = []
-    starts, past_lengths, row_ends, outputs, widest = [0], [], [], {}, 0
+    starts = [0]
+    past_lengths = []
+    row_ends = []
+    outputs = {}  # a set that keeps its order
     for sequence, count in batch:
         past = sequence.computed
         tokens += sequence.tokens[past : past + count]
@@ -28,22 +32,25 @@ def build_step(batch: Batch, also: tuple[str, ...] = ()) -> tuple[Step, list[int
         past_lengths.append(past)
         row_ends.append(len(rows))
         outputs[sequence.output] = True
-        widest = max(widest, len(sequence.blocks))
-    windowed = batch[0][0].window_blocks
+    width = max([len(sequence.tables[FULL].blocks) for sequence, _ in batch])
+    tables = {
+        group: pad_tables([sequence.tables[group].blocks for sequence, _ in batch], width)
+        for group in batch[0][0].tables
+    }
     step = Step(
         tokens=np.array(tokens, _INT32),
         positions=np.array(positions, _INT32),
         starts=np.array(starts, _INT32),
         past_lengths=np.array(past_lengths, _INT32),
-        block_tables=pad_tables([sequence.blocks for sequence, _ in batch], widest),
-        window_tables=pad_tables([sequence.window_blocks for sequence, _ in batch], widest) if windowed else None,
         rows=np.array(rows, _INT32),
         outputs=(*outputs, *also),
+        **step_fields(tables),
     )
     return step, row_ends
 
 
 def pad_tables(tables: "list[array[int]]", width: int) -> Ints:
+    """Stack block tables into one matrix, filling the short ones with block 0."""
     padded = bytearray()
     for table in tables:
         padded += table.tobytes().ljust(width * _INT32.itemsize, b"\0")

@@ -15,7 +15,7 @@ from runtime_core.errors import ClosedError
 
 log = logging.getLogger(__name__)
 
-_BACKENDS_THREADS = 6  # about as many as allocate much
+_BACKENDS_THREADS = 6  # roughly the number of a backend's threads whose heaps hold much memory
 _WORTH_A_FULL_TRIM = 2**24  # bytes of a model
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class Worker:
         self._thread.start()
 
     def post(self, job: Callable[[Engine], T]) -> Future[T]:
+        """Have the worker's thread call `job` with the engine, before the next step."""
         if os.getpid() != self._process:
             raise ClosedError(
                 "this model was loaded before a fork", remedy="load it in the child, or start children with 'spawn'"
@@ -54,7 +55,7 @@ class Worker:
         return 0.0 if began is None else time.monotonic() - began
 
     def stop(self) -> None:
-        """Fail the live requests, release everything, and wait for that."""
+        """Fail the live requests and release everything. Returns when that is done."""
         if os.getpid() == self._process:
             self._refuse("the model was closed")
             if threading.current_thread() is not self._thread:
@@ -83,13 +84,13 @@ class Worker:
             log.debug("the engine stopped", exc_info=True)
             self._refuse(f"the engine stopped after {type(error).__name__}: {error}")
             self._run_jobs(engine)
-        large = sum(part.program.nbytes for part in engine.scheduler.parts) > _WORTH_A_FULL_TRIM
+        large = sum(runner.program.nbytes for runner in engine.scheduler.runners) > _WORTH_A_FULL_TRIM
         engine.close(self._closed())
         del engine
         trim_heap(ended_threads=_BACKENDS_THREADS if large else 0)
 
     def _run_jobs(self, engine: Engine) -> bool:
-        """Returns when there is a step to run, or False when it is time to stop."""
+        """Run posted jobs. Returns True once there is a step to run, or False when it is time to stop."""
         while self._refusal or not engine.busy or not self._jobs.empty():
             entry = self._jobs.get()
             if entry is None:

@@ -114,6 +114,17 @@ class Checkpoint(ABC):
     @abstractmethod
     def stored_name(self, name: str) -> str: ...
 
+    @property
+    def draft_head(self) -> str | None:
+        """Its kind, "eagle3" or "dflash", if its settings say that it is a draft head, which cannot run alone."""
+        values = self.settings.values
+        names = f"{self.architecture} {values.get('architectures')} {values.get('speculators_model_type')}".lower()
+        if "dflash" in names or "dspark" in names or "dflash_config" in values:  # DSpark extends DFlash
+            return "dflash"
+        if "eagle3" in names or ("draft_vocab_size" in values and values.get("num_hidden_layers") == 1):
+            return "eagle3"
+        return None
+
     def with_weights(self) -> "Checkpoint":
         """The same model with its weights on this machine."""
         return self

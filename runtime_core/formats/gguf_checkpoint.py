@@ -27,6 +27,9 @@ _SETTINGS = {
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
     "rope_amplitude": "rope.scaling.attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "llama_4_scaling_beta": "attention.temperature_scale",
     "rope_local_base_freq": "rope.freq_base_swa",
     "sliding_window": "attention.sliding_window",
@@ -89,6 +92,7 @@ class GGUFCheckpoint(Checkpoint):
         if isinstance(pattern := metadata.get(names["sliding_window_pattern"]), list):
             kinds = ["sliding_attention" if windowed else "full_attention" for windowed in pattern]
             self.settings = self.settings.with_values({"layer_types": kinds})
+        self.settings = self.settings.with_defaults({"mscale": 1.0})  # YaRN's other rate, for which GGUF has no key
         if "rope_factors_long.weight" in self._tensors:  # its amplitude is stated, and not implied
             self.settings = self.settings.with_values({"rope_type": "longrope", "attention_factor": 1.0})
 

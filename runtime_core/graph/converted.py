@@ -1,4 +1,4 @@
-"""A weight in another type than its file's, made as its rows are read."""
+"""A weight that is converted to another type as its rows are read."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _WEIGHTS_AT_ONCE = 2**17
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Converted(Weight):
-    """Floats are rounded. A quantised source keeps its codes, and its scales become float16."""
+    """`source` in another type. Floats are quantised. A quantised source keeps its codes, with float16 scales."""
 
     source: Weight
 
@@ -28,7 +28,8 @@ class Converted(Weight):
     def stored(self, rows: Rows = ALL_ROWS) -> Bytes:
         wanted = np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows
         blocks = np.empty((len(wanted), self.type.row_bytes(self.columns)), np.uint8)
-        at_once, source = max(1, _WEIGHTS_AT_ONCE // self.columns), self.source
+        source = self.source
+        at_once = max(1, _WEIGHTS_AT_ONCE // self.columns)
         for start in range(0, len(wanted), at_once):
             some = wanted[start : start + at_once]
             groups = source.unpack(some) if source.type.bits else quantise(source.to_float(some), self.type)

@@ -1,11 +1,10 @@
 """A model as operations: immutable, built once, and the same for any number of tokens."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from runtime_core.graph.ops import Attention, Input, KVWrite, Node
 from runtime_core.graph.weight import Weight
@@ -18,14 +17,15 @@ N = TypeVar("N", bound=Node)
 
 
 class Graph:
-    """The named outputs, and all the nodes behind them with each after its inputs.
+    """Named `outputs`, and in `nodes` everything that they depend on, with each node after its inputs.
 
-    It may be cut after each of `cuts`, through which alone later nodes depend on earlier ones.
+    `cuts` are the nodes after which it may be split across devices. No node after a cut reads a node before it.
     """
 
     def __init__(self, outputs: Mapping[str, Node], *, cuts: Sequence[Node] = ()) -> None:
-        self.outputs, self.cuts = MappingProxyType(dict(outputs)), tuple(cuts)
-        self.nodes = _in_order(outputs.values())
+        self.outputs = MappingProxyType(dict(outputs))
+        self.cuts = tuple(cuts)
+        self.nodes = in_order(outputs.values())
         if len({node.name for node in self.nodes}) < len(self.nodes):
             raise ValueError("node names must be unique")
 
@@ -38,7 +38,7 @@ class Graph:
 
     @cached_property
     def windows(self) -> dict[KVWrite, int]:
-        """The caches whose old tokens nobody reads, and how far back they are read."""
+        """The caches that only sliding-window attention reads, each with its longest window."""
         return windows_of(self.nodes)
 
     @property
@@ -48,15 +48,14 @@ class Graph:
         return [self.nodes[start:stop] for start, stop in pairwise([0, *ends, len(self.nodes)])]
 
     def part(self, stages: range) -> "Graph":
-        """Those stages alone, with the outputs that lie in them, and ONWARD at each end that was cut."""
+        """A graph of those stages alone. At a cut, it takes an `Input` or gives an output that is named ONWARD."""
         copies: dict[Node, Node] = {}
         if stages.start:
             cut = self.cuts[stages.start - 1]
             copies[cut] = Input(name=ONWARD, columns=cut.width, only_selected_rows=cut.selected)
         own = [node for stage in self.stages[stages.start : stages.stop] for node in stage]
         for node in own:
-            inputs: dict[str, Any] = {name: copies[x] for name, x in vars(node).items() if isinstance(x, Node)}
-            copies[node] = replace(node, **inputs) if stages.start else node
+            copies[node] = node.with_inputs(copies)
         outputs = {name: node for name, node in self.outputs.items() if node in own}
         if stages.stop <= len(self.cuts):
             outputs[ONWARD] = self.cuts[stages.stop - 1]
@@ -64,20 +63,22 @@ class Graph:
 
 
 def windows_of(nodes: Iterable[Node]) -> dict[KVWrite, int]:
+    """`Graph.windows` for any set of nodes."""
     readers = [node for node in nodes if isinstance(node, Attention)]
     whole = {node.cache for node in readers if node.window is None}
     by_window = sorted((node for node in readers if node.cache not in whole), key=lambda node: node.window or 0)
     return {node.cache: node.window or 0 for node in by_window}
 
 
-def _in_order(outputs: Iterable[Node]) -> tuple[Node, ...]:
-    # A loop, since a deep model would pass Python's recursion limit.
-    ordered: dict[Node, None] = {}
+def in_order(outputs: Iterable[Node], given: Iterable[Node] = ()) -> tuple[Node, ...]:
+    """The outputs and all that they depend on, each after its inputs. The search stops at the nodes in `given`."""
+    ordered: dict[Node, None] = dict.fromkeys(given)
+    left_out = len(ordered)
     pending = list(outputs)[::-1]
-    while pending:
+    while pending:  # a loop, since a deep model would pass Python's recursion limit
         missing = [node for node in pending[-1].inputs if node not in ordered]
         if missing:
             pending.extend(reversed(missing))
         else:
             ordered[pending.pop()] = None
-    return tuple(ordered)
+    return tuple(ordered)[left_out:]

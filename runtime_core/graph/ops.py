@@ -1,24 +1,33 @@
 """The operations. Each node yields a float32 matrix of [rows, width], with a row for each token of the step.
 
-The NumPy backend defines what each computes. New behaviour gets a new class, never a new field:
-an older plugin would ignore the field and return wrong numbers, but it refuses a class that it does not know.
+The NumPy backend defines what each computes. New behaviour gets a new class, never a new field: an older plugin would
+ignore the field and return wrong numbers, but it refuses a class that it does not know. A new class should implement
+`decompose`, so that those plugins can still run it.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from runtime_core.graph.nesting import weights_in
 from runtime_core.graph.weight import Weight
+
+RowsByPosition = Callable[[NDArray[np.int32]], NDArray[np.float32]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Node:
+    """One operation in a graph. Its inputs are the fields that are nodes, and its name is unique in the graph."""
+
     name: str
 
     def __post_init__(self) -> None:
-        _ = self.width, self.selected  # settled now, from the inputs' own, so that asking never recurses
+        _ = self.width, self.selected  # cached now, while the inputs' are known, so that asking later never recurses
 
     def __repr__(self) -> str:
         types = "".join(f", {weight.type.name}" for weight in self.weights)
@@ -30,7 +39,21 @@ class Node:
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return tuple(value for value in vars(self).values() if isinstance(value, Weight))
+        """Every weight that the node holds, in the order of its fields, even inside collections and other objects."""
+        return tuple(weights_in(vars(self).values(), stop_at=Node))
+
+    def decompose(self) -> "Node | None":
+        """Compute the same value from the same inputs with simpler nodes, for a device that lacks this operation.
+
+        Returns the last of those nodes, which takes this node's name, or None if there is no simpler form.
+        """
+        return None
+
+    def with_inputs(self, replacements: Mapping["Node", "Node"]) -> "Node":
+        """This node with some of its inputs replaced. If none of them is, the node itself is returned."""
+        inputs = {name: x for name, x in vars(self).items() if isinstance(x, Node)}
+        changed: dict[str, Any] = {name: replacements[x] for name, x in inputs.items() if replacements.get(x, x) != x}
+        return replace(self, **changed) if changed else self
 
     @cached_property
     def width(self) -> int:
@@ -38,7 +61,7 @@ class Node:
 
     @cached_property
     def selected(self) -> bool:
-        """Whether it has only the rows that `SelectRows` kept."""
+        """Whether the value has a row only for the tokens that `SelectRows` kept."""
         return isinstance(self, SelectRows) or any(source.selected for source in self.inputs)
 
 
@@ -55,10 +78,15 @@ class Embed(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Input(Node):
-    """`Step.inputs[name]`: rows that were computed elsewhere, such as on the device that has the earlier layers."""
+    """`Step.inputs[name]`: rows that were computed elsewhere, such as on the device that has the earlier layers.
+
+    If `from_positions` is set, the core computes the rows on the host. That makes no difference to a backend. Such
+    inputs are shared by name, so two with one name must have the same rows.
+    """
 
     columns: int
     only_selected_rows: bool = False
+    from_positions: RowsByPosition | None = field(default=None, metadata={"digest": False})
 
     @cached_property
     def width(self) -> int:
@@ -73,9 +101,9 @@ class Input(Node):
 class Opaque(Node):
     """A whole model, from the step's tokens to its selected rows' logits. A plugin's `read_model` gives a subclass."""
 
-    backend: str  # the one that runs it
+    backend: str  # the name of the only backend that runs it
     vocab_size: int
-    kv_width: int  # of a token's keys, over all layers
+    kv_width: int  # the numbers in one token's keys, over all layers
 
     @cached_property
     def width(self) -> int:
@@ -150,32 +178,71 @@ class Attention(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SiLU(Node):
+    """`x * sigmoid(x)`."""
+
     x: Node
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class GELU(Node):
-    """In its tanh form."""
+    """GELU in its tanh approximation."""
 
     x: Node
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Add(Node):
+    """`left + right`."""
+
     left: Node
     right: Node
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Multiply(Node):
+    """`left * right`, value by value."""
+
     left: Node
     right: Node
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Scale(Node):
+    """`x * factor`."""
+
     x: Node
     factor: float
+
+    def decompose(self) -> Node:
+        return ScaleColumns(name=self.name, x=self.x, factors=np.full(self.width, self.factor, np.float32))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ScaleColumns(Node):
+    """Multiplies value i of every row by `factors[i]`."""
+
+    x: Node
+    factors: NDArray[np.float32] = field(repr=False)
+
+    def decompose(self) -> Node:
+        label = f"column_factors.{xxhash.xxh3_128_hexdigest(self.factors.tobytes())}"
+        return _times_host_rows(self.name, self.x, label, lambda positions: self.factors)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ScaleByPosition(Node):
+    """Multiplies each token's row by `1 + beta * ln(1 + floor(position / interval))`."""
+
+    x: Node
+    beta: float
+    interval: int
+
+    def decompose(self) -> Node:
+        return _times_host_rows(self.name, self.x, f"position_factors.{self.beta}.{self.interval}", self.factors)
+
+    def factors(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
+        """The factor of each position, as [positions, 1]."""
+        return (1 + self.beta * np.log1p(positions // self.interval)).astype(np.float32)[:, None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -200,7 +267,7 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class PreviousRow(Node):
-    """The row of the step's token before, whatever its sequence, and zeros for the first. `x` has every token's row."""
+    """Shifts the step's rows down by one, across sequences, and puts zeros first. `x` must have every token's row."""
 
     x: Node
 
@@ -221,3 +288,17 @@ class Argmax(Node):
     @cached_property
     def width(self) -> int:
         return 1
+
+
+def _times_host_rows(name: str, x: Node, label: str, factors: RowsByPosition) -> Node:
+    """Multiply `x` by factors that the host computes from the positions. `label` must identify the factors."""
+    width = x.width
+
+    def rows(positions: NDArray[np.int32]) -> NDArray[np.float32]:
+        values = np.empty((len(positions), width), np.float32)
+        values[:] = factors(positions)
+        return values
+
+    input_name = f"{label}.{width}.{'selected' if x.selected else 'all'}"
+    given = Input(name=input_name, columns=width, only_selected_rows=x.selected, from_positions=rows)
+    return Multiply(name=name, left=x, right=given)

@@ -40,7 +40,7 @@ class Weight:
 
     @property
     def origin(self) -> "Weight":
-        """What the file holds of it, which differs if it is converted as it is read."""
+        """The weight as the file stores it. That is this weight, unless it is `Converted`."""
         return self
 
     def stored(self, rows: Rows = ALL_ROWS) -> Bytes:
@@ -57,12 +57,12 @@ class Weight:
         return self.type.to_float(self.stored(rows))
 
     def chunks(self, weights: int = 2**19) -> Iterator[slice]:
-        """All rows, in runs small enough to convert within the CPU's cache."""
+        """Yield all rows, in runs small enough to convert within the CPU's cache."""
         size = max(1, weights // self.columns)
         return (slice(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
     def release_pages(self) -> None:
-        """Take the file's pages out of this process once a backend has its own copy. They come back if read."""
+        """Drop the file's pages from this process, once a backend has its own copy. Reading maps them again."""
         if isinstance(self.storage, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             margin = self.offset % mmap.PAGESIZE
             self.storage.madvise(mmap.MADV_DONTNEED, self.offset - margin, self.nbytes + margin)

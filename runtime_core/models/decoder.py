@@ -1,27 +1,31 @@
-"""The one decoder, as a graph."""
+"""Builds the graph of the one decoder that serves every family: embedding, layers, final norm and head."""
 
 from runtime_core.formats import Checkpoint
 from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Graph, Node, WeightType, ops
 from runtime_core.models.config import DecoderConfig
-from runtime_core.models.layers import Layers, quantised
+from runtime_core.models.layers.builder import NodeBuilder, quantised
 from runtime_core.models.tensors import Tensors
 
 
 def build_decoder(config: DecoderConfig, checkpoint: Checkpoint, quantize: WeightType | None = None) -> Graph:
-    tensors, finer = Tensors(checkpoint), quantize and WEIGHT_TYPES["Q8_0"]  # four bits cost most in table and head
-    build = Layers(config, tensors, quantize)
-    table = quantised(tensors.take("model.embed_tokens.weight", None, config.width), finer)
-    hidden: list[Node] = [ops.Embed(name="model.embed_tokens", table=table)]
+    """The graph has the outputs LOGITS and ARGMAX, and may be cut before each layer and before the head."""
+    tensors = Tensors(checkpoint)
+    build = NodeBuilder(tensors, config.family, epsilon=config.epsilon, quantize=quantize)
+    table_type = quantize and WEIGHT_TYPES["Q8_0"]  # four bits cost the most accuracy in the embedding and the head
+    table = quantised(tensors.take("model.embed_tokens.weight", None, config.width), table_type)
+    x: Node = ops.Embed(name="model.embed_tokens", table=table)
     if config.family.scaled_embedding:
-        hidden = [ops.Scale(name="model.embed_scale", x=hidden[0], factor=config.width**0.5)]
+        x = ops.Scale(name="model.embed_scale", x=x, factor=config.width**0.5)
+    cuts = [x]
     for index, layer in enumerate(config.layers):
-        hidden.append(build.layer(f"model.layers.{index}", layer, hidden[-1], last=index == len(config.layers) - 1))
+        x = layer.apply(build, f"model.layers.{index}", x, last=index == len(config.layers) - 1)
+        cuts.append(x)
 
     untied = checkpoint.settings.get("tie_word_embeddings", bool) is False
     head = (tensors.take if untied else tensors.find)("lm_head.weight", *table.shape)
-    weight = quantised(head, finer) if head else table
-    logits: Node = ops.Linear(name="lm_head", x=build.norm("model.norm", hidden[-1]), weight=weight)
+    weight = quantised(head, table_type) if head else table
+    logits: Node = ops.Linear(name="lm_head", x=build.norm("model.norm", x), weight=weight)
     if config.softcap:
         logits = ops.Softcap(name="lm_head.cap", x=logits, cap=config.softcap)
     tensors.refuse_unused()
-    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=hidden)
+    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=cuts)

@@ -2,11 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from runtime_core.formats import Settings
 
 LayerRule = Callable[[Settings, int], bool]
+
+
+class Norms(NamedTuple):
+    """The names in transformers of a layer's norms. A norm after a sub-layer comes before the residual is added."""
+
+    before_mixer: str | None = None
+    after_mixer: str | None = None
+    before_feed_forward: str | None = None
+    after_feed_forward: str | None = None
+
+
+PRE_NORMS = Norms(before_mixer="input_layernorm", before_feed_forward="post_attention_layernorm")
+POST_NORMS = Norms(after_mixer="post_attention_layernorm", after_feed_forward="post_feedforward_layernorm")
+SANDWICH_NORMS = POST_NORMS._replace(before_mixer="input_layernorm", before_feed_forward="pre_feedforward_layernorm")
 
 
 def _every_layer(settings: Settings, layer: int) -> bool:
@@ -15,22 +29,33 @@ def _every_layer(settings: Settings, layer: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Biases, a fused QKV, a declared head size, tied embeddings and RoPE scaling are read from any family's files."""
+    """How a family differs from Llama.
 
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # where transformers' differ from its Llama's
-    activation: str = "silu"
-    qkv_biases: bool = False  # whether a file without them is damaged
-    fused_projections: bool = False  # QKV in one tensor, and gate and up in another
-    head_norms: bool = False  # on queries and keys, before RoPE
-    output_norms: bool = False  # on what attention and the feed-forward add to the stream
+    Biases, a fused QKV, a declared head size, tied embeddings and RoPE scaling need no field, since they are read
+    from the files of any family.
+    """
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of config.json, where they differ from Llama's
+    in_gguf: Mapping[str, Any] = field(default_factory=dict)  # the fields that differ in llama.cpp's form of it
+    # Whole-number settings that mark a related model which we cannot run, each with what it means and what we can run.
+    refuses: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    norms: Norms = PRE_NORMS
     gain_offset: float = 0  # added to every norm's stored gain
-    scaled_embedding: bool = False  # by the root of the width
+    scaled_embedding: bool = False  # whether embeddings are multiplied by the square root of the width
+    activation: str = "silu"
+    fused_projections: bool = False  # whether QKV is one tensor, and gate and up another
+
+    qkv_biases: bool = False  # whether a file without them is damaged
+    qk_norm: Literal["head", "row"] | None = None  # queries and keys are normalised before RoPE, by head or all at once
+    query_size: Callable[[Settings], float | None] = lambda settings: None  # scores are divided by its square root
     windowed: LayerRule | None = None  # the layers that take `sliding_window`, unless `layer_types` lists them
-    rotated: LayerRule = _every_layer
+
+    rotated: LayerRule = _every_layer  # the layers that have RoPE
+    partial_rope: bool = False  # whether `partial_rotary_factor` may leave the end of each head unrotated
     local_rope: bool = False  # whether windowed layers have a base of their own, and no scaling
     interleaved_rope: bool = False  # whether query and key rows are stored for RoPE on adjacent pairs
-    query_size: Callable[[Settings], float | None] = lambda settings: None  # scores' divisor squared, if not a head's
-    in_gguf: Mapping[str, Any] = field(default_factory=dict)  # the fields that llama.cpp's form of it changes
+    scales_queries_by_position: bool = False  # whether `llama_4_scaling_beta` applies
 
 
 def _qwen_window(settings: Settings, layer: int) -> bool:
@@ -43,7 +68,7 @@ def _gemma_window(settings: Settings, layer: int) -> bool:
 
 
 def _gemma_query_size_in_gguf(settings: Settings) -> float | None:
-    """No key states it, and llama.cpp knows the one model that differs by its number of layers."""
+    """GGUF has no key for this. llama.cpp recognises the one model that differs, 27B, by its number of layers."""
     width, heads = settings.positive("hidden_size", int), settings.positive("num_attention_heads", int)
     return width / heads if settings.get("num_hidden_layers", int) == 62 else None
 
@@ -72,8 +97,8 @@ _GEMMA3 = Family(
         "rope_theta": 1e6,
     },
     activation="gelu_pytorch_tanh",
-    head_norms=True,
-    output_norms=True,
+    qk_norm="head",
+    norms=SANDWICH_NORMS,
     gain_offset=1,
     scaled_embedding=True,
     windowed=_gemma_window,
@@ -82,18 +107,46 @@ _GEMMA3 = Family(
     in_gguf={"gain_offset": 0, "query_size": _gemma_query_size_in_gguf},
 )
 
+_MINISTRAL3 = Family(
+    defaults={
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16,
+            "original_max_position_embeddings": 16_384,
+            "mscale": 1,
+            "mscale_all_dim": 1,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    windowed=_every_layer,
+    scales_queries_by_position=True,
+)
+
 # By `model_type` in config.json, and by `general.architecture` in a GGUF file, where most Mistrals are a "llama".
 FAMILIES = {
     "llama": Family(in_gguf={"interleaved_rope": True}),
-    "mistral3": Family(in_gguf={"interleaved_rope": True}),
     "mistral": Family(defaults={"sliding_window": 4096, "num_key_value_heads": 8}, windowed=_every_layer),
+    "ministral3": _MINISTRAL3,
+    "mistral3": Family(scales_queries_by_position=True, in_gguf={"interleaved_rope": True}),
+    "olmo2": Family(
+        defaults={"rms_norm_eps": 1e-5},
+        norms=POST_NORMS,
+        qk_norm="row",
+        in_gguf={"refuses": {"sliding_window": ("OLMo 3's sliding windows", "OLMo 2's full attention")}},
+    ),
     "qwen2": Family(defaults={"sliding_window": 4096}, qkv_biases=True, windowed=_qwen_window),
-    "qwen3": Family(defaults={"sliding_window": 4096, "head_dim": 128}, head_norms=True, windowed=_qwen_window),
+    "qwen3": Family(defaults={"sliding_window": 4096, "head_dim": 128}, qk_norm="head", windowed=_qwen_window),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "phi3": Family(
         defaults={"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         fused_projections=True,
+        partial_rope=True,
         windowed=_every_layer,
         in_gguf={"windowed": None},  # llama.cpp ignores the key, which converters have filled in wrongly
     ),

@@ -1,4 +1,4 @@
-"""A checkpoint as something to run: by our decoder, or as the one node that a plugin made of it."""
+"""Turns a checkpoint into a graph: with our decoder, or around the one node that a plugin made of it."""
 
 import logging
 from collections import Counter
@@ -6,16 +6,15 @@ from typing import Any
 
 from runtime_core.errors import OptionError, UnsupportedError
 from runtime_core.formats import Checkpoint, PluginCheckpoint
-from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Converted, Graph, Weight, WeightType, ops
+from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Converted, Graph, WeightType, ops
 from runtime_core.models.config import DecoderConfig
 from runtime_core.models.decoder import build_decoder
-from runtime_core.models.heads import Target
 
 log = logging.getLogger(__name__)
 
 
 class Model:
-    """Making one reads settings alone, so it refuses a model before its weights are downloaded."""
+    """A model's checked settings. The constructor reads no weights, so a refusal comes before any download."""
 
     def __init__(self, checkpoint: Checkpoint, *, ctx_size: int | None = None, quantize: str | None = None) -> None:
         self.quantize = _weight_type(quantize)
@@ -25,17 +24,20 @@ class Model:
                     f"{checkpoint.path} runs as it was exported", remedy="leave out quantize (--quantize)"
                 )
             settings = checkpoint.settings
-            self._config, self.layers, self.longest_context = None, 1, None
+            self._config = None
+            self.layers = 1
+            self.longest_context = None
             self.context = settings.positive(
                 "max_position_embeddings", int, settings.positive("n_positions", int, 2048)
             )
         else:
             self._config = config = DecoderConfig.read(checkpoint, ctx_size)
-            self.layers, self.longest_context = len(config.layers), config.longest_context
+            self.layers = len(config.layers)
+            self.longest_context = config.longest_context
             self.context = config.longest_context or config.context
 
     def graph(self, checkpoint: Checkpoint) -> Graph:
-        """Of the same checkpoint, with or without its weights."""
+        """Build the graph from the same checkpoint, whether or not its weights have been downloaded."""
         if self._config is None:
             assert isinstance(checkpoint, PluginCheckpoint)
             if (logits := checkpoint.info.logits) is None:
@@ -51,41 +53,26 @@ class Model:
         return graph
 
     def graph_with_weights(self, checkpoint: Checkpoint) -> Graph:
+        """Download the weights if need be, after checking what their headers show, and build the graph."""
         if self._config and checkpoint.has_only_headers:
             build_decoder(self._config, checkpoint)  # for its refusals
         return self.graph(checkpoint.with_weights())
-
-    def as_target(self, checkpoint: Checkpoint, graph: Graph) -> Target:
-        """What a draft head may take from its graph."""
-
-        def table_and_head() -> tuple[Weight, Weight]:
-            if self._config:
-                return graph.find(ops.Embed)[0].table, graph.find(ops.Linear)[-1].weight
-            if (table := checkpoint.tensors.get("model.embed_tokens.weight")) is None:
-                raise UnsupportedError(
-                    f"{checkpoint.path} cannot lend a draft its embedding", remedy="use its safetensors"
-                )
-            return table, checkpoint.tensors.get("lm_head.weight", table)
-
-        states = checkpoint.info.states if isinstance(checkpoint, PluginCheckpoint) else graph.cuts[:-1]
-        if not states:
-            raise UnsupportedError(
-                f"{checkpoint.path} does not show a draft its hidden states", remedy="export it again"
-            )
-        return Target(states=states, vocab_size=graph.outputs[LOGITS].width, table_and_head=table_and_head)
 
     def describe(self) -> dict[str, Any]:
         return self._config.describe() if self._config else {"context": self.context}
 
 
 def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Count the checkpoint's parameters, tensor types and bytes, for `inspect`."""
     if isinstance(checkpoint, PluginCheckpoint):
         info = checkpoint.info
-        parameters, types = info.parameters, Counter(info.tensor_types)
+        parameters = info.parameters
+        types = Counter(info.tensor_types)
         weights = list(info.logits.weights if info.logits else checkpoint.tensors.values())
     else:
         weights = list(checkpoint.tensors.values())
-        parameters, types = sum(each.rows * each.columns for each in weights), Counter(w.type.name for w in weights)
+        parameters = sum(weight.rows * weight.columns for weight in weights)
+        types = Counter(weight.type.name for weight in weights)
     nbytes = sum(weight.nbytes for weight in weights)
     return {"parameters": parameters, "tensor_types": dict(types.most_common()), "weight_bytes": nbytes}
 

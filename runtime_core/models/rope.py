@@ -1,4 +1,4 @@
-"""RoPE's frequency table, with the model's scaling applied."""
+"""RoPE's settings: its frequencies with the model's scaling applied, and which of a head's values it rotates."""
 
 import math
 
@@ -11,23 +11,29 @@ from runtime_core.models.families import Family
 from runtime_core.models.tensors import Tensors
 
 _Table = NDArray[np.float64]
+_Order = NDArray[np.intp]
 
 
 class Rope:
-    """For one kind of layer. YaRN and LongRoPE also lengthen queries and keys by `amplitude`."""
+    """The RoPE of one kind of layer, windowed or full.
+
+    The operation `RoPE` has one form: it pairs each value in a head's first half with one in the second. Other forms
+    are brought into it by reordering the rows of the query and key projections alike, which changes no score.
+    """
 
     def __init__(
         self, given: Settings, family: Family, head_size: int, *, windowed: bool, ctx_size: int | None
     ) -> None:
         self._settings = settings = _gather(given, family, windowed)
-        rotated = settings.get("rotary_dim", int) or head_size * (settings.get("partial_rotary_factor", float) or 1)
-        if rotated != head_size:
-            raise unsupported(given.path, f"RoPE on {rotated:g} of a head's {head_size} values", "RoPE on whole heads")
+        self._head_size = head_size
+        self._rotated = _rotated_values(settings, family, head_size)
         self._base = settings.positive("rope_theta", float, 10_000.0)
-        self._table: _Table = self._base ** -(np.arange(0, head_size, 2) / head_size)
+        self._table: _Table = self._base ** -(np.arange(0, self._rotated, 2) / self._rotated)
         self._stored_table: str | None = None
-        self.amplitude = settings.positive("rope_amplitude", float, 1.0)
-        self.longest_context: int | None = None
+        self.is_partial = self._rotated < head_size
+        self.amplitude = settings.positive("rope_amplitude", float, 1.0)  # YaRN's and LongRoPE's factor on cos and sin
+        self.longest_context: int | None = None  # set if a longer one needs another table
+        self.position_scaling = self._position_scaling(family)
 
         kind = settings.get("rope_type", str) or ("linear" if settings.get("factor", float) else "default")
         match "longrope" if settings.list_of("long_factor", float) else kind:  # Phi-3 also called it su and yarn
@@ -45,14 +51,41 @@ class Rope:
                 raise unsupported(given.path, f"the RoPE scaling {kind!r:.60}", "linear, llama3, yarn or longrope")
 
     def frequencies(self, tensors: Tensors) -> NDArray[np.float32]:
-        """GGUF states the divisors of llama3 scaling and of LongRoPE as tensors."""
+        """A frequency for each pair in a head, which is 0 for the pairs that are not rotated."""
+        # GGUF states the divisors of llama3 scaling and of LongRoPE as tensors.
         count = len(self._table)
         divisors = tensors.find("rope_freqs.weight", count)
         if self._stored_table:
             tables = {name: tensors.take(f"rope_factors_{name}.weight", count) for name in ("short", "long")}
             divisors = tables[self._stored_table]
         with np.errstate(all="ignore"):  # a zero is reported as non-finite logits
-            return (self._table / (divisors.to_float()[0] if divisors else 1)).astype(np.float32)
+            table = (self._table / (divisors.to_float()[0] if divisors else 1)).astype(np.float32)
+        return np.pad(table, (0, self._head_size // 2 - count))
+
+    def pairs_to_halves(self, heads: int) -> _Order:
+        """The row order that turns RoPE on adjacent pairs, as in many GGUF files, into transformers' RoPE on halves."""
+        rotated, plain = np.split(np.arange(self._head_size), [self._rotated])
+        return self._for_each_head(heads, [rotated[0::2], rotated[1::2], plain])
+
+    def partial_to_whole(self, heads: int) -> _Order:
+        """The row order that puts the partners in a partly rotated head half a head apart, as `frequencies` needs."""
+        rotated, plain = (part.reshape(2, -1) for part in np.split(np.arange(self._head_size), [self._rotated]))
+        return self._for_each_head(heads, [rotated[0], plain[0], rotated[1], plain[1]])
+
+    def is_rotated(self, heads: int) -> NDArray[np.bool_]:
+        """For each value in the order of `partial_to_whole`, whether it is rotated."""
+        return self.partial_to_whole(heads) % self._head_size < self._rotated
+
+    def _for_each_head(self, heads: int, runs: list[_Order]) -> _Order:
+        return np.add.outer(np.arange(heads) * self._head_size, np.concatenate(runs)).reshape(-1)
+
+    def _position_scaling(self, family: Family) -> tuple[float, int] | None:
+        """The `beta` and `interval` by which queries grow with their position, if they do."""
+        if not self._settings.get("llama_4_scaling_beta", float):
+            return None
+        if not family.scales_queries_by_position:
+            raise unsupported(self._settings.path, "attention scaled by position", "plain attention")
+        return self._settings.positive("llama_4_scaling_beta", float), self._original
 
     @property
     def _trained(self) -> int:
@@ -67,7 +100,7 @@ class Rope:
         return self._settings.positive("factor", float, self._trained / self._original)
 
     def _stretch(self, kept: _Table) -> None:
-        """Slow waves are stretched by the factor and fast ones kept, with a ramp between."""
+        """Divide the frequencies by the scaling factor, except for the share `kept` of each."""
         self._table *= kept + (1 - kept) / self._factor
 
     def _llama3(self) -> None:
@@ -75,21 +108,20 @@ class Rope:
         self._stretch(np.interp(self._table * self._original / (2 * np.pi), bounds, [0, 1]))
 
     def _yarn(self) -> None:
-        settings, count = self._settings, len(self._table)
+        settings = self._settings
+        count = len(self._table)
         if self._base <= 1:
             raise settings.wrong("rope_theta", "above 1")
 
         def index_of(turns: float) -> float:
-            """Of the wave that turns so often within the original context."""
+            """The index of the frequency that makes so many turns within the original context."""
             return count * math.log(self._original / (2 * math.pi * turns), self._base)
 
         def growth(rate: float) -> float:
             return 1 + 0.1 * rate * math.log(max(1, self._factor))
 
-        fast, slow = (
-            index_of(settings.positive("beta_fast", float, 32.0)),
-            index_of(settings.positive("beta_slow", float, 1.0)),
-        )
+        fast = index_of(settings.positive("beta_fast", float, 32.0))
+        slow = index_of(settings.positive("beta_slow", float, 1.0))
         if settings.get("truncate", bool) is not False:
             fast, slow = math.floor(fast), math.ceil(slow)
         fast, slow = max(fast, 0), min(slow, 2 * count - 1)
@@ -99,7 +131,7 @@ class Rope:
         self.amplitude *= settings.positive("attention_factor", float, implied)
 
     def _longrope(self, ctx_size: int | None) -> None:
-        """One table serves a whole load, as in llama.cpp, since keys that are stored cannot change theirs."""
+        """Choose the short or the long table once, as llama.cpp does, since cached keys cannot change tables."""
         settings = self._settings
         used = "long" if (ctx_size or 0) > self._original else "short"
         self.longest_context = self._original if used == "short" else None
@@ -114,8 +146,19 @@ class Rope:
         self._table /= divisors
 
 
+def _rotated_values(settings: Settings, family: Family, head_size: int) -> int:
+    """How many of a head's first values are rotated."""
+    key = "rotary_dim" if settings.get("rotary_dim", int) else "partial_rotary_factor"
+    rotated = settings.get("rotary_dim", int) or int(head_size * settings.positive("partial_rotary_factor", float, 1.0))
+    if rotated != head_size and not family.partial_rope:
+        raise unsupported(settings.path, f"RoPE on {rotated} of a head's {head_size} values", "RoPE on whole heads")
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise settings.wrong(key, f"such that an even number of a head's {head_size} values are rotated")
+    return rotated
+
+
 def _gather(settings: Settings, family: Family, windowed: bool) -> Settings:
-    """transformers has kept these at the top level, in `rope_scaling`, and in `rope_parameters` by the layers' type."""
+    """Flatten RoPE's settings, which transformers keeps at the top level, in `rope_scaling` or in `rope_parameters`."""
     nested = settings.get("rope_scaling", dict) or settings.get("rope_parameters", dict) or {}
     if nested.keys() & {"sliding_attention", "full_attention"}:
         nested = Settings(settings.path, nested).require("sliding_attention" if windowed else "full_attention", dict)

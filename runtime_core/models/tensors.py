@@ -15,8 +15,11 @@ from runtime_core.graph.quants import Floats
 
 
 class Tensors:
+    """Looks tensors up by their names in transformers, checks them, and remembers which have not been used."""
+
     def __init__(self, checkpoint: Checkpoint, stored_name: Callable[[str], str] | None = None) -> None:
-        self._checkpoint, self._stored_name = checkpoint, stored_name or checkpoint.stored_name
+        self._checkpoint = checkpoint
+        self._stored_name = stored_name or checkpoint.stored_name
         if not checkpoint.tensors:
             raise ModelError(
                 f"{checkpoint.path} holds no weights", remedy="give the whole model, not its vocabulary alone"
@@ -28,12 +31,13 @@ class Tensors:
         return self._stored_name(name) in self._checkpoint.tensors
 
     def peek(self, name: str) -> Weight | None:
-        """Unchecked, and not counted as used."""
+        """Return the tensor if it is there, without checking it or counting it as used."""
         return self._checkpoint.tensors.get(self._stored_name(name))
 
     def find(self, name: str, *shape: int | None) -> Weight | None:
-        """The tensor if it is there. A None in the shape stands for any size."""
-        path, weight = self._checkpoint.path, self.peek(name)
+        """Return the checked tensor, or None if it is absent. A None in the shape stands for any size."""
+        path = self._checkpoint.path
+        weight = self.peek(name)
         if weight is None:
             return None
         if WEIGHT_TYPES.get(weight.type.name) is not weight.type:
@@ -48,6 +52,7 @@ class Tensors:
         return weight
 
     def take(self, name: str, *shape: int | None) -> Weight:
+        """Like `find`, but the tensor must be there."""
         weight = self.find(name, *shape)
         if weight is None:
             raise damaged(self._checkpoint.path, f"it lacks the tensor {self._stored_name(name)}")
@@ -65,7 +70,7 @@ class Tensors:
             self._unused.pop(self._stored_name(name), None)
 
     def refuse_unused(self) -> None:
-        """A tensor that the graph ignored would mean wrong answers."""
+        """Refuse the model if it has a tensor that the graph did not use, since its answers would be wrong."""
         for name in self._unused:
             raise UnsupportedError(
                 f"{self._checkpoint.path} has the tensor {name!r:.80}, which is no part of a plain "
@@ -75,11 +80,12 @@ class Tensors:
 
 
 def with_values(vector: Weight, values: Floats) -> Weight:
+    """A float32 vector with the same name and other values."""
     return Weight(name=vector.name, type=WEIGHT_TYPES["F32"], shape=(values.size,), storage=values.tobytes())
 
 
 def split_outputs(weight: Weight, widths: Sequence[int]) -> list[Weight]:
-    """A fused projection or its bias, as its parts."""
+    """Cut a fused projection, or its bias, into parts with these numbers of outputs."""
     spans = list(zip(accumulate([0, *widths]), widths, strict=False))
     if len(weight.shape) == 1:
         return [with_values(weight, weight.to_float()[0, start : start + width]) for start, width in spans]
@@ -89,9 +95,8 @@ def split_outputs(weight: Weight, widths: Sequence[int]) -> list[Weight]:
     ]
 
 
-def split_rope_halves(weight: Weight, head_size: int) -> Weight:
-    """Reorder a projection stored for RoPE on adjacent pairs, so that RoPE on halves gives the same scores."""
-    order = np.arange(weight.shape[0]).reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(-1)
-    if len(weight.shape) == 2:
-        return replace(weight, row_order=order)
-    return with_values(weight, weight.to_float()[0, order])
+def reorder_outputs(weight: Weight, order: NDArray[np.intp]) -> Weight:
+    """A projection, a bias or a gain whose output i is this one's output `order[i]`. A matrix is not copied."""
+    if len(weight.shape) == 1:
+        return with_values(weight, weight.to_float()[0, order])
+    return replace(weight, row_order=order if weight.row_order is None else weight.row_order[order])

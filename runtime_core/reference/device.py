@@ -13,13 +13,17 @@ from runtime_core.reference.operations import OPERATIONS, Array, Pass
 
 log = logging.getLogger(__name__)
 
+KV_LAYOUT = backend.KVLayout(block_size=16, value_bytes=4, frees_old_blocks=True)
+
 
 class NumpyProgram(backend.Program):
-    block_size = 16
+    block_size = KV_LAYOUT.block_size
 
     def __init__(self, graph: Graph, limits: Limits, threads: int) -> None:
-        self.graph, self.limits, self.threads = graph, limits, threads
-        self.block_bytes = {node.name: self.block_size * 2 * node.width * 4 for node in graph.find(ops.KVWrite)}
+        self.graph = graph
+        self.limits = limits
+        self.threads = threads
+        self.block_bytes = {node.name: KV_LAYOUT.block_bytes(node) for node in graph.find(ops.KVWrite)}
         self.windowed = [cache.name for cache in graph.windows]
         self._expanded: dict[Weight, Floats] = {}
         if sum(4 * weight.rows * weight.columns for weight in graph.weights) < backend.available_memory() / 2:
@@ -39,7 +43,8 @@ class NumpyProgram(backend.Program):
 
 class NumpyExecutable(backend.Executable):
     def __init__(self, program: NumpyProgram, state: State) -> None:
-        self._program, self.state = program, state
+        self._program = program
+        self.state = state
         self._blas = ThreadpoolController().select(user_api="blas")
         self._last_reader = {source: node for node in program.graph.nodes for source in node.inputs}
 
@@ -71,6 +76,10 @@ class NumpyDevice:
     @hookimpl
     def supports(self, node: Node) -> bool:
         return type(node) in OPERATIONS and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
+
+    @hookimpl
+    def kv_layout(self) -> backend.KVLayout:
+        return KV_LAYOUT
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:

@@ -16,16 +16,15 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
+    """What an operation may need beside its inputs, during one step."""
+
     step: Step
     state: State
     program: Program
     values: Callable[[Weight], Array]
 
-    def slots(self, cache: ops.KVWrite, sequence: int) -> Array:
-        """Where each of a sequence's tokens lies in a cache, this step's included."""
-        tables, size = self.step.tables(windowed=cache.name in self.program.windowed), self.program.block_size
-        index = np.arange(self.step.lengths[sequence])
-        return np.asarray(tables[sequence, index // size] * size + index % size)
+    def is_windowed(self, cache: ops.KVWrite) -> bool:
+        return cache.name in self.program.windowed
 
 
 def linear(node: ops.Linear, current: Pass, x: Array) -> Array:
@@ -46,19 +45,24 @@ def rope(node: ops.RoPE, current: Pass, x: Array) -> Array:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape)
 
 
+def scale_by_position(node: ops.ScaleByPosition, current: Pass, x: Array) -> Array:
+    positions = current.step.positions
+    return x * node.factors(positions[current.step.rows] if node.selected else positions)
+
+
 def kv_write(node: ops.KVWrite, current: Pass, keys: Array, values: Array) -> Array:
     cache = host_view(current.state[node.name]).view(np.float32).reshape(-1, 2, node.heads, node.head_size)
-    new = np.stack([keys, values], axis=1).reshape(-1, *cache.shape[1:])
-    for sequence, (start, stop) in enumerate(pairwise(current.step.starts)):
-        cache[current.slots(node, sequence)[start - stop :]] = new[start:stop]
+    slots = current.step.new_slots(current.program.block_size, windowed=current.is_windowed(node))
+    cache[slots] = np.stack([keys, values], axis=1).reshape(-1, *cache.shape[1:])
     return cache
 
 
 def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) -> Array:
     result = np.empty_like(queries)
     for sequence, (start, stop) in enumerate(pairwise(current.step.starts)):
+        slots = current.step.slots(sequence, current.program.block_size, windowed=current.is_windowed(node.cache))
         # [KV heads, 1, length, head size] each, against [KV heads, query heads for each, tokens, head size]
-        keys, values = cache[current.slots(node.cache, sequence)].transpose(1, 2, 0, 3)[:, :, None]
+        keys, values = cache[slots].transpose(1, 2, 0, 3)[:, :, None]
         own = (
             queries[start:stop].reshape(stop - start, node.cache.heads, -1, node.cache.head_size).transpose(1, 2, 0, 3)
         )
@@ -90,6 +94,8 @@ OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.Add: lambda node, current, left, right: left + right,
     ops.Multiply: lambda node, current, left, right: left * right,
     ops.Scale: lambda node, current, x: x * node.factor,
+    ops.ScaleColumns: lambda node, current, x: x * node.factors,
+    ops.ScaleByPosition: scale_by_position,
     ops.Softcap: lambda node, current, x: node.cap * np.tanh(x / node.cap),
     ops.Concat: lambda node, current, left, right: np.hstack([left, right]),
     ops.PreviousRow: lambda node, current, x: np.vstack([np.zeros_like(x[:1]), x[:-1]]),

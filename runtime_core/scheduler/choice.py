@@ -1,13 +1,13 @@
-"""What the user's `device` means: the devices that each layer may run on, best first."""
+"""Turns the user's `device` into the devices that each layer may run on, best first."""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from runtime_core import checks
 from runtime_core.backend import Device, DeviceKind
 from runtime_core.backend.discovery import Plugin, load_plugin, load_plugins, plugin_names
 from runtime_core.errors import DeviceError, OptionError
+from runtime_core.options import checks
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ FAST_BACKEND_HINT = (
 
 @dataclass(frozen=True)
 class Placement:
+    """A device, with the plugin that offers it."""
+
     plugin: Plugin
     device: Device
 
@@ -30,7 +32,7 @@ Candidates = list[tuple[int, list[Placement]]]  # runs of layers: how many, and 
 
 
 def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = None) -> Candidates:
-    """`wanted` is "auto", a device, or a split such as "cuda:0=20,cpu". A named device is never replaced by another."""
+    """Read `wanted`, which is "auto", a device, or a split such as "cuda:0=20,cpu". A named device has no fallback."""
     if not isinstance(wanted, str):
         raise OptionError(f"device is {wanted!r:.60}", remedy="use 'auto', a backend's name, or 'backend:id'")
     if "," in wanted or "=" in wanted:
@@ -47,7 +49,7 @@ def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = Non
 
 
 def choose_device(wanted: str) -> Placement:
-    """`wanted` is "auto", a backend, or "backend:id"."""
+    """Find the one device that `wanted` means: "auto", a backend, or "backend:id"."""
     name, colon, device_id = wanted.strip().lower().partition(":")
     if name == "auto" and not colon:
         return _automatic()[0]
@@ -64,7 +66,7 @@ def choose_device(wanted: str) -> Placement:
 
 
 def rank_devices(plugins: Iterable[Plugin]) -> list[Placement]:
-    """Best first, and those that must be named last."""
+    """List the plugins' devices, best first. Those that are used only when named come last."""
 
     def rank(placement: Placement) -> tuple[int, ...]:
         device = placement.device
@@ -96,13 +98,14 @@ def _cpus(placements: list[Placement]) -> list[Placement]:
 
 
 def _split(wanted: str, layers: int) -> Candidates:
-    """Devices without a count share the layers that are left, evenly."""
+    """Parse a split such as "cuda:0=20,cpu". Devices without a count share the remaining layers evenly."""
     entries = [entry.partition("=") for entry in wanted.split(",")]
     counts = [
         checks.integer(f"the layer count of {name!r:.60}", checks.from_text(count), least=0) if equals else None
         for name, equals, count in entries
     ]
-    left, sharers = layers - sum(filter(None, counts)), counts.count(None)
+    left = layers - sum(filter(None, counts))
+    sharers = counts.count(None)
     if left < 0 or (left and not sharers):
         raise OptionError(
             f"device places {layers - left} layers, but the model has {layers}",
@@ -112,7 +115,8 @@ def _split(wanted: str, layers: int) -> Candidates:
     for (name, _, _), count in zip(entries, counts, strict=True):
         if count is None:
             count = -(-left // sharers)
-            left, sharers = left - count, sharers - 1
+            left -= count
+            sharers -= 1
         runs.append((count, [choose_device(name)]))
     return runs
 

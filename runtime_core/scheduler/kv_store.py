@@ -1,72 +1,67 @@
-"""A program's KV buffers. They start small and grow between steps; what is in a block is the backend's business."""
+"""A program's KV buffers. They start empty and grow between steps. What a block holds is the backend's business."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from runtime_core.backend import Buffer, Program, State
 from runtime_core.errors import OutOfMemory, format_bytes
+from runtime_core.scheduler.kv_groups import ByGroup, group_of, state_fields
 from runtime_core.scheduler.opened import OpenedDevice
 
 
-class Counts(NamedTuple):
-    """A number of blocks for each of KV's two groups of buffers."""
-
-    full: int
-    windowed: int
-
-    def times(self, ratio: int) -> "Counts":
-        return Counts(self.full * ratio, self.windowed * ratio)
-
-    def in_blocks_of(self, size: int) -> "Counts":
-        return Counts(-(-self.full // size), -(-self.windowed // size))
-
-
 class KVStore:
-    """No executable is bound to a buffer as it is freed, and `check_reuse` sees the new ids before the next run."""
+    """Allocates, grows and frees the buffers, and shows them to the backend as `state`.
+
+    Executables let go of a buffer before it is freed, and `check_reuse` sees the new ids before the next run.
+    """
 
     def __init__(self, device: OpenedDevice, program: Program) -> None:
-        self._device, self._pool = device, device.pool
-        self._block_bytes, self._layouts = program.block_bytes, program.block_layouts
-        self._windowed = frozenset(program.windowed)
+        self._device = device
+        self._pool = device.pool
+        self._block_bytes = program.block_bytes
+        self._layouts = program.block_layouts
+        self._group_of = {name: group_of(program, name) for name in program.block_bytes}
         self._buffers: dict[str, Buffer] = {}
-        self._most = Counts(0, 0)
-        self._publish(Counts(0, 0), context=0)
+        self._max_blocks: ByGroup = {}
+        self._publish({}, context=0)
 
-    def sizes(self, blocks: Counts) -> list[int]:
-        return [blocks[name in self._windowed] * nbytes for name, nbytes in self._block_bytes.items()]
+    def sizes(self, blocks: ByGroup) -> dict[str, int]:
+        """The bytes of each buffer when its group has that many blocks."""
+        return {name: blocks.get(self._group_of[name], 0) * nbytes for name, nbytes in self._block_bytes.items()}
 
-    def reset(self, *, context: int, most: Counts) -> None:
-        """Drop every block."""
+    def reset(self, *, context: int, max_blocks: ByGroup) -> None:
+        """Free every buffer. They will never grow beyond `max_blocks`."""
         while self._buffers:
             self._free(self._buffers.popitem()[1])
         self._pool.trim()
-        self._most = most
-        self._publish(Counts(0, 0), context=context)
+        self._max_blocks = max_blocks
+        self._publish({}, context=context)
 
-    def grow(self, blocks: Counts) -> None:
-        """To at least these. If it raises `OutOfMemory`, the blocks that there were are still whole."""
-        reached = Counts(self.state.blocks, self.state.window_blocks)
-        blocks = Counts(*map(max, blocks, reached))
+    def grow(self, blocks: ByGroup) -> None:
+        """Give each group at least that many blocks. After `OutOfMemory`, the earlier blocks are still intact."""
+        reached = self._blocks
+        blocks = {**reached, **{group: max(count, reached.get(group, 0)) for group, count in blocks.items()}}
         if blocks == reached:
             return
-        self._check_room(sum(self.sizes(blocks)) - sum(buffer.nbytes for buffer in self._buffers.values()))
+        old_sizes, new_sizes, max_sizes = map(self.sizes, (reached, blocks, self._max_blocks))
+        self._check_room(sum(new_sizes.values()) - sum(buffer.nbytes for buffer in self._buffers.values()))
         try:
-            for name, *sizes in zip(self._block_bytes, *map(self.sizes, (reached, blocks, self._most)), strict=True):
-                if sizes[0] < sizes[1]:
-                    self._grow_buffer(name, *sizes[1:])
+            for name, nbytes in new_sizes.items():
+                if nbytes > old_sizes[name]:
+                    self._grow_buffer(name, nbytes, max_sizes[name])
             reached = blocks
         finally:
             self._publish(reached, context=self.state.context)
         self._device.cache.shrink()
 
-    def zero(self, blocks: Iterable[int], *, windowed: bool) -> None:
+    def zero(self, group: str, blocks: Iterable[int]) -> None:
+        """Clear these blocks in every buffer of the group."""
         for block in blocks:
             for name, block_bytes in self._block_bytes.items():
-                if (name in self._windowed) == windowed:
+                if self._group_of[name] == group:
                     self._pool.zero(self._buffers[name], block * block_bytes, block_bytes)
 
     def _check_room(self, nbytes: int) -> None:
-        """A host would agree and kill the process later, and a growth that fails halfway strands what it took."""
+        # The host would grant the memory and kill the process later, and a growth that fails halfway wastes memory.
         if nbytes > (free := self._pool.allocator.free_bytes()):
             raise OutOfMemory(
                 f"KV needs {format_bytes(nbytes)} more, and {format_bytes(free)} are free", remedy="free memory"
@@ -97,11 +92,11 @@ class KVStore:
         self._device.cache.release(buffer)
         self._pool.free(buffer)
 
-    def _publish(self, blocks: Counts, *, context: int) -> None:
+    def _publish(self, blocks: ByGroup, *, context: int) -> None:
+        self._blocks = blocks
         self.state = State(
             buffers=dict(self._buffers),
             buffer_ids=tuple(self._device.hooks.buffer_id(buffer=buffer) for buffer in self._buffers.values()),
-            blocks=blocks.full,
-            window_blocks=blocks.windowed,
             context=context,
+            **state_fields(blocks),
         )

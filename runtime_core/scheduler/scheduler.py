@@ -1,31 +1,39 @@
-"""Runs a graph across the parts that it was cut into, and shows them to the engine as one device."""
+"""Loads a graph on its devices and runs each step across them, so that the engine sees a single device.
+
+This is a scheduler in ggml's sense: it chooses devices. vLLM's scheduler, which chooses the requests of each step, is
+`engine.batch_scheduler` here.
+"""
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from runtime_core import checks
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.errors import DeviceError
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
+from runtime_core.options import checks
 from runtime_core.scheduler.choice import Candidates
-from runtime_core.scheduler.kv_room import MOST_TOKENS, KVRoom
-from runtime_core.scheduler.kv_store import Counts
+from runtime_core.scheduler.kv_capacity import MOST_TOKENS, KVCapacity
+from runtime_core.scheduler.kv_groups import FULL, ByGroup, make_groups, step_fields, tables_in
 from runtime_core.scheduler.opened import OpenedDevice, OpenedDevices
-from runtime_core.scheduler.part import Part
-from runtime_core.scheduler.placement import USUAL_CONTEXT, Plan
+from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
+from runtime_core.scheduler.runner import ModelRunner
 from runtime_core.scheduler.validation import validate_step
-from runtime_core.timeline import Timeline
+from runtime_core.tracing.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """One thread makes every call, from construction to `close`. Its KV block is a whole number of every part's."""
+    """Has a `ModelRunner` for each part of the graph. One thread makes every call, from construction to `close`.
+
+    Its KV block is a whole number of each runner's blocks. Where a method takes `blocks`, one number stands for
+    every KV group.
+    """
 
     def __init__(
         self,
@@ -39,7 +47,7 @@ class Scheduler:
         lent: Iterable[OpenedDevice] = (),
     ) -> None:
         self.timeline = timeline or Timeline()
-        self.parts: list[Part] = []
+        self.runners: list[ModelRunner] = []
         self._opened = OpenedDevices(options, self.timeline, lent)
         try:
             while others := self._load(graph, candidates, options, limits, context):
@@ -48,73 +56,74 @@ class Scheduler:
             self.close()
             raise
 
-        programs = [part.program for part in self.parts]
+        programs = [runner.program for runner in self.runners]
         self.limits = Limits(
             tokens=min(program.limits.tokens for program in programs),
             sequences=min(program.limits.sequences for program in programs),
         )
-        self.block_size = math.lcm(*(program.block_size for program in programs))
         self.default_context = min(program.default_context or MOST_TOKENS for program in programs)
-        # How far back the windowed buffers are read; 0 if no program keeps any.
-        self.window = max((max(p.graph.windows.values()) for p in self.parts if p.program.windowed), default=0)
-        self._guest: Scheduler | None = None
-        self._sharer: Scheduler | None = None
-        self.steps = self.context = 0
-        self.blocks = self.max_blocks = Counts(0, 0)
-        tables = [node.table.rows for node in graph.find(ops.Embed)]
-        self._vocab_size = min([*tables, *(node.vocab_size for node in graph.find(ops.Opaque))])
+        self._set_block_size(math.lcm(*(program.block_size for program in programs)))
+        self._draft: Scheduler | None = None
+        self._block_sharing_draft: Scheduler | None = None
+        self.steps = 0
+        self.context = 0
+        self.blocks = self.max_blocks = self._by_group(0)
+        table_sizes = [node.table.rows for node in graph.find(ops.Embed)]
+        self._vocab_size = min([*table_sizes, *(node.vocab_size for node in graph.find(ops.Opaque))])
 
-    @property
-    def window_span(self) -> int:
-        """The windowed blocks that a sequence needs. A step and the window before it may start and end in a block."""
-        return (self.window + self.limits.tokens) // self.block_size + 2 if self.window else 0
-
-    def host(self, guest: "Scheduler", *, shares_blocks: bool) -> None:
-        """Count a draft's memory with ours. If it shares blocks, all its KV follows our full tables."""
-        self._guest = guest
+    def attach_draft(self, draft: "Scheduler", *, shares_blocks: bool) -> None:
+        """Count a draft's memory with the model's. If it `shares_blocks`, its KV follows the model's full tables."""
+        self._draft = draft
         if shares_blocks:
-            self._sharer = guest
-            self.block_size = guest.block_size = math.lcm(self.block_size, guest.block_size)
+            self._block_sharing_draft = draft
+            self._set_block_size(math.lcm(self.block_size, draft.block_size))
+            draft._set_block_size(self.block_size)
 
-    def room(self, kv_cache_bytes: int | None = None, pool: str | None = None, tokens: Counts | None = None) -> KVRoom:
-        return KVRoom(
-            self.parts,
+    def kv_capacity(
+        self, kv_cache_bytes: int | None = None, pool: str | None = None, max_tokens: ByGroup | None = None
+    ) -> KVCapacity:
+        return KVCapacity(
+            self.runners,
             self.limits,
-            block_size=self.block_size,
-            window_span=self.window_span,
+            self.kv_groups,
             nbytes=kv_cache_bytes,
             pool=pool,
-            tokens=tokens,
-            guests=self._guest.parts if self._guest else (),
-            shared=self._sharer is not None,
+            max_tokens=max_tokens,
+            draft_runners=self._draft.runners if self._draft else (),
+            draft_shares_blocks=self._block_sharing_draft is not None,
         )
 
-    def reset(self, *, context: int, max_blocks: int | Counts, pool: str | None = None) -> None:
-        """Drop all KV. Here and in `grow`, one number stands for both groups."""
-        self.context, self.blocks, self.max_blocks = context, Counts(0, 0), self._counts(max_blocks)
-        for part in self.parts:
-            with part.device.as_error("free KV"):
-                part.kv.reset(context=context, most=self.max_blocks.times(self._ratio(part)))
-        if self._sharer:
-            self._sharer.reset(context=context, max_blocks=self.max_blocks.full)
+    def reset(self, *, context: int, max_blocks: int | ByGroup, pool: str | None = None) -> None:
+        """Free all KV, set its new bounds, and switch every device to the pool strategy `pool` if that is given."""
+        self.context = context
+        self.blocks = self._by_group(0)
+        self.max_blocks = self._by_group(max_blocks)
+        for runner in self.runners:
+            with runner.device.as_error("free KV"):
+                runner.kv.reset(context=context, max_blocks=self._in_blocks_of(runner, self.max_blocks))
+        if self._block_sharing_draft:
+            self._block_sharing_draft.reset(context=context, max_blocks=self.max_blocks[FULL])
         if pool is not None:
             for device in self._all_devices():
                 device.pool.switch(pool)
 
-    def grow(self, blocks: int | Counts) -> None:
-        counts = Counts(*map(max, self._counts(blocks), self.blocks))
-        for part in self.parts:
-            part.grow(counts.times(self._ratio(part)))
-        if self._sharer:
-            self._sharer.grow(counts.full)
-        self.blocks = counts
+    def grow(self, blocks: int | ByGroup) -> None:
+        """Give the named groups at least that many blocks, on every device."""
+        wanted = self._by_group(blocks)
+        totals = {name: max(count, wanted[name]) for name, count in self.blocks.items()}
+        for runner in self.runners:
+            runner.grow(self._in_blocks_of(runner, totals))
+        if self._block_sharing_draft:
+            self._block_sharing_draft.grow(totals[FULL])
+        self.blocks = totals
 
-    def zero(self, blocks: Iterable[int], *, windowed: bool = False) -> None:
+    def zero(self, blocks: Iterable[int], *, group: str = FULL) -> None:
+        """Clear these blocks of a group, on every device."""
         for block in blocks:
-            for part in self.parts:
-                with part.device.as_error("clear KV"):
-                    own = range(block * self._ratio(part), (block + 1) * self._ratio(part))
-                    part.kv.zero(own, windowed=windowed)
+            for runner in self.runners:
+                ratio = self._ratio(runner)
+                with runner.device.as_error("clear KV"):
+                    runner.kv.zero(group, range(block * ratio, (block + 1) * ratio))
 
     def run(self, step: Step) -> Outputs:
         validate_step(
@@ -125,8 +134,8 @@ class Scheduler:
             blocks=self.blocks,
             block_size=self.block_size,
         )
-        alone = len(self.parts) == self._ratio(self.parts[0]) == 1
-        outputs = self.parts[0].run(step) if alone else self._run_parts(step)
+        runs_as_it_is = len(self.runners) == 1 and self._ratio(self.runners[0]) == 1
+        outputs = self.runners[0].run(step) if runs_as_it_is else self._run_parts(step)
         self.steps += 1
         return outputs
 
@@ -141,14 +150,15 @@ class Scheduler:
     def _load(
         self, graph: Graph, candidates: Candidates, options: DeviceOptions, limits: Limits, context: int
     ) -> Candidates | None:
-        """If a device that was not named fails to load its part, returns the candidates without it."""
-        plan = Plan(graph, candidates, self._opened.open, limits=limits, context=context)
-        self.name, self.devices = str(plan), list(dict.fromkeys(device for device, _ in plan.parts))
+        """Load every part. If a device that the user did not name fails, return the candidates without that device."""
+        plan = plan_placement(graph, candidates, self._opened.open, limits=limits, context=context)
+        self.name = str(plan)
+        self.devices = list(dict.fromkeys(device for device, _ in plan.parts))
         self._opened.close(but=self.devices)
         checks.known(f"{self.name} option", options.given, options.offered)
         for device, stages in plan.parts:
             try:
-                self.parts.append(Part(graph.part(stages), device, limits))
+                self.runners.append(ModelRunner(graph.part(stages), device, limits))
             except DeviceError as error:
                 others = [(layers, [p for p in run if str(p) != device.name]) for layers, run in candidates if layers]
                 if not all(run for _, run in others):
@@ -159,36 +169,45 @@ class Scheduler:
         return None
 
     def _unload(self) -> None:
-        while self.parts:
-            self.parts.pop().close()
+        while self.runners:
+            self.runners.pop().close()
         self._opened.close()
 
+    def _set_block_size(self, block_size: int) -> None:
+        self.block_size = block_size
+        windows = [max(runner.graph.windows.values()) for runner in self.runners if runner.program.windowed]
+        self.kv_groups = make_groups(
+            block_size=block_size, window=max(windows, default=0), step_tokens=self.limits.tokens
+        )
+
     def _run_parts(self, step: Step) -> Outputs:
+        """Run the parts one after another, handing each the rows that the one before gave."""
         outputs: Outputs = dict(step.inputs)
-        for part in self.parts:
+        for runner in self.runners:
             inputs = {}
-            for node in part.inputs:
+            for node in runner.inputs:
                 inputs[node.name] = np.array(outputs.pop(node.name), np.float32, order="C")
                 if inputs[node.name].shape != (len(step.rows if node.selected else step.tokens), node.width):
                     raise DeviceError(
-                        f"the device before {part.device.name} gave rows of a wrong shape", remedy="try another"
+                        f"the device before {runner.device.name} gave rows of a wrong shape", remedy="try another"
                     )
-            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in part.graph.outputs)
-            tables = _subdivide(step.block_tables, self._ratio(part))
-            windows = None if step.window_tables is None else _subdivide(step.window_tables, self._ratio(part))
-            outputs |= part.run(
-                replace(step, inputs=inputs, outputs=wanted, block_tables=tables, window_tables=windows)
-            )
+            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in runner.graph.outputs)
+            tables = {group: _subdivide(each, self._ratio(runner)) for group, each in tables_in(step).items()}
+            outputs |= runner.run(replace(step, inputs=inputs, outputs=wanted, **step_fields(tables)))
         return outputs
 
     def _all_devices(self) -> Iterable[OpenedDevice]:
-        return dict.fromkeys([*self.devices, *(self._guest.devices if self._guest else ())])
+        return dict.fromkeys([*self.devices, *(self._draft.devices if self._draft else ())])
 
-    def _ratio(self, part: Part) -> int:
-        return self.block_size // part.program.block_size
+    def _ratio(self, runner: ModelRunner) -> int:
+        """How many of the runner's blocks make one of the scheduler's."""
+        return self.block_size // runner.program.block_size
 
-    def _counts(self, blocks: int | Counts) -> Counts:
-        return blocks if isinstance(blocks, Counts) else Counts(blocks, blocks if self.window else 0)
+    def _in_blocks_of(self, runner: ModelRunner, blocks: ByGroup) -> ByGroup:
+        return {name: count * self._ratio(runner) for name, count in blocks.items()}
+
+    def _by_group(self, blocks: int | ByGroup) -> ByGroup:
+        return {name: blocks.get(name, 0) if isinstance(blocks, Mapping) else blocks for name in self.kv_groups}
 
 
 def _subdivide(tables: Ints, ratio: int) -> Ints:

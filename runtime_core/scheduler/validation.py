@@ -5,27 +5,29 @@ import numpy as np
 from runtime_core.backend import Limits
 from runtime_core.graph import Step
 from runtime_core.graph.step import Ints
-from runtime_core.scheduler.kv_store import Counts
+from runtime_core.scheduler.kv_groups import FULL, ByGroup, tables_in
 
 _INT32 = np.dtype(np.int32)
 _UINT32 = np.dtype(np.uint32)
 
 
 def validate_step(
-    step: Step, limits: Limits, *, vocab_size: int, context: int, blocks: Counts, block_size: int
+    step: Step, limits: Limits, *, vocab_size: int, context: int, blocks: ByGroup, block_size: int
 ) -> None:
-    """A failure is a fault in the caller, never in a user's input.
+    """Raise `ValueError` if any index in the step is out of range, which is the caller's fault and never a user's.
 
-    It works on lists: each step evicts the CPU's caches, and then every kind of NumPy call costs about 10 us.
+    The checks work on lists: each step evicts the CPU's caches, and then every kind of NumPy call costs about 10 us.
     """
-    tables, lists = step.block_tables, []
+    lists = []
     for vector in (step.tokens, step.positions, step.starts, step.past_lengths, step.rows):
         _require(vector.dtype == _INT32 and vector.ndim == 1 and vector.flags.c_contiguous, "contiguous int32 vectors")
         lists.append(vector.tolist())
-    _check_tables(tables, blocks.full)
-    if blocks.windowed or step.window_tables is not None:
-        _check_tables(step.tables(windowed=True), blocks.windowed)
-        _require(step.tables(windowed=True).shape == tables.shape, "tables of one shape")
+    by_group = tables_in(step)
+    tables = by_group[FULL]
+    for group in {**blocks, **by_group}:
+        own = by_group.get(group, tables)
+        _check_tables(own, blocks.get(group, 0))
+        _require(own.shape == tables.shape, "tables of one shape")
 
     tokens, positions, starts, past_lengths, rows = lists
     _require(0 < len(tokens) == len(positions) <= limits.tokens, "a number of tokens within the limits")

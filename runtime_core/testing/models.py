@@ -11,12 +11,12 @@ from runtime_core.formats import open_checkpoint
 from runtime_core.graph import WEIGHT_TYPES
 from runtime_core.llm import LLM
 from runtime_core.models import DecoderConfig, build_decoder
-from runtime_core.testing.pair import skip_unless_supported
 from runtime_core.testing.subject import Subject, expect, expect_close, tiny_model
+from runtime_core.testing.support import Support, require_support
 from runtime_core.testing.tiny import random_tokens
 
 
-def model_checks() -> Iterator[tuple[str, Callable[[Subject], None]]]:
+def model_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None]]]:
     yield "model: a whole prompt", _prompt
     yield "model: a prompt in chunks", partial(_prompt, max_step_tokens=7)
     yield "model: a batch of unequal prompts", _batch
@@ -45,7 +45,7 @@ def _compare_answers(subject: Subject, llm: LLM, model: Path, prompts: list[list
 
 
 def _prompt(subject: Subject, **settings: Any) -> None:
-    """It is never skipped: a backend that cannot run a plain model in F16 fails."""
+    """This check is never skipped: a backend that cannot run a plain model in F16 fails."""
     with tiny_model() as model, subject.load(model, **settings) as llm:
         _compare_logits(subject, llm, model)
 
@@ -74,10 +74,11 @@ def _lookalikes(subject: Subject) -> None:
                 _compare_logits(subject, llm, model)
 
 
-def _quantised(types: list[str], subject: Subject) -> None:
+def _quantised(types: list[str], subject: Subject) -> Support:
     with tiny_model(types=types) as model:
         checkpoint = open_checkpoint(model)
-        skip_unless_supported(subject, build_decoder(DecoderConfig.read(checkpoint), checkpoint))
+        support = require_support(subject, build_decoder(DecoderConfig.read(checkpoint), checkpoint))
         with subject.load(model) as llm:
             _compare_logits(subject, llm, model)
             _compare_answers(subject, llm, model, [random_tokens(9), random_tokens(40)])
+    return support

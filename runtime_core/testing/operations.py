@@ -1,14 +1,20 @@
-"""Checks of each operation and each weight type."""
+"""Checks of each operation and each weight type.
+
+Beside the operation under test, a check uses only operations that a plain Llama model needs. So whatever else a
+device lacks, every operation that it claims is checked.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Weight, ops
-from runtime_core.testing.pair import paired, skip_unless_supported
+from runtime_core.testing.pair import paired
 from runtime_core.testing.subject import Subject
+from runtime_core.testing.support import Support, require_support
 from runtime_core.testing.tiny import VOCAB_SIZE, random_weight
 
 _WIDTH, _HEAD = 256, 64
@@ -18,6 +24,10 @@ _STEPS = ([19], [1], [1, 7, 3], [1, 1, 1], [45])
 
 def _embed(name: str = "x", type_name: str = "F16", width: int = _WIDTH) -> Node:
     return ops.Embed(name=name, table=random_weight(name, VOCAB_SIZE, width, type_name=type_name))
+
+
+def _ramp(first: float, last: float, count: int) -> NDArray[np.float32]:
+    return np.linspace(first, last, count, dtype=np.float32)
 
 
 def _linear(type_name: str = "F16", *, columns: int = _WIDTH, bias: Weight | None = None) -> Node:
@@ -36,11 +46,12 @@ def _attention(kv_heads: int = 2, *, causal: bool = True, window: int | None = N
 
 
 def _argmax() -> Node:
-    """Whole numbers, so that ties are exact and common; and some rows with a NaN or an infinity."""
+    """The rows hold whole numbers, so that ties are exact and common. Some hold a NaN or an infinity."""
     table = np.random.default_rng(0).integers(-9, 9, (VOCAB_SIZE, _WIDTH)).astype(np.float16)
     table[::7, 5], table[::11, 200], table[::13, 77] = np.nan, np.inf, -np.inf
     weight = Weight(name="x", type=WEIGHT_TYPES["F16"], shape=table.shape, storage=table.tobytes())
-    return ops.Argmax(name="y", x=ops.Scale(name="logits", x=ops.Embed(name="x", table=weight), factor=2))
+    x = ops.Embed(name="x", table=weight)
+    return ops.Argmax(name="y", x=ops.Add(name="logits", left=x, right=x))
 
 
 def _reordered() -> Node:
@@ -55,7 +66,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Linear with reordered rows": _reordered,
     "RMSNorm": partial(_norm, _WIDTH),
     "RMSNorm per head": partial(_norm, _HEAD),
-    "RoPE": lambda: ops.RoPE(name="y", x=_embed(), frequencies=np.linspace(1, 0.01, _HEAD // 2, dtype=np.float32)),
+    "RoPE": lambda: ops.RoPE(name="y", x=_embed(), frequencies=_ramp(1, 0.01, _HEAD // 2)),
     "Attention": partial(_attention, 4),
     "Attention with grouped heads": _attention,
     "Attention with a window": partial(_attention, window=10),
@@ -65,6 +76,8 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Add": lambda: ops.Add(name="y", left=_embed(), right=_embed("z")),
     "Multiply": lambda: ops.Multiply(name="y", left=_embed(), right=_embed("z")),
     "Scale": lambda: ops.Scale(name="y", x=_embed(), factor=-2.5),
+    "ScaleColumns": lambda: ops.ScaleColumns(name="y", x=_embed(), factors=_ramp(-2, 3, _WIDTH)),
+    "ScaleByPosition": lambda: ops.ScaleByPosition(name="y", x=_embed(), beta=0.7, interval=6),
     "Softcap": lambda: ops.Softcap(name="y", x=_embed(), cap=1.5),
     "Concat": lambda: ops.Concat(name="y", left=_embed(), right=_embed("z", width=_HEAD)),
     "PreviousRow": lambda: ops.PreviousRow(name="y", x=ops.PreviousRow(name="once", x=_embed())),
@@ -73,7 +86,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
 }
 
 
-def operation_checks() -> Iterator[tuple[str, Callable[[Subject], None]]]:
+def operation_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None]]]:
     for name, build in _OPERATIONS.items():
         yield f"operation: {name}", partial(_compare, build)
     yield "operation: RoPE at large positions", _far_positions
@@ -100,20 +113,21 @@ def _long_context(subject: Subject) -> None:
             pair.advance(counts)
 
 
-def _sliding(subject: Subject) -> None:
+def _sliding(subject: Subject) -> Support:
     whole = _attention()
     assert isinstance(whole, ops.Attention)
     windowed = replace(whole, name="near", cache=replace(whole.cache, name="near kv"), window=70)
     graph = Graph({"y": whole, "near": windowed})
-    skip_unless_supported(subject, graph)
+    support = require_support(subject, graph)
     with paired(subject, graph) as pair:
         pair.reset(512)
         for counts in ([190], *[[1]] * 4, [1, 140], *[[1, 1]] * 3, [130, 7], *[[1, 1]] * 3):
             pair.advance(counts)
+    return support
 
 
 def _soiled_blocks(subject: Subject) -> None:
-    """A cancelled request may leave anything behind, beyond the next owner's length."""
+    """A cancelled request may leave anything in its blocks, which lies beyond their next owner's length."""
     values = np.vstack([random_weight("x", VOCAB_SIZE, _WIDTH).to_float(), np.full(_WIDTH, np.nan)]).astype(np.float16)
     x = ops.Embed(
         name="x", table=Weight(name="x", type=WEIGHT_TYPES["F16"], shape=values.shape, storage=values.tobytes())
@@ -129,10 +143,11 @@ def _embedded(type_name: str) -> Node:
     return ops.Add(name="y", left=_embed(type_name=type_name), right=_embed("z"))
 
 
-def _compare(build: Callable[[], Node], subject: Subject) -> None:
+def _compare(build: Callable[[], Node], subject: Subject) -> Support:
     graph = Graph({"y": build()})
-    skip_unless_supported(subject, graph)
+    support = require_support(subject, graph)
     with paired(subject, graph) as pair:
         for counts in _STEPS:
             pair.advance(counts, rows=slice(None, None, 2))
         pair.advance([5], rows=slice(0))
+    return support

@@ -20,6 +20,7 @@ def reuse_checks() -> Iterator[tuple[str, Callable[[Subject], None]]]:
     yield "stale buffers: a larger context", _context
     for pool in _POOLS:
         yield f"growth: in mid-answer, with the pool {pool}", partial(_growth, pool)
+    yield "placement: kv_layout describes the loaded program", _kv_layout
     yield "eviction: with room for one executable", _eviction
     yield "keys: moving on a token compiles nothing", _keys
     yield "leaks: a repeated workload adds nothing", _repeats
@@ -49,7 +50,8 @@ def _padding(subject: Subject) -> None:
 
 def _ids(subject: Subject) -> None:
     with paired_model(subject) as pair:
-        pool, ids = pair.device.pool, []
+        pool = pair.device.pool
+        ids = []
         for _ in range(8):  # the pool gives the same memory each time
             buffer = pool.allocate(4096)
             ids.append(pair.device.hooks.buffer_id(buffer=buffer))
@@ -60,8 +62,10 @@ def _ids(subject: Subject) -> None:
 def _noticing(subject: Subject) -> None:
     with paired_model(subject) as pair:
         _decode(pair, 4)
-        hooks, step, state = pair.device.hooks, pair.last_step, pair.part.kv.state
-        executable = hooks.compile_graph(program=pair.part.program, step=step, state=state)
+        hooks = pair.device.hooks
+        step = pair.last_step
+        state = pair.runner.kv.state
+        executable = hooks.compile_graph(program=pair.runner.program, step=step, state=state)
         renewed = replace(state, buffer_ids=tuple(max(state.buffer_ids) + 1 + i for i in range(len(state))))
         try:
             for given, reusable in ((state, True), (renewed, False)) if executable.cacheable else ():
@@ -75,15 +79,15 @@ def _noticing(subject: Subject) -> None:
 
 
 def _rebinding(subject: Subject) -> None:
-    """An executable that kept the old buffers would miss a change to the new ones."""
+    """An executable that kept the old buffers would find them emptied, or would miss a change to the new ones."""
     with paired_model(subject, pool="buffer") as pair:
         pair.advance([9])
         _decode(pair, 4)
         pair.grow()
+        _decode(pair, 2)
+        pair.grow()
         pair.zero_kv()
         _decode(pair, 4)
-        pair.grow()
-        _decode(pair, 2)
 
 
 def _context(subject: Subject) -> None:
@@ -104,6 +108,17 @@ def _growth(pool: str, subject: Subject) -> None:
             _decode(pair, 3, sequences=2)
             pair.grow()
         _decode(pair, 3, sequences=2)
+
+
+def _kv_layout(subject: Subject) -> None:
+    with paired_model(subject) as pair:
+        layout = pair.device.hooks.kv_layout()
+        if layout is None:
+            raise SkipTest(f"{subject.name} has no kv_layout hook, so placement assumes 16-bit KV")
+        program = pair.runner.program
+        stated = layout.block_size, sum(map(layout.block_bytes, pair.runner.graph.nodes))
+        loaded = program.block_size, sum(program.block_bytes.values())
+        expect(stated == loaded, f"a block's tokens and bytes are {loaded} in the program, but {stated} by kv_layout")
 
 
 def _eviction(subject: Subject) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,32 @@ from numpy.typing import NDArray
 
 from runtime_core.backend import DeviceOptions
 from runtime_core.backend.host import default_threads
+from runtime_core.graph import Node
 from runtime_core.llm import LLM
 from runtime_core.scheduler import choose_device
 from runtime_core.testing.tiny import write_tiny_model
 
 
 class Subject:
-    """A row may differ from NumPy's by `tolerance` of its size. The default allows 16-bit floats and int8 activations.
+    """The device under test.
 
-    A whole model may differ by four times that.
+    An operation's row may differ from NumPy's by `tolerance` times its norm, and a whole model's by four times that.
+    The default allows for 16-bit floats and int8 activations. `native` lists the operations that the device must run
+    itself: a check fails if one of them is decomposed or refused.
     """
 
     def __init__(
-        self, device: str, *, backend_options: Mapping[str, object] | None = None, tolerance: float = 0.02
+        self,
+        device: str,
+        *,
+        backend_options: Mapping[str, object] | None = None,
+        tolerance: float = 0.02,
+        native: Iterable[type[Node]] = (),
     ) -> None:
         self.placement = choose_device(device)
-        self.name, self.tolerance = str(self.placement), tolerance
+        self.name = str(self.placement)
+        self.tolerance = tolerance
+        self.native = frozenset(native)
         self._options = dict(backend_options or {})
 
     def options(self, **more: object) -> DeviceOptions:
@@ -49,7 +59,7 @@ def expect(condition: object, complaint: str) -> None:
 
 
 def expect_close(found: NDArray[Any], wanted: NDArray[Any], tolerance: float, what: str) -> None:
-    """Row by row, so that one wrong row among many shows."""
+    """Compare an output with NumPy's row by row, so that one wrong row among many shows."""
     expect(found.shape == wanted.shape, f"{what} has the shape {found.shape}, and NumPy's has {wanted.shape}")
     expect(found.dtype == wanted.dtype, f"{what} is {found.dtype}, and NumPy's is {wanted.dtype}")
     if not len(wanted):

@@ -16,7 +16,6 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp tells cases apart only within ASCII.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 _DEEPSEEK_LEFT_OUT = r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68\x{10570}-\x{105bc}"
 _DEEPSEEK_CASED = (
@@ -31,13 +30,20 @@ def _like_gpt4(digits: int) -> tuple[str]:
     return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
+def _by_case(digits: int, word_ending: str = "") -> tuple[str]:
+    """A pattern that also cuts words where lower case turns to upper."""
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{word_ending}|{_LEAD}{_UPPER}+{_LOWER}*{word_ending}"
+    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
 _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_like_gpt4(3), whole_words=True, adds_bos=True),
     "smaug-bpe dbrx": PreTokenizer(_like_gpt4(3)),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_like_gpt4(1)),
-    "tekken pixtral": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
+    "tekken pixtral": PreTokenizer(_by_case(1), whole_words=True, adds_bos=True),
+    "gpt-4o": PreTokenizer(_by_case(3, f"(?:{_CONTRACTION})?")),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "deepseek-llm": PreTokenizer((r"[\r\n]", _DEEPSEEK_CASED, _DEEPSEEK_MARKS, r"\s+\z", _DEEPSEEK_CJK, r"\p{N}+")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, r"\p{N}")),

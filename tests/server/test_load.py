@@ -95,7 +95,7 @@ def test_one_that_stalls_for_too_long_is_told_so(serve, monkeypatch):
 
     monkeypatch.setattr(exchange, "READER_SECONDS", 0.01)
     sent, wording = [], mock.Mock(events=lambda index, chunk: [{}])
-    answer = exchange.Exchange(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
+    answer = exchange.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
     anyio.run(answer, {}, anyio.sleep_forever, send)
     assert b"went unread" in sent[-1]["body"]
 

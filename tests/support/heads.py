@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM
-from runtime_core.engine.drafts import DFlashDrafter, Eagle3Drafter
+from runtime_core.drafts.drafters import DFlashDrafter, Eagle3Drafter
 from runtime_core.engine.generation import Generation
 from tests.support.head_files import CONFIGS, VOCAB_SIZE, draft_tensors, save_folder, save_gguf, save_target
 

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 
 from runtime_core.backend import GraphCache, MemoryPool, hookimpl, host_allocator, host_device
-from runtime_core.reference.device import NumpyDevice
+from runtime_core.reference.device import KV_LAYOUT, NumpyDevice
 
 
 def as_plugin(open_device, **changes):
@@ -35,6 +35,10 @@ class Probe(NumpyDevice):
     @hookimpl
     def supports(self, node):
         return not self.refuses(node)
+
+    @hookimpl
+    def kv_layout(self):
+        return dataclasses.replace(KV_LAYOUT, block_size=self.block_size)
 
     @hookimpl
     def memory_pool(self):

@@ -9,6 +9,7 @@ from runtime_core.backend import (
     DeviceOptions,
     Executable,
     GraphCache,
+    KVLayout,
     Limits,
     MemoryPool,
     Reuse,
@@ -25,7 +26,7 @@ from runtime_core_cann.ascendcl.status import OutOfStreams
 from runtime_core_cann.ascendcl.stream import Stream
 from runtime_core_cann.executables import Captured, Eager
 from runtime_core_cann.lowering import operations, weights
-from runtime_core_cann.lowering.layout import Layout
+from runtime_core_cann.lowering.layout import KV_LAYOUT, Layout
 from runtime_core_cann.memory import best_allocator
 from runtime_core_cann.program import CannProgram
 
@@ -60,6 +61,10 @@ class CannDevice:
     @hookimpl
     def memory_needed(self, node: Node) -> int:
         return weights.memory_needed(node)
+
+    @hookimpl
+    def kv_layout(self) -> KVLayout:
+        return KV_LAYOUT
 
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:

@@ -7,7 +7,7 @@ from runtime_core.graph import Graph, ops
 from runtime_core_cann.ascendcl.stream import Stream
 from runtime_core_cann.ascendcl.tensor import DType
 from runtime_core_cann.lowering.attention import cache_names
-from runtime_core_cann.lowering.layout import BLOCK_SIZE
+from runtime_core_cann.lowering.layout import BLOCK_SIZE, KV_LAYOUT
 from runtime_core_cann.lowering.operations import lower
 from runtime_core_cann.lowering.weights import Weights
 
@@ -21,7 +21,7 @@ class CannProgram(Program):
         self.graph, self.stream, self.pool = graph, stream, pool
         self.limits = Limits(tokens=limits.tokens, sequences=min(limits.sequences, limits.tokens))
         self.block_bytes = {
-            name: BLOCK_SIZE * node.width * half.bits // 8
+            name: KV_LAYOUT.block_bytes(node) // 2  # keys and values have a buffer each
             for node in graph.find(ops.KVWrite)
             for name in cache_names(node)
         }

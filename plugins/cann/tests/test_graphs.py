@@ -46,9 +46,9 @@ def test_replays_follow_lengths_within_and_across_buckets(npu, settings):
 def test_kv_that_grows_in_place_is_captured_again(npu):
     with compared(attention(), pool="vmm") as pair:
         decode(pair, 3)
-        ids = pair.part.kv.state.buffer_ids
+        ids = pair.runner.kv.state.buffer_ids
         decode(pair, 100)
-        assert pair.part.kv.state.buffer_ids == ids
+        assert pair.runner.kv.state.buffer_ids == ids
         assert pair.device.cache.stats()["compiles"] == 2
 
 

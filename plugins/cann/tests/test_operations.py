@@ -8,7 +8,7 @@ import pytest
 from plugins.cann.tests.small_graphs import attention, compared, decode, embed
 from runtime_core.graph import Graph, ops
 from runtime_core.testing import Subject
-from runtime_core.testing.pair import skip_unless_supported
+from runtime_core.testing.support import require_support
 from runtime_core.testing.tiny import random_weight
 from runtime_core_cann.lowering import weights
 
@@ -25,7 +25,7 @@ def test_a_large_head_is_split_and_stays_quantised(npu, caplog, type_name):
         before = npu["aclnnWeightQuantBatchMatmulV2"]
         pair.advance([3])
         assert npu["aclnnWeightQuantBatchMatmulV2"] - before == 2
-        assert pair.part.program.nbytes == pair.device.memory_needed([head, head.x]) == head.weight.nbytes
+        assert pair.runner.program.nbytes == pair.device.memory_needed([head, head.x]) == head.weight.nbytes
     assert not caplog.text
 
 
@@ -41,7 +41,7 @@ def test_a_conversion_is_announced_with_its_cost(npu, caplog, type_name, columns
     node = linear(type_name, columns=columns)
     with compared(node) as pair:
         pair.advance([3])
-        assert pair.part.program.nbytes == pair.device.memory_needed([node]) == 2 * 96 * columns
+        assert pair.runner.program.nbytes == pair.device.memory_needed([node]) == 2 * 96 * columns
     assert f"{type_name} weights as they are, so they are converted to F16 and take {cost}" in caplog.text
 
 
@@ -56,7 +56,7 @@ def test_a_tied_head_shares_the_embeddings_memory(npu):
     x = embed()
     with compared(ops.Linear(name="y", x=x, weight=x.table)) as pair:
         pair.advance([3])
-        assert pair.part.program.nbytes == x.table.nbytes
+        assert pair.runner.program.nbytes == x.table.nbytes
 
 
 def test_the_residual_stream_goes_beyond_float16(npu):
@@ -91,4 +91,4 @@ class Unknown(ops.SiLU):
 )
 def test_what_cann_cannot_do_is_refused(npu, node):
     with pytest.raises(SkipTest, match="cann:0 cannot run y"):
-        skip_unless_supported(Subject("cann"), Graph({"y": node}))
+        require_support(Subject("cann"), Graph({"y": node}))

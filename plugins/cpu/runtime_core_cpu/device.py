@@ -4,6 +4,7 @@ from runtime_core.backend import (
     Buffer,
     DeviceOptions,
     GraphCache,
+    KVLayout,
     Limits,
     MemoryPool,
     Reuse,
@@ -49,6 +50,10 @@ class CpuDevice:
     @hookimpl
     def graph_cache(self) -> GraphCache:
         return GraphCache(share=0)  # an executable is a few addresses
+
+    @hookimpl
+    def kv_layout(self) -> KVLayout:
+        return self._settings.kv_layout
 
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:

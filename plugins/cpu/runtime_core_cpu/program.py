@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core import backend
-from runtime_core.backend import Limits, MemoryPool, State, host_view, round_up
+from runtime_core.backend import Limits, MemoryPool, State, host_view
 from runtime_core.graph import Graph, Node, Outputs, Step, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.library import Threads
@@ -17,7 +17,8 @@ from runtime_core_cpu.storage import Settings, Storage, address_of
 
 class CpuProgram(backend.Program):
     def __init__(self, graph: Graph, limits: Limits, settings: Settings, pool: MemoryPool, threads: Threads) -> None:
-        self.limits, self.block_size = limits, settings.isa.block_tokens
+        self.limits = limits
+        self.block_size = settings.kv_layout.block_size
         self._run, self._threads, self._storage = settings.isa.run, threads, Storage(settings, pool, threads)
         try:
             plan = Plan(graph, limits.tokens, settings, self._storage)
@@ -29,10 +30,7 @@ class CpuProgram(backend.Program):
             weight.release_pages()
         self.nbytes, self._operations = self._storage.nbytes, plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
-        head_bytes = 2 * self.block_size * (4 if settings.float_kv else 2)
-        self.block_bytes = {
-            kv.name: head_bytes * kv.heads * round_up(kv.head_size, settings.isa.lanes) for kv in plan.caches
-        }
+        self.block_bytes = {cache.name: settings.kv_layout.block_bytes(cache) for cache in plan.caches}
 
         def view(node: Node) -> NDArray[Any]:
             if isinstance(node, ops.Argmax):

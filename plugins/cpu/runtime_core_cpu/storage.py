@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.backend import Buffer, MemoryPool, host_view
+from runtime_core.backend import Buffer, KVLayout, MemoryPool, host_view
 from runtime_core.graph import WEIGHT_TYPES, Converted, Weight, WeightType
 from runtime_core_cpu import structs
 from runtime_core_cpu.library import Threads
@@ -26,6 +26,15 @@ class Settings:
     isa: structs.Isa
     float_activations: bool
     float_kv: bool
+
+    @property
+    def kv_layout(self) -> KVLayout:
+        return KVLayout(
+            block_size=self.isa.block_tokens,
+            value_bytes=4 if self.float_kv else 2,
+            head_alignment=self.isa.lanes,
+            frees_old_blocks=True,
+        )
 
     def native_type(self, kind: WeightType) -> WeightType:
         """For a type without a kernel, the narrowest that holds its codes. One that none holds stays as it is."""

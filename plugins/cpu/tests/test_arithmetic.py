@@ -44,7 +44,7 @@ def loaded(node, options, threads=2):
         return scheduler.run(step)["y"][: counts[0]].copy()
 
     with contextlib.closing(scheduler):
-        yield run, scheduler.parts[0].program
+        yield run, scheduler.runners[0].program
 
 
 def table(values):

@@ -3,12 +3,23 @@
 from collections.abc import Hashable
 
 from runtime_core import backend
-from runtime_core.backend import Buffer, DeviceOptions, GraphCache, Limits, MemoryPool, Reuse, Shape, State, hookimpl
+from runtime_core.backend import (
+    Buffer,
+    DeviceOptions,
+    GraphCache,
+    KVLayout,
+    Limits,
+    MemoryPool,
+    Reuse,
+    Shape,
+    State,
+    hookimpl,
+)
 from runtime_core.graph import Graph, Node, Step, ops
 from runtime_core_cuda import packing
 from runtime_core_cuda.executables import Captured, Uncaptured
 from runtime_core_cuda.launchers.attention import LARGEST_HEAD
-from runtime_core_cuda.launchers.base import SHORT_STEP
+from runtime_core_cuda.launchers.base import KV_LAYOUT, SHORT_STEP
 from runtime_core_cuda.launchers.operations import OPERATIONS
 from runtime_core_cuda.program import CudaProgram
 from runtime_core_cuda.storage import matrix_bytes
@@ -40,6 +51,10 @@ class CudaDevice:
     @hookimpl
     def graph_cache(self) -> GraphCache:
         return self._cache
+
+    @hookimpl
+    def kv_layout(self) -> KVLayout:
+        return KV_LAYOUT
 
     @hookimpl
     def buffer_id(self, buffer: Buffer) -> int:

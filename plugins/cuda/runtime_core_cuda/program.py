@@ -8,7 +8,7 @@ from runtime_core.backend import Limits, MemoryPool, Projection, Shape, State
 from runtime_core.graph import Graph, Node, Outputs, ops
 from runtime_core_cuda import packing, structs
 from runtime_core_cuda.launchers.attention import AttentionLauncher
-from runtime_core_cuda.launchers.base import BLOCK_TOKENS, Launcher, Pass, padded_head, rows_of
+from runtime_core_cuda.launchers.base import BLOCK_TOKENS, KV_LAYOUT, Launcher, Pass, rows_of
 from runtime_core_cuda.launchers.operations import OperationLauncher
 from runtime_core_cuda.launchers.projection import ProjectionLauncher
 from runtime_core_cuda.staging import Frame, Staging
@@ -21,9 +21,7 @@ class CudaProgram(backend.Program):
 
     def __init__(self, gpu: Gpu, pool: MemoryPool, graph: Graph, limits: Limits, threads: int) -> None:
         self.gpu, self.limits, self._pool, self._graph = gpu, limits, pool, graph
-        self.block_bytes = {
-            kv.name: 2 * 2 * BLOCK_TOKENS * kv.heads * padded_head(kv) for kv in graph.find(ops.KVWrite)
-        }
+        self.block_bytes = {kv.name: KV_LAYOUT.block_bytes(kv) for kv in graph.find(ops.KVWrite)}
         self.windowed = [cache.name for cache in graph.windows]
         self.staging: Staging | None = None
         self._storage = Storage(gpu, pool, threads)

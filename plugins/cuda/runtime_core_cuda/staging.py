@@ -69,16 +69,13 @@ class Frame:
     def fill(self, step: Step) -> None:
         """Padding rows take token 0 and have no slot, so they write nothing to KV."""
         views, width = self._views, self.staging.table_width
-        counts = step.starts[1:] - step.starts[:-1]
-        owners = np.arange(len(counts)).repeat(counts)
-        indexes = np.arange(len(owners)) + (step.past_lengths - step.starts[:-1])[owners]
-        views["sequences"][0] = len(counts)
+        views["sequences"][0] = len(step.past_lengths)
         for name in ("tokens", "positions", "rows", "starts", "past_lengths"):
             given = getattr(step, name)
             views[name][: len(given)], views[name][len(given) :] = given, 0
         for windowed, (slots_name, tables_name) in enumerate(self.staging.groups):
             tables = step.tables(windowed=bool(windowed))[:, :width]
-            slots = tables[owners, indexes // BLOCK_TOKENS] * BLOCK_TOKENS + indexes % BLOCK_TOKENS
+            slots = step.new_slots(BLOCK_TOKENS, windowed=bool(windowed))
             views[slots_name][: len(slots)], views[slots_name][len(slots) :] = slots, -1
             views[tables_name].reshape(-1, width)[: len(tables), : tables.shape[1]] = tables
         for node, pinned in self.staging.inputs.items():

@@ -13,7 +13,7 @@ from tests.support.tiny import random_tokens, save_tiny
 
 
 def runtime_nodes(llm):
-    compiled = llm._worker.post(lambda engine: engine.scheduler.parts[0].program.compiled.model).result()
+    compiled = llm._worker.post(lambda engine: engine.scheduler.runners[0].program.compiled.model).result()
     return [(node.get_rt_info()["layerType"].astype(str), node) for node in compiled.get_runtime_model().get_ops()]
 
 

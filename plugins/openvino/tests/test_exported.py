@@ -9,7 +9,7 @@ import pytest
 from runtime_core import LLM, DeviceError, ModelError, OptionError, UnsupportedError, inspect
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.graph import LOGITS, Graph, Step
-from runtime_core.scheduler import Counts, Scheduler, choose_device
+from runtime_core.scheduler import Scheduler, choose_device
 from runtime_core_openvino.exported.reader import read_export
 from runtime_core_openvino.vendor import op, ov, parameter
 from tests.support.tiny import VOCAB_SIZE, random_tokens
@@ -99,7 +99,7 @@ def test_it_lends_a_draft_its_states_its_embedding_and_its_head(export):
     scheduler = Scheduler(graph, [(1, [placement])], DeviceOptions(threads=1), Limits(tokens=8, sequences=1))
     with contextlib.closing(scheduler):
         scheduler.reset(context=32, max_blocks=2)
-        scheduler.grow(Counts(2, 0))
+        scheduler.grow(2)
         tokens, blocks = np.int32([9, 4, 7]), np.int32([[1]])
         outputs = scheduler.run(
             replace(Step.padding(graph, 3), tokens=tokens, block_tables=blocks, outputs=("state", LOGITS))

@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 import xxhash
 
-from runtime_core import checks
 from runtime_core.errors import Error, format_bytes
+from runtime_core.options import checks
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Callable, Hashable
 
-from runtime_core import checks
 from runtime_core.backend.caches.eviction import POLICIES
 from runtime_core.backend.device import DeviceOptions
 from runtime_core.backend.memory.allocator import Buffer
 from runtime_core.backend.program import Executable, State
 from runtime_core.errors import format_bytes
+from runtime_core.options import checks
 
 
 class GraphCache:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from runtime_core import checks
 from runtime_core.backend.memory.allocator import Allocator, Buffer, VirtualAllocator
 from runtime_core.backend.memory.recycling import PlainList, Priority
 from runtime_core.backend.memory.strategy import Ledger, Strategy
 from runtime_core.backend.memory.vmm import Vmm
 from runtime_core.errors import OutOfMemory, format_bytes
+from runtime_core.options import checks
 
 T = TypeVar("T")
 

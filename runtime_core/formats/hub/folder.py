@@ -9,7 +9,6 @@ from huggingface_hub.errors import NotASafetensorsRepoError
 
 from runtime_core.errors import ModelError
 from runtime_core.formats.checkpoint import Checkpoint
-from runtime_core.formats.draft_strategy import head_of
 from runtime_core.formats.files import zeros
 from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoint
 from runtime_core.formats.hub import client
@@ -66,10 +65,10 @@ class HubFolder(FolderCheckpoint):
     def _lacks(self, what: str) -> ModelError:
         remedy = how_to_choose(self._repository, client.file_sizes(self._repository))
         otherwise = "choose another repository, or fetch it with `hf download` and give its folder"
-        return ModelError(f"{self._repository} has no {what}", remedy=f"{remedy or otherwise}")
+        return ModelError(f"{self._repository} has no {what}", remedy=remedy or otherwise)
 
 
 def _missing(folder: Path) -> str | None:
     if not (folder / "config.json").exists():
         return "config.json"
-    return None if (folder / "tokenizer.json").exists() or head_of(FolderCheckpoint(folder)) else "tokenizer.json"
+    return None if (folder / "tokenizer.json").exists() or FolderCheckpoint(folder).draft_head else "tokenizer.json"

@@ -16,8 +16,8 @@ from runtime_core.server.app import guarded
 from runtime_core.server.cluster.relay import RAY_ERRORS, RECEIPT_SECONDS, Relay
 from runtime_core.server.cluster.totals import merged_metrics, merged_stats
 from runtime_core.server.drain import Drain
-from runtime_core.server.exchange import Json
 from runtime_core.server.failures import Failure
+from runtime_core.server.responses import Json
 from runtime_core.server.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from runtime_core.server.cluster.affinity import prefixes_of
-from runtime_core.server.exchange import READER_SECONDS, disconnect, encode_events, first_of
 from runtime_core.server.failures import Failure
+from runtime_core.server.responses import READER_SECONDS, disconnect, encode_events, first_of
 
 RAY_ERRORS = (RayError, RayServeException)
 RECEIPT_SECONDS = 10  # Ray itself would wait for ever for a replica

@@ -12,7 +12,7 @@ from starlette.types import Message, Scope
 
 from runtime_core import LLM, Error
 from runtime_core.server import Service, Settings, create_app
-from runtime_core.server.exchange import Json
+from runtime_core.server.responses import Json
 from runtime_core.server.routes import status
 
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtime_core.server.exchange import Json
+from runtime_core.server.responses import Json
 
 _NOT_SUMMED = ("ctx_size", "block_size")
 _ONLY_OF_A_REPLICA = ("node", "pid")

@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from runtime_core import LLM, Chunk, Result, TokenLogprobs
-from runtime_core.server.exchange import Exchange, Json, Wording
 from runtime_core.server.failures import Failure
+from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import TheService, logprobs
 from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Body, Chat, Prompted, Tokens
 from runtime_core.server.service import Service
@@ -42,7 +42,9 @@ class Ids(Body):
 def completion(body: NativeCompletion, service: TheService) -> Response:
     options = body.options(service.llm, service.settings.defaults, logprobs=body.n_probs or None)
     prompts = body.prompts(service.llm)
-    return Exchange(service, prompts, options, _Completion(service, body, prompts, options), stream=body.stream)
+    return GenerationResponse(
+        service, prompts, options, _Completion(service, body, prompts, options), stream=body.stream
+    )
 
 
 @router.post("/tokenize")
@@ -82,7 +84,7 @@ async def props(service: TheService) -> Json:
     }
 
 
-class _Completion(Wording):
+class _Completion(ResponseFormatter):
     def __init__(self, service: Service, body: NativeCompletion, prompts: list[Any], options: Json) -> None:
         self._llm, self._name, self._body, self._prompts = service.llm, service.settings.name, body, prompts
         self._settings = _settings(service.llm, options) | {"n_probs": body.n_probs, "stream": body.stream}

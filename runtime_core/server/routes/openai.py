@@ -12,7 +12,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field, field_validator
 
 from runtime_core import Chunk, Reply, Result, ToolCall, __version__
-from runtime_core.server.exchange import Exchange, Json, Wording
+from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import TheService, logprobs
 from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Chat, Prompted, StreamOptions
 from runtime_core.server.service import Service
@@ -34,13 +34,17 @@ class Completion(Prompted):
 @router.post("/chat/completions", responses=STREAMED_TOO)
 def chat_completions(body: Chat, service: TheService) -> Response:
     options = body.options(service.llm, service.settings.defaults)
-    return Exchange(service, body.n * [body.conversation()], options, _Chat(service, body), stream=body.stream)
+    return GenerationResponse(
+        service, body.n * [body.conversation()], options, _Chat(service, body), stream=body.stream
+    )
 
 
 @router.post("/completions", responses=STREAMED_TOO)
 def completions(body: Completion, service: TheService) -> Response:
     options = body.options(service.llm, service.settings.defaults)
-    return Exchange(service, body.prompts(service.llm), options, _Completion(service, body), stream=body.stream)
+    return GenerationResponse(
+        service, body.prompts(service.llm), options, _Completion(service, body), stream=body.stream
+    )
 
 
 @router.get("/models")
@@ -61,7 +65,7 @@ async def model(name: str, service: TheService) -> Json:
     }
 
 
-class _Choices(Wording):
+class _Choices(ResponseFormatter):
     prefix: str
     whole_kind: str
     event_kind: str

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from runtime_core.server.exchange import Json
+from runtime_core.server.responses import Json
 from runtime_core.server.routes import TheService
 
 router = APIRouter()

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime_core.backend import Limits, Shape, round_up
+from runtime_core.backend import KVLayout, Limits, Shape, round_up
 from runtime_core.graph import Step
 
 BLOCK_SIZE = 16
+KV_LAYOUT = KVLayout(block_size=BLOCK_SIZE, value_bytes=2, frees_old_blocks=True)
 _LEAST_LENGTH = 128
 _MOST_GATHERED = 2**16  # the KV slots that one attention call copies, unless a single sequence has more
 _FREE_PADDING = 32  # rows that cost next to nothing beside reading the weights

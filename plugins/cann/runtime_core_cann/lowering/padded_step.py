@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.graph import Step
+from runtime_core.graph import Step, kv_slots
 from runtime_core_cann.lowering.layout import BLOCK_SIZE, Group, Layout
 
 Array = NDArray[Any]
@@ -52,7 +52,7 @@ class PaddedStep:
 
     def _slots(self, sequences: Array, indices: Array, windowed: bool) -> Array:
         tables = _extend(self.step.tables(windowed=windowed), len(self._past))
-        return np.asarray(tables[sequences, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE)
+        return kv_slots(tables, sequences, indices, BLOCK_SIZE)
 
 
 def _sequences(group: Group) -> Array:

@@ -7,13 +7,14 @@ from types import MappingProxyType
 
 import numpy as np
 
-from runtime_core.backend import Shape, State, round_up
+from runtime_core.backend import KVLayout, Shape, State, round_up
 from runtime_core.graph import Node, ops
 from runtime_core_cuda import structs
 from runtime_core_cuda.vendor.gpu import Gpu
 from runtime_core_cuda.vendor.memory import address_of
 
 BLOCK_TOKENS = 32
+KV_LAYOUT = KVLayout(block_size=BLOCK_TOKENS, value_bytes=2, head_alignment=32, frees_old_blocks=True)
 SHORT_STEP = 32  # tokens; up to here our own kernels make the products, and a graph can hold them
 NULL = np.uint64(0)
 
@@ -27,7 +28,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def padded_head(node: ops.KVWrite) -> int:
-    return round_up(node.head_size, 32)
+    return round_up(node.head_size, KV_LAYOUT.head_alignment)
 
 
 @dataclass(frozen=True, kw_only=True)

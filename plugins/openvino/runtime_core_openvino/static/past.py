@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from runtime_core.backend import State, host_view, map_memory
 from runtime_core.graph import ops
 
-Slots = NDArray[np.intp]
+Slots = NDArray[np.int32]
 
 
 def cache_name(index: int) -> str:
@@ -26,7 +26,7 @@ class Past:
         self.arrays: list[NDArray[Any]] = [  # whole pages, which the NPU reads in place
             np.ndarray(shape, kv_type, map_memory(math.prod(shape) * np.dtype(kv_type).itemsize)) for shape in shapes
         ]
-        self._slots: Slots = np.zeros(0, np.intp)  # where each position was copied from
+        self._slots: Slots = np.zeros(0, np.int32)  # where each position was copied from
 
     def forget(self) -> None:
         self._slots = np.full_like(self._slots, -1)

@@ -82,8 +82,7 @@ class StaticModel(backend.Executable):
     @reports_memory
     def run(self, step: Step) -> Outputs:
         program, past = self._program, int(step.past_lengths[0])
-        blocks, offsets = np.divmod(np.arange(past + len(step.tokens)), program.block_size)
-        slots = step.block_tables[0, blocks] * program.block_size + offsets
+        slots = step.slots(0, program.block_size)
         self._past.load(self.state, slots[:past])
         self._infer(step)
         first = len(program.host.results)

@@ -1,0 +1,9 @@
+"""Drafts that read their target's hidden states, as graphs."""
+
+from runtime_core.drafts.heads.dflash import DFlash
+from runtime_core.drafts.heads.eagle3 import Eagle3
+from runtime_core.drafts.heads.head import Head, Target, head_config
+
+HEADS: dict[str, type[Eagle3 | DFlash]] = {"eagle3": Eagle3, "dflash": DFlash}
+
+__all__ = ["HEADS", "DFlash", "Eagle3", "Head", "Target", "head_config"]

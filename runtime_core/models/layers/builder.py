@@ -1,0 +1,72 @@
+"""Makes the nodes that every kind of layer needs, projections and norms, from a checkpoint's tensors."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_core.graph import Converted, Node, Weight, WeightType, ops
+from runtime_core.models.families import Family
+from runtime_core.models.tensors import Tensors, reorder_outputs, split_outputs, with_values
+
+
+class LinearWeights(NamedTuple):
+    weight: Weight
+    bias: Weight | None = None
+
+    def reordered(self, order: NDArray[np.intp]) -> "LinearWeights":
+        """The same projection, whose output i is this one's output `order[i]`."""
+        return LinearWeights(reorder_outputs(self.weight, order), self.bias and reorder_outputs(self.bias, order))
+
+
+class NodeBuilder:
+    """A node is named after its module in transformers, such as "model.norm", and takes that module's tensors."""
+
+    def __init__(self, tensors: Tensors, family: Family, *, epsilon: float, quantize: WeightType | None) -> None:
+        self.tensors = tensors
+        self.family = family
+        self._epsilon = epsilon
+        self._quantize = quantize
+        self.rope_frequencies = cache(lambda rope: rope.frequencies(tensors))  # so that layers share one array
+
+    def linear(self, name: str, x: Node, width: int) -> Node:
+        """Project `x` to `width` with the module's weight, and its bias if it has one."""
+        return self.product(name, x, self.read_linear(name, x, width))
+
+    def product(self, name: str, x: Node, weights: LinearWeights) -> Node:
+        """Project `x` with weights that have already been read."""
+        return ops.Linear(name=name, x=x, weight=quantised(weights.weight, self._quantize), bias=weights.bias)
+
+    def read_linear(self, name: str, x: Node, width: int, *, needs_bias: bool = False) -> LinearWeights:
+        weight = self.tensors.take(f"{name}.weight", width, x.width)
+        read_bias = self.tensors.take if needs_bias else self.tensors.find
+        return LinearWeights(weight, read_bias(f"{name}.bias", width))
+
+    def read_projections(
+        self, name: str, x: Node, widths: Mapping[str, int], *, fused: str | None, needs_bias: bool = False
+    ) -> list[LinearWeights]:
+        """Read a projection of `x` for each module in `widths`, or cut them all from the one module `fused`."""
+        if not fused:
+            return [self.read_linear(f"{name}.{part}", x, n, needs_bias=needs_bias) for part, n in widths.items()]
+        sizes = list(widths.values())
+        weight, bias = self.read_linear(f"{name}.{fused}", x, sum(sizes), needs_bias=needs_bias)
+        biases = split_outputs(bias, sizes) if bias else [None] * len(sizes)
+        return list(map(LinearWeights, split_outputs(weight, sizes), biases))
+
+    def norm(self, name: str, x: Node, size: int | None = None, order: NDArray[np.intp] | None = None) -> Node:
+        """Normalise each run of `size` values, by default whole rows. Give `order` if the values were reordered."""
+        gain = self.tensors.take(f"{name}.weight", size or x.width)
+        if self.family.gain_offset:
+            gain = with_values(gain, gain.to_float() + np.float32(self.family.gain_offset))
+        if order is not None:
+            gain = reorder_outputs(gain, order[: gain.columns])
+        return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self._epsilon)
+
+
+def quantised(weight: Weight, kind: WeightType | None) -> Weight:
+    """The weight in the type `kind`, unless it is quantised already or its rows do not divide into blocks."""
+    if kind is None or weight.type.bits or weight.columns % kind.block_size:
+        return weight
+    return Converted.of(weight, kind)

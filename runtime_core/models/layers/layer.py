@@ -1,0 +1,55 @@
+"""One layer: a mixer and a feed-forward network, each inside its norms and its residual connection."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from runtime_core.graph import Node, ops
+from runtime_core.models.layers.builder import NodeBuilder
+
+
+class Mixer(Protocol):
+    """The part of a layer through which a token sees other tokens, such as attention. `layer` is the layer's name."""
+
+    def mix(self, build: NodeBuilder, layer: str, x: Node) -> Node:
+        """Build everything that needs every token's row, which is all but the output projection."""
+
+    def project(self, build: NodeBuilder, layer: str, mixed: Node, width: int) -> Node:
+        """Build the rest, which takes each row by itself."""
+
+    def describe(self) -> dict[str, Any]:
+        """The sizes that `inspect` reports."""
+
+
+class FeedForward(Protocol):
+    """The part of a layer that takes each token by itself, such as an MLP."""
+
+    def apply(self, build: NodeBuilder, layer: str, x: Node) -> Node: ...
+
+    def describe(self) -> dict[str, Any]:
+        """The sizes that `inspect` reports."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
+
+    def apply(self, build: NodeBuilder, name: str, x: Node, *, last: bool) -> Node:
+        """Build the layer on the residual stream `x`. The `last` layer keeps only the rows whose logits are wanted."""
+        mixed = self.mixer.mix(build, name, _norm(build, name, build.family.norms.before_mixer, x))
+        return self.after_mixing(build, name, x, mixed, last=last)
+
+    def after_mixing(self, build: NodeBuilder, name: str, x: Node, mixed: Node, *, last: bool) -> Node:
+        """Build the rest of the layer, given the result of the mixer's `mix`."""
+        norms = build.family.norms
+        if last:  # no later token needs anything more from the other rows
+            x = ops.SelectRows(name=f"{name}.input_rows", x=x)
+            mixed = ops.SelectRows(name=f"{name}.mixed_rows", x=mixed)
+        projected = self.mixer.project(build, name, mixed, x.width)
+        x = ops.Add(name=f"{name}.after_mixer", left=x, right=_norm(build, name, norms.after_mixer, projected))
+        fed = self.feed_forward.apply(build, name, _norm(build, name, norms.before_feed_forward, x))
+        return ops.Add(name=name, left=x, right=_norm(build, name, norms.after_feed_forward, fed))
+
+
+def _norm(build: NodeBuilder, layer: str, module: str | None, x: Node) -> Node:
+    return build.norm(f"{layer}.{module}", x) if module else x

@@ -1,0 +1,1 @@
+"""What users may choose, and the checks of the values that they give."""

@@ -1,0 +1,98 @@
+"""Works out how many KV blocks fit on a loaded model's devices."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+
+from runtime_core.backend import Limits
+from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes
+from runtime_core.scheduler.kv_groups import FULL, GROUP_TYPES, ByGroup, KVGroup, blocks_for_one_sequence
+from runtime_core.scheduler.runner import ModelRunner
+
+MOST_TOKENS = 2**31 - 1  # a slot's index is an int32
+
+
+class KVCapacity:
+    """The room for KV. Every count of blocks includes block 0.
+
+    With `nbytes`, KV takes at most that much over all devices, even while it grows in the pool named `pool`. Without,
+    it takes what the memory budget leaves. `max_tokens` bounds each group further. Room is also kept for the KV of
+    `draft_runners`, all of which follows the model's full group if `draft_shares_blocks`.
+    """
+
+    def __init__(
+        self,
+        runners: Sequence[ModelRunner],
+        limits: Limits,
+        groups: Mapping[str, KVGroup],
+        *,
+        nbytes: int | None,
+        pool: str | None,
+        max_tokens: ByGroup | None = None,
+        draft_runners: Sequence[ModelRunner] = (),
+        draft_shares_blocks: bool = False,
+    ) -> None:
+        self._runners = runners
+        self._groups = groups
+        self._block_size = groups[FULL].block_size
+        self._nbytes = nbytes
+        self._pool = pool
+        self._max_tokens = max_tokens
+        self._draft_runners = draft_runners
+        self._draft_shares_blocks = draft_shares_blocks
+        self._budget = MemoryBudget()
+        for device in dict.fromkeys(runner.device for runner in (*runners, *draft_runners)):
+            device.pool.footprint([], pool)  # refuses an unknown pool
+            self._budget.charge(device.placement, device.cache_bytes)
+        for runner in (*runners, *draft_runners):
+            self._budget.charge(runner.device.placement, runner.program.nbytes + scratch_bytes(runner.graph, limits))
+
+    def longest_context(self, *, alone: bool = True) -> int:
+        """The longest sequence that fits. If not `alone`, smaller groups also get blocks for other sequences."""
+
+        def blocks_for(full_blocks: int) -> ByGroup:
+            needed = blocks_for_one_sequence(self._groups, (full_blocks - 1) * self._block_size)
+            return needed if alone else self._shared_out(full_blocks, at_least=needed)
+
+        return max(0, self._largest_fit(blocks_for) - 1) * self._block_size
+
+    def most_blocks(self, context: int) -> ByGroup:
+        """The blocks that each group may grow to. They hold at least one sequence of this context, which must fit."""
+        needed = blocks_for_one_sequence(self._groups, context)
+        return self._shared_out(self._largest_fit(lambda count: self._shared_out(count, needed)), needed)
+
+    def draft_tokens(self, blocks: ByGroup) -> ByGroup:
+        """The tokens that each of a draft's groups may hold while the model has these blocks."""
+        matched = {} if self._draft_shares_blocks else blocks
+        return {name: matched.get(name, blocks[FULL]) * self._block_size for name in GROUP_TYPES}
+
+    def _shared_out(self, full_blocks: int, at_least: ByGroup) -> ByGroup:
+        return {name: max(at_least[name], full_blocks // group.share_divisor) for name, group in self._groups.items()}
+
+    def _largest_fit(self, blocks_for: Callable[[int], ByGroup]) -> int:
+        """The largest number of full blocks whose `blocks_for` fits, or 0."""
+        counts = range(1, MOST_TOKENS // self._block_size + 1)
+        return bisect_left(counts, True, key=lambda count: not self._fits(blocks_for(count)))
+
+    def _fits(self, blocks: ByGroup) -> bool:
+        if self._max_tokens:
+            allowed = _in_blocks(self._max_tokens, self._block_size)
+            if any(count > allowed[name] for name, count in blocks.items()):
+                return False
+        own_tokens = {name: count * self._block_size for name, count in blocks.items()}
+        tokens: dict[ModelRunner, ByGroup] = dict.fromkeys(self._runners, own_tokens)
+        tokens |= dict.fromkeys(self._draft_runners, self.draft_tokens(blocks))
+        buffers = [
+            (runner.device, list(runner.kv.sizes(_in_blocks(held, runner.program.block_size)).values()))
+            for runner, held in tokens.items()
+        ]
+        for device, sizes in buffers:
+            largest = device.placement.device.largest_allocation
+            if largest and max(sizes, default=0) > largest:
+                return False
+        if self._nbytes is None:
+            return self._budget.affords([(device.placement, sum(sizes)) for device, sizes in buffers])
+        return sum(device.pool.footprint(sizes, self._pool) for device, sizes in buffers) <= self._nbytes
+
+
+def _in_blocks(tokens: ByGroup, block_size: int) -> ByGroup:
+    return {name: -(-count // block_size) for name, count in tokens.items()}

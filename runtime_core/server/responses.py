@@ -1,0 +1,152 @@
+"""One HTTP request for answers, from admission to its last byte, streamed or not."""
+
+import asyncio
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import anyio.to_thread
+from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from runtime_core import Chunk, Error, Request, Result
+from runtime_core.server.failures import Failure
+from runtime_core.server.service import Service
+
+Json = dict[str, Any]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+]
+_PACE_SECONDS = 0.05  # between an answer's writes, each of which takes half a millisecond from the engine's cores
+READER_SECONDS = 120  # for a client that has stopped reading, whose answer is held in memory meanwhile
+
+
+class ResponseFormatter(ABC):
+    """How a route words its answers."""
+
+    requests: Sequence[Request]  # set before any other use
+
+    @abstractmethod
+    def whole(self, results: list[Result]) -> Any: ...
+
+    @abstractmethod
+    def events(self, index: int, chunk: Chunk) -> Iterable[Json]:
+        """For the next chunk of the answer with that index."""
+
+    def last_events(self, results: list[Result]) -> Iterable[Json | str]:
+        return ()
+
+
+class GenerationResponse(Response):
+    def __init__(
+        self,
+        service: Service,
+        prompts: Sequence[Any],
+        options: Mapping[str, Any],
+        formatter: ResponseFormatter,
+        *,
+        stream: bool,
+    ) -> None:
+        super().__init__()
+        self._service, self._prompts, self._options, self._formatter = service, prompts, options, formatter
+        self._streams, self._has_begun = stream, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, self._arrival = send, time.perf_counter()
+        outcome = await first_of(self._answer, self._service.watch, lambda: disconnect(receive))
+        failure = Failure.of(outcome) if isinstance(outcome, Exception) else None
+        if failure or outcome is _GONE:
+            self._service.metrics.count_unfinished(failure.status if failure else None)
+        with anyio.move_on_after(READER_SECONDS):
+            if self._has_begun:
+                await self._write([failure.body()] if failure else [], last=True)
+            elif failure:
+                await failure.response()(scope, receive, send)
+            elif outcome is not _GONE:
+                await outcome(scope, receive, send)
+
+    async def _answer(self) -> Any:
+        async with self._service.running(self._prompts, self._options) as requests:
+            self._formatter.requests = requests
+            if not self._streams:
+                results = [self._record(await request) for request in requests]
+                # In a thread, since log-probabilities can make it large.
+                return await anyio.to_thread.run_sync(lambda: JSONResponse(self._formatter.whole(results)))
+            try:
+                await self._stream(requests)
+            except TimeoutError:
+                raise Failure(408, f"the stream went unread for {READER_SECONDS} s; ask again") from None
+
+    async def _stream(self, requests: list[Request]) -> None:
+        """It begins with the first chunk, so that a request which fails before that gets its status."""
+        arrived: asyncio.Queue[tuple[int, list[Chunk]] | Error] = asyncio.Queue()
+
+        async def follow(index: int) -> None:
+            try:
+                async for chunks in requests[index].paced(_PACE_SECONDS):
+                    arrived.put_nowait((index, chunks))
+                self._record(requests[index].result())
+            except Error as error:
+                arrived.put_nowait(error)
+
+        followers, unfinished = [asyncio.create_task(follow(index)) for index in range(len(requests))], len(requests)
+        try:
+            while unfinished:
+                if isinstance(entry := await arrived.get(), Error):
+                    raise entry
+                index, chunks = entry
+                unfinished -= bool(chunks[-1].finish_reason)
+                await self._write([event for chunk in chunks for event in self._formatter.events(index, chunk)])
+            await self._write(self._formatter.last_events([request.result() for request in requests]))
+        finally:
+            for follower in followers:
+                follower.cancel()
+
+    async def _write(self, events: Iterable[Json | str], *, last: bool = False) -> None:
+        body = encode_events(events)
+        if not self._has_begun:
+            self._has_begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        if body or last:
+            with anyio.fail_after(None if last else READER_SECONDS):
+                await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    def _record(self, result: Result) -> Result:
+        self._service.metrics.record(result, seconds=time.perf_counter() - self._arrival)
+        return result
+
+
+_GONE = object()
+
+
+def encode_events(events: Iterable[Json | str]) -> bytes:
+    """JSON is escaped to ASCII, since some clients split lines at U+2028 and its kin."""
+    return "".join(f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in events).encode()
+
+
+async def disconnect(receive: Receive) -> object:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return _GONE
+
+
+async def first_of(*rivals: Callable[[], Awaitable[Any]]) -> Any:
+    """The result or the exception of whichever ends first. The others are cancelled."""
+    outcomes = []
+
+    async def run(rival: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            outcomes.append(await rival())
+        except Exception as error:
+            outcomes.append(error)
+        group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for rival in rivals:
+            group.start_soon(run, rival)
+    return outcomes[0]
