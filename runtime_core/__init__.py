@@ -19,8 +19,9 @@ from runtime_core.tracing import TRACE
 
 if TYPE_CHECKING:
     from runtime_core.answers import Reply, ToolCall
-    from runtime_core.engine import Chunk, GenerationOptions, Request, Result, TokenLogprobs, check_options
+    from runtime_core.engine import Chunk, Request, Result, TokenLogprobs
     from runtime_core.llm import LLM
+    from runtime_core.options.generation import GenerationOptions, check_options
     from runtime_core.reports import cache_info, clear_cache, devices, inspect
     from runtime_core.text import Tokenizer
 
@@ -52,9 +53,10 @@ __all__ = [
     "inspect",
 ]
 
-# Imported on first use: NumPy takes time and starts threads, and `--help` needs neither.
-_HOMES = {
-    **dict.fromkeys(["Chunk", "GenerationOptions", "Request", "Result", "TokenLogprobs", "check_options"], "engine"),
+# The module of each name that is imported on first use. NumPy takes time and starts threads, which `--help` avoids.
+_LAZY_MODULES = {
+    **dict.fromkeys(["Chunk", "Request", "Result", "TokenLogprobs"], "engine"),
+    **dict.fromkeys(["GenerationOptions", "check_options"], "options.generation"),
     **dict.fromkeys(["Reply", "ToolCall"], "answers"),
     "LLM": "llm",
     "Tokenizer": "text",
@@ -64,9 +66,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -17,13 +17,14 @@ from runtime_core.answers import ChatPreprocessor, ReplyReader
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.host import default_threads
 from runtime_core.drafts.loader import DraftLoader
-from runtime_core.engine import Chunk, Engine, Generation, GenerationOptions, Options, Request, Result, Scoring, Worker
+from runtime_core.engine import Chunk, Engine, Generation, Request, Result, Scoring, Worker
 from runtime_core.engine.sequence import Sequence as EngineSequence
 from runtime_core.errors import ClosedError, OptionError, PromptError, PromptTooLong
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.graph import LOGITS
 from runtime_core.models import Model, only_a_draft
 from runtime_core.options import checks, defaults
+from runtime_core.options.generation import GenerationOptions, Options
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
 from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
 from runtime_core.text.tokenizer import check_token_ids

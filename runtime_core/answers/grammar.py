@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runtime_core.answers.forms import Layout
-from runtime_core.answers.options import Function, Schema
+from runtime_core.options.answers import Function, Schema
 
 log = logging.getLogger(__name__)
 

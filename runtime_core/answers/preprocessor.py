@@ -8,7 +8,7 @@ from runtime_core.answers import history
 from runtime_core.answers.constraint import Constraint, Vocabulary
 from runtime_core.answers.forms import HERMES, MARKERS, Layout, call_form, thinking_tags
 from runtime_core.answers.grammar import write_grammar
-from runtime_core.answers.options import AnswerOptions
+from runtime_core.options.answers import AnswerOptions
 from runtime_core.text import Message, Tokenizer
 from runtime_core.text.template import check_messages
 

@@ -11,7 +11,7 @@ from typer import BadParameter, Option
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import Json, Loading, with_groups
+from runtime_core.cli.options import Json, LoadingFlags, with_groups
 from runtime_core.errors import format_bytes
 
 
@@ -21,7 +21,7 @@ def _sweep(help: str, metavar: str = "N,...") -> Any:
 
 @with_groups
 def bench(
-    loading: Loading,
+    loading: LoadingFlags,
     prompt_tokens: Annotated[str | None, _sweep("By default 512, or what fits the context.")] = None,
     batch_sizes: Annotated[str, _sweep("Sequences that run together; the rates are their total.")] = "1",
     ctx_sizes: Annotated[str | None, _sweep("By default, --ctx-size.")] = None,

@@ -6,27 +6,28 @@ from typing import Any
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import Loading, Sampling, System, with_groups
-from runtime_core.cli.run import opening, write_answer
+from runtime_core.cli.options import LoadingFlags, System, with_groups
+from runtime_core.cli.run import first_messages, write_answer
+from runtime_core.cli.sampling import SamplingFlags
 
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to go on below."
 
 
 @with_groups
-def chat(loading: Loading, sampling: Sampling, system: System = None) -> None:
+def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None) -> None:
     """Hold a conversation in the terminal."""
     options = sampling.keywords()
     with contextlib.suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401  (gives `input` line editing and history)
     with loading.load() as llm:
-        messages = opening(system)
+        messages = first_messages(system)
         trial = [*messages, {"role": "user", "content": "Hello"}]  # so that a bad template fails before any typing
         llm.tokenizer.apply_chat_template(trial, **options["chat_template_kwargs"] or {})
         if sys.stdin.isatty():
             terminal.note(f"Running on {llm.device}. {_HELP}")
         while (line := _read_turn()) not in (None, "/exit"):
             if line == "/clear":
-                messages = opening(system)
+                messages = first_messages(system)
             elif line:
                 try:
                     asked = [*messages, {"role": "user", "content": line}]

@@ -1,9 +1,7 @@
-"""The options that commands share, each group declared once as a dataclass."""
+"""The flags that several commands share, and the decorator that lets a command take a group of them."""
 
-import dataclasses
 import functools
 import inspect
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 import runtime_core
+from runtime_core.options import defaults
 
 Model = Annotated[str, Argument(help="A GGUF file, a folder, or a hub id: owner/name[:Q4_K_M].", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
@@ -27,12 +26,10 @@ def _loading(*names: str, help: str, **settings: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Loading", **settings)
 
 
-def _sampling(*names: str, help: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Sampling (by default, as the model declares)", **settings)
-
-
 @dataclass(frozen=True)
-class Loading:
+class LoadingFlags:
+    """The flags that become the arguments of `LLM`."""
+
     model: Model
     device: Annotated[str, _loading(help="auto, a backend, backend:id, or a split: openvino=20,numpy.")] = "auto"
     n_gpu_layers: Annotated[
@@ -44,8 +41,10 @@ class Loading:
     chat_template: Annotated[str | None, _loading(help="In place of the model's.", metavar="JINJA|FILE")] = None
     kv_cache_bytes: Annotated[int | None, _loading(help="Most memory for KV.")] = None
     prefix_cache_tokens: Annotated[int | None, _loading(help="Most KV kept for later prompts; 0 keeps none.")] = None
-    max_sequences: Annotated[int, _loading("--max-sequences", "-np", help="Most answers in one step.")] = 64
-    max_step_tokens: Annotated[int, _loading(help="Most tokens in one step.")] = 512
+    max_sequences: Annotated[int, _loading("--max-sequences", "-np", help="Most answers in one step.")] = (
+        defaults.MAX_SEQUENCES
+    )
+    max_step_tokens: Annotated[int, _loading(help="Most tokens in one step.")] = defaults.MAX_STEP_TOKENS
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
     trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
     draft: Annotated[str | None, _loading(help="A small model, an EAGLE-3 or DFlash draft, or ngram.")] = None
@@ -60,70 +59,47 @@ class Loading:
         return runtime_core.LLM(self.model, **self.keywords())
 
     def keywords(self) -> dict[str, Any]:
-        """Those of `LLM`."""
+        """Return the keyword arguments for `LLM`."""
         same = {name: value for name, value in vars(self).items() if name not in ("model", "backend_option", "verbose")}
         return same | {"backend_options": backend_options(self.backend_option)}
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: Annotated[int | None, _sampling("--max-tokens", "-n", help="Most tokens in an answer.")] = None
-    temperature: Annotated[float | None, _sampling(help="0 always takes the likeliest token.")] = None
-    top_k: Annotated[int | None, _sampling(help="Keep this many tokens; 0 keeps all.")] = None
-    top_p: Annotated[float | None, _sampling(help="Keep this share of the probability.")] = None
-    min_p: Annotated[float | None, _sampling(help="Keep tokens this likely, relative to the best.")] = None
-    repetition_penalty: Annotated[float | None, _sampling(help="Divides the logits of tokens already seen.")] = None
-    presence_penalty: Annotated[float | None, _sampling(help="Subtracted for a token already in the answer.")] = None
-    frequency_penalty: Annotated[float | None, _sampling(help="Subtracted for each time it is there.")] = None
-    logit_bias: Annotated[list[str] | None, _sampling(help="May be repeated.", metavar="ID=BIAS")] = None
-    seed: Annotated[int | None, _sampling(help="Makes sampling repeatable.")] = None
-    stop: Annotated[list[str] | None, _sampling(help="End before this text. May be repeated.")] = None
-    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
-    num_assistant_tokens: Annotated[int | None, Option(help="Fix the draft's length; by default it adapts.")] = None
-    assistant_confidence_threshold: Annotated[float | None, Option(help="Or draft while it is this sure.")] = None
-    chat_template_kwargs: Annotated[
-        str | None, Option(help='For the template, such as {"enable_thinking": false}.', metavar="JSON")
-    ] = None
-
-    def keywords(self) -> dict[str, Any]:
-        """Checked here, so that a slip does not cost the wait for a model to load."""
-        keywords = dataclasses.asdict(self) | {"logit_bias": _pairs("--logit-bias", self.logit_bias, int, float)}
-        try:
-            keywords["chat_template_kwargs"] = json.loads(self.chat_template_kwargs or "null")
-        except (ValueError, RecursionError) as error:
-            raise typer.BadParameter(f"it is not JSON ({error})", param_hint="--chat-template-kwargs") from None
-        runtime_core.check_options(**keywords)
-        return keywords
-
-
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of a command's dataclass parameters as options, and gather them again for the call."""
-    own = inspect.signature(command).parameters
-    groups = {name: entry.annotation for name, entry in own.items() if isinstance(entry.annotation, type)}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    """Let a command take groups of flags. A group is a parameter that is annotated with a class.
+
+    Typer sees the parameters of that class in the group's place, and the command receives an instance of it.
+    """
+    parameters = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in parameters.items() if isinstance(each.annotation, type)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        built = {name: groups[name](**{field: values.pop(field) for field in fields[name]}) for name in groups}
-        command(**built, **values)
+    def wrapper(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{member: values.pop(member) for member in members[name]})
+        command(**values)
 
-    spread = [field for name, entry in own.items() for field in (fields[name].values() if name in groups else [entry])]
-    gathered.__annotations__ = {field.name: field.annotation for field in spread}
-    gathered.__signature__ = inspect.Signature([f.replace(kind=f.KEYWORD_ONLY) for f in spread])  # type: ignore[attr-defined]
-    return gathered
+    flags: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        flags += members[name].values() if name in groups else [parameter]
+    wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    wrapper.__signature__ = signature  # type: ignore[attr-defined]
+    return wrapper
 
 
 def backend_options(entries: list[str] | None) -> dict[str, str]:
-    return _pairs("--backend-option", entries, str, str)
+    return parse_pairs("--backend-option", entries, str, str)
 
 
-def _pairs(
-    option: str, entries: list[str] | None, key: Callable[[str], Any], value: Callable[[str], Any]
+def parse_pairs(
+    flag: str, entries: list[str] | None, key: Callable[[str], Any], value: Callable[[str], Any]
 ) -> dict[Any, Any]:
+    """Parse the KEY=VALUE entries of a repeated flag, converting each side with `key` and `value`."""
     try:
         return {key(left): value(right) for left, right in (entry.split("=", 1) for entry in entries or [])}
     except ValueError:
-        raise typer.BadParameter(f"each takes a key, = and a value, not {entries}", param_hint=option) from None
+        raise typer.BadParameter(f"each takes a key, = and a value, not {entries}", param_hint=flag) from None
 
 
 def start_logging(verbosity: int) -> None:
@@ -131,4 +107,5 @@ def start_logging(verbosity: int) -> None:
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logger = logging.getLogger("runtime_core")  # plugins log beneath it
     logger.handlers = [handler]
-    logger.setLevel((logging.WARNING, logging.INFO, logging.DEBUG, runtime_core.TRACE)[min(verbosity, 3)])
+    levels = (logging.WARNING, logging.INFO, logging.DEBUG, runtime_core.TRACE)
+    logger.setLevel(levels[min(verbosity, 3)])

@@ -8,13 +8,14 @@ import typer
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import Json, Loading, Sampling, System, Text, TextFile, with_groups
+from runtime_core.cli.options import Json, LoadingFlags, System, Text, TextFile, with_groups
+from runtime_core.cli.sampling import SamplingFlags
 
 
 @with_groups
 def run(
-    loading: Loading,
-    sampling: Sampling,
+    loading: LoadingFlags,
+    sampling: SamplingFlags,
     prompt: Text = None,
     file: TextFile = None,
     system: System = None,
@@ -22,12 +23,14 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, streamed."""
-    if raw and (system, loading.chat_template, sampling.chat_template_kwargs) != (None, None, None):
+    template_flags = (system, loading.chat_template, sampling.values["chat_template_kwargs"])
+    if raw and any(flag is not None for flag in template_flags):
         raise typer.BadParameter("--system and the --chat-template options need the template, which --raw skips")
-    options, text = sampling.keywords(), terminal.read_text(prompt, file)
+    options = sampling.keywords()
+    text = terminal.read_text(prompt, file)
     if not text:
         raise runtime_core.PromptError("the prompt is empty", remedy="give some text with -p TEXT or -f FILE")
-    request = text if raw else [*opening(system), {"role": "user", "content": text}]
+    request = text if raw else [*first_messages(system), {"role": "user", "content": text}]
     with loading.load() as llm:
         if as_json:
             result = llm.generate_batch([request], **options)[0]
@@ -36,7 +39,7 @@ def run(
 
 
 def write_answer(llm: "runtime_core.LLM", request: Any, options: dict[str, Any], shown: list[str]) -> None:
-    """Stream an answer to standard output, and into `shown`, where it survives a Ctrl-C."""
+    """Stream an answer to standard output. Each piece is appended to `shown` too, so that Ctrl-C does not lose it."""
     tokens = 0
     with contextlib.closing(llm.stream(request, **options)) as chunks:
         try:
@@ -50,5 +53,5 @@ def write_answer(llm: "runtime_core.LLM", request: Any, options: dict[str, Any],
         terminal.note(f"the context of {llm.ctx_size} tokens is full; raise --ctx-size for a longer answer")
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
+def first_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]

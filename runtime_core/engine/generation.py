@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.answers import Constraint, Reply, ReplyReader
-from runtime_core.engine.options import Options
 from runtime_core.engine.request import Chunk, FinishReason, Request, Result, TokenLogprobs
 from runtime_core.engine.sampling import Sampler, token_logprobs
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence
 from runtime_core.errors import Error
 from runtime_core.graph import ARGMAX, LOGITS
+from runtime_core.options.generation import Options
 from runtime_core.text import TextStream
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.engine.options import Options
 from runtime_core.engine.request import TokenLogprobs
+from runtime_core.options.generation import Options
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

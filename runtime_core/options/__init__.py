@@ -1,1 +1,1 @@
-"""What users may choose, and the checks of the values that they give."""
+"""The options that users may give, with their defaults and checks. `--help` reads them, so none imports NumPy."""

@@ -15,6 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from runtime_core import LLM, OptionError
+from runtime_core.options import defaults
 from runtime_core.server.app import create_app
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 3  # after the drain, for the errors to reach their clients
 
 
-def serve(load: Callable[[], LLM], settings: Settings, *, host: str = "127.0.0.1", port: int = 8080) -> None:
+def serve(load: Callable[[], LLM], settings: Settings, *, host: str = defaults.HOST, port: int = defaults.PORT) -> None:
     """Call it from the main thread."""
     service = Service(None, settings)
 

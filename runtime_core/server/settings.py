@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runtime_core
+from runtime_core.options.defaults import DRAIN_SECONDS, MAX_BODY_BYTES, MAX_QUEUE, STALL_SECONDS
 
 _KEY_VARIABLES = ("RUNTIME_CORE_API_KEY", "LLAMA_API_KEY")  # a server that replaces a guarded one stays guarded
 
@@ -16,10 +17,10 @@ class Settings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)  # generation options, which a request overrides
-    max_queue: int = 256  # answers that wait beyond those that run together
-    max_body_bytes: int = 8 * 2**20
-    stall_seconds: float = 300  # a step that runs longer is taken for a stuck device
-    drain_seconds: float = 30  # for answers under way at SIGTERM
+    max_queue: int = MAX_QUEUE  # answers that wait beyond those that run together
+    max_body_bytes: int = MAX_BODY_BYTES
+    stall_seconds: float = STALL_SECONDS  # a step that runs longer is taken for a stuck device
+    drain_seconds: float = DRAIN_SECONDS  # for answers under way at SIGTERM
     log_prompts: bool = False
 
     def __post_init__(self) -> None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from runtime_core.errors import Error, OptionError, PromptError
 from runtime_core.formats import Checkpoint
 from runtime_core.formats.files import read_text
+from runtime_core.options.answers import Tools, check_template_kwargs, check_tools
 
 if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
-Tools = Sequence[Mapping[str, Any]]
 TemplateSource = str | os.PathLike[str]
 
 _WITHOUT_TEMPLATE = "send plain text instead, with `generate` or `run --raw`, or give a template with --chat-template"
@@ -38,7 +38,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools | None, arguments: Mapping[str, Any]) -> str:
         tools = None if tools is None else check_tools("tools", tools)
         variables: dict[str, Any] = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
-        variables |= check_arguments("chat_template_kwargs", arguments)
+        variables |= check_template_kwargs("chat_template_kwargs", arguments)
         variables |= {"messages": check_messages(messages), "tools": tools}
         try:
             return self._template(self._name(with_tools=tools is not None)).render(variables)
@@ -74,20 +74,6 @@ class ChatTemplate:
 
             self._compiled[name] = compile_template(self._sources[name])
         return self._compiled[name]
-
-
-def check_tools(name: str, tools: object) -> Tools:
-    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise OptionError(f"{name} is {tools!r:.60}", remedy="use a list of dicts, each a function's JSON schema")
-    return list(tools)
-
-
-def check_arguments(name: str, arguments: object) -> dict[str, Any]:
-    if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
-        raise OptionError(f"{name} is {arguments!r:.60}", remedy="use a dict such as {'enable_thinking': False}")
-    if taken := arguments.keys() & {"messages", "tools"}:
-        raise OptionError(f"{name} has {min(taken)}", remedy="give that as an argument of its own")
-    return dict(arguments)
 
 
 def check_messages(messages: object) -> list[Message]:

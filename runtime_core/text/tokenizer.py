@@ -11,8 +11,9 @@ import tokenizers
 from runtime_core.errors import Error, PromptError
 from runtime_core.formats import Checkpoint, GGUFVocabulary, JSONVocabulary, ModelSource, open_checkpoint
 from runtime_core.formats.checkpoint import damaged
+from runtime_core.options.answers import Tools
 from runtime_core.text.gguf_pipeline import adds_bos, build_pipeline
-from runtime_core.text.template import ChatTemplate, Message, TemplateSource, Tools
+from runtime_core.text.template import ChatTemplate, Message, TemplateSource
 
 _LONG_TEXT = 100_000
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

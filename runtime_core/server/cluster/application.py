@@ -13,6 +13,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from runtime_core import LLM, OptionError
+from runtime_core.options import defaults
 from runtime_core.server.cluster.front import Front
 from runtime_core.server.cluster.replica import Replica
 from runtime_core.server.cluster.router import PrefixRouter
@@ -27,7 +28,7 @@ _QUIET = {"enable_access_log": False}
 class Replicas:
     """How many there are, and what each takes."""
 
-    count: int = 1
+    count: int = defaults.REPLICAS
     cpus: float | None = None
     gpus: float | None = None
     npus: float | None = None

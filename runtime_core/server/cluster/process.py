@@ -13,6 +13,7 @@ import ray.serve
 from ray.serve.handle import DeploymentHandle
 
 import runtime_core
+from runtime_core.options import defaults
 from runtime_core.server.cluster import local
 from runtime_core.server.cluster.application import Replicas, model_deployment
 from runtime_core.server.cluster.front import Front
@@ -29,8 +30,8 @@ def serve(
     replicas: Replicas,
     *,
     address: str | None = None,
-    host: str = "127.0.0.1",
-    port: int = 8080,
+    host: str = defaults.HOST,
+    port: int = defaults.PORT,
 ) -> None:
     """On the Ray cluster at that address, or else on a Ray instance of its own. Call it from the main thread."""
     front = Front(None, settings)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model, model_validator
 
-from runtime_core import LLM, GenerationOptions
+from runtime_core import LLM
+from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, OPTIONS, SAMPLING_OPTIONS
 from runtime_core.server.failures import Failure
 
 MOST_ALTERNATIVES = 100  # log-probabilities for one token
@@ -26,7 +27,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "none"),
 }
-_DRAFT_LENGTHS = {"num_assistant_tokens", "assistant_confidence_threshold"}  # a request's replaces either default
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # llama-server's
 
 
@@ -60,16 +60,35 @@ Stop = Annotated[str, Field(max_length=1000)]
 BiasPairs = Annotated[list[Annotated[list[Any], Field(min_length=2, max_length=2)]], Field(fail_fast=True)]
 
 
-class Sampled(Body):
+class _LeadingFields(Body):
+    """These fields precede the derived ones. Of several wrong fields, the first is the one that is reported."""
+
     model: str | None = None
     stream: bool = False
     n: int = Field(1, ge=1, le=128, validation_alias=AliasChoices("n", "n_cmpl"))
     max_tokens: int | None = Field(None, ge=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))
     max_completion_tokens: int | None = Field(None, ge=-1)
-    temperature: float | None = None
+
+
+def _sampling_fields() -> dict[str, Any]:
+    """Return an optional field for each sampling option. `logprobs` has another form in each route, so it has none."""
+    return {
+        name: ((option.plain_type or option.type) | None, None)
+        for name, option in SAMPLING_OPTIONS.items()
+        if name != "logprobs" and name not in _LeadingFields.model_fields
+    }
+
+
+if TYPE_CHECKING:  # a type checker cannot follow a class that is made at run time
+    _DerivedFields = _LeadingFields
+else:
+    _DerivedFields = create_model("_DerivedFields", __base__=_LeadingFields, **_sampling_fields())
+
+
+class GenerationBody(_DerivedFields):
+    """A request for answers. It restates an option only where HTTP has another name, range or form than Python."""
+
     top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = None
-    min_p: float | None = None
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
@@ -78,10 +97,6 @@ class Sampled(Body):
     logit_bias: dict[str, Any] | BiasPairs | None = None  # untyped, or pydantic would list every wrong entry
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
-    ignore_eos: bool | None = None
-    cache_prompt: bool | None = None
-    num_assistant_tokens: int | None = None
-    assistant_confidence_threshold: float | None = None
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
 
@@ -94,7 +109,7 @@ class Sampled(Body):
         return given
 
     def options(self, llm: LLM, defaults: Mapping[str, Any], **more: Any) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in GenerationOptions.__annotations__ if hasattr(self, name)}
+        given = {name: getattr(self, name) for name in OPTIONS if hasattr(self, name)}
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         given |= {
             "max_tokens": None if most == -1 else most,
@@ -109,7 +124,8 @@ class Sampled(Body):
                 raise Failure(400, "json_schema and response_format both shape the answer; give one")
             given["response_format"] = {"type": "json_schema", "schema": self.json_schema}
         given = {name: value for name, value in (given | more).items() if value is not None}
-        replaced = _DRAFT_LENGTHS if given.keys() & _DRAFT_LENGTHS else ()
+        # A request that fixes the draft's length in either way replaces both defaults, or the two would conflict.
+        replaced = DRAFT_LENGTH_OPTIONS if given.keys() & DRAFT_LENGTH_OPTIONS else ()
         return {name: value for name, value in defaults.items() if name not in replaced} | given
 
     def _biases(self, llm: LLM) -> dict[Any, Any]:
@@ -127,7 +143,7 @@ class Sampled(Body):
         return biases
 
 
-class Prompted(Sampled):
+class PromptBody(GenerationBody):
     prompt: (
         Prompt
         | Annotated[list[Prompt], Field(max_length=2048, fail_fast=True)]
@@ -186,7 +202,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Chat(Sampled):
+class Chat(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
     stream_options: StreamOptions = StreamOptions()
     logprobs: bool = False

@@ -1,7 +1,7 @@
 """llama-server's own routes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -9,19 +9,24 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from runtime_core import LLM, Chunk, Result, TokenLogprobs
+from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, SAMPLING_OPTIONS, with_model_defaults
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import TheService, logprobs
-from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Body, Chat, Prompted, Tokens
+from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Body, Chat, PromptBody, Tokens
 from runtime_core.server.service import Service
 
 router = APIRouter()
 
-_NEUTRAL = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "seed": -1}
-_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "max_tokens": -1, "ignore_eos": False}
+# The options that /props and /completion report, with their defaults. llama-server writes -1 for one that is not set.
+_REPORTED_DEFAULTS = {
+    name: -1 if option.default is None else option.default
+    for name, option in SAMPLING_OPTIONS.items()
+    if option.plain_type and name not in {"logprobs", "cache_prompt", *DRAFT_LENGTH_OPTIONS}
+}
 
 
-class NativeCompletion(Prompted):
+class NativeCompletion(PromptBody):
     n_probs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
     return_tokens: bool = False
 
@@ -136,12 +141,16 @@ class _Completion(ResponseFormatter):
         )
 
 
-def _settings(llm: LLM, options: Any) -> Json:
+def _settings(llm: LLM, options: Mapping[str, Any]) -> Json:
+    """Return the sampling options in force, under our names and llama-server's."""
     given = {name: value for name, value in options.items() if value is not None}
-    narrowed = {"temperature": 1.0} if given.keys() & {"top_k", "top_p", "min_p"} else {}
-    settled = _NEUTRAL | narrowed | llm.sampling_defaults | given
-    names = {name: name for name in _NEUTRAL} | {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens"}
-    return {theirs: settled[ours] for theirs, ours in names.items()} | {"stop": list(given.get("stop", ()))}
+    values = _REPORTED_DEFAULTS | with_model_defaults(given, llm.sampling_defaults)
+    return {
+        **{name: values[name] for name in _REPORTED_DEFAULTS},
+        "repeat_penalty": values["repetition_penalty"],
+        "n_predict": values["max_tokens"],
+        "stop": list(given.get("stop", ())),
+    }
 
 
 def _piece(spelling: bytes) -> str | list[int]:

@@ -14,14 +14,14 @@ from pydantic import Field, field_validator
 from runtime_core import Chunk, Reply, Result, ToolCall, __version__
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import TheService, logprobs
-from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Chat, Prompted, StreamOptions
+from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Chat, PromptBody, StreamOptions
 from runtime_core.server.service import Service
 
 router = APIRouter()
 _STARTED = int(time.time())
 
 
-class Completion(Prompted):
+class Completion(PromptBody):
     stream_options: StreamOptions = StreamOptions()
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
 

@@ -1,0 +1,137 @@
+"""The options of a request. The command line's flags and the server's fields are derived from them.
+
+To add an option, declare it in `SamplingOptions` and use it in `engine/sampling.py`. Type checkers cannot read a
+derived class, so repeat its name and type in `GenerationOptions`; tests/test_options.py fails until the two agree.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict
+
+from runtime_core.errors import OptionError
+from runtime_core.options import checks
+from runtime_core.options.answers import AnswerOptions
+from runtime_core.options.declaration import Check, declarations, option
+
+
+def _integer(least: int, most: float = math.inf) -> Check:
+    return partial(checks.integer, least=least, most=most)
+
+
+def _number(least: float, most: float) -> Check:
+    return partial(checks.number, least=least, most=most)
+
+
+def _check_logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise OptionError(f"{name} is {value!r:.60}", remedy="use a dict from token ids to numbers")
+    biases = {}
+    for token, bias in value.items():
+        token_id = checks.integer(f"a token in {name}", token, least=0, most=vocab_size - 1)
+        biases[token_id] = checks.number(f"{name}[{token}]", bias, least=-math.inf, most=1e30)
+    if len(biases) == vocab_size and max(biases.values()) < -1e30:
+        raise OptionError(f"{name} bans every token", remedy="leave at least one")
+    return biases
+
+
+def _check_logprobs(name: str, value: object, vocab_size: int) -> int:
+    return checks.integer(name, value, least=0, most=vocab_size)
+
+
+def _check_stop(name: str, value: object) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
+        raise OptionError(f"{name} is {value!r:.60}", remedy="use a non-empty string or a list of them")
+    return tuple(strings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """The options that decide how tokens are chosen and when the answer ends."""
+
+    max_tokens: int | None = option(None, _integer(0), "Most tokens in an answer.")
+    temperature: float = option(0.0, _number(0, 1e30), "0 always takes the likeliest token.")
+    top_k: int = option(0, _integer(0), "Keep this many tokens; 0 keeps all.")
+    top_p: float = option(1.0, _number(0, 1), "Keep this share of the probability.")
+    min_p: float = option(0.0, _number(0, 1), "Keep tokens this likely, relative to the best.")
+    repetition_penalty: float = option(1.0, _number(1e-9, 1e9), "Divides the logits of tokens already seen.")
+    presence_penalty: float = option(0.0, _number(-1e9, 1e9), "Subtracted for a token already in the answer.")
+    frequency_penalty: float = option(0.0, _number(-1e9, 1e9), "Subtracted for each time it is there.")
+    logit_bias: Mapping[int, float] = option({}, _check_logit_bias, "May be repeated.", needs_vocab_size=True)
+    logprobs: int | None = option(None, _check_logprobs, needs_vocab_size=True)
+    seed: int | None = option(None, _integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
+    stop: tuple[str, ...] = option((), _check_stop, "End before this text. May be repeated.")
+    ignore_eos: bool = option(False, checks.flag, "Go on past end tokens.")
+    cache_prompt: bool = option(True, checks.flag)
+    num_assistant_tokens: int | None = option(None, _integer(0, 256), "Fix the draft's length; by default it adapts.")
+    assistant_confidence_threshold: float | None = option(None, _number(0, 1), "Or draft while it is this sure.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(AnswerOptions, SamplingOptions):
+    """All the options of one request, checked and with their defaults filled in."""
+
+    @classmethod
+    def settle(cls, given: Mapping[str, Any], model_defaults: Mapping[str, Any], vocab_size: int) -> "Options":
+        """Check the given options. One that is absent or None takes the model's default, or else the declared one."""
+        checks.known("option", given, OPTIONS)
+        values = {
+            name: OPTIONS[name].checked(name, value, vocab_size) for name, value in given.items() if value is not None
+        }
+        if values.keys() >= DRAFT_LENGTH_OPTIONS:
+            raise OptionError(
+                "num_assistant_tokens and assistant_confidence_threshold both fix a draft's length", remedy="give one"
+            )
+        from_model = {
+            name: OPTIONS[name].checked(f"the model's default {name}", value, vocab_size)
+            for name, value in model_defaults.items()
+            if name not in values
+        }
+        return cls(**with_model_defaults(values, from_model))
+
+
+class GenerationOptions(TypedDict, total=False):
+    """The keywords of `LLM.generate` and the other methods that generate. One left at None takes its default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    cache_prompt: bool | None
+    num_assistant_tokens: int | None
+    assistant_confidence_threshold: float | None
+    response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+OPTIONS = declarations(Options)
+SAMPLING_OPTIONS = declarations(SamplingOptions)
+DRAFT_LENGTH_OPTIONS = frozenset({"num_assistant_tokens", "assistant_confidence_threshold"})  # a request takes one
+
+
+def with_model_defaults(given: Mapping[str, Any], model_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a request's options over the model's defaults.
+
+    Top-k, top-p and min-p mean nothing in greedy decoding, so giving one implies a temperature of 1 if none is set.
+    """
+    implied = {"temperature": 1.0} if given.keys() & {"top_k", "top_p", "min_p"} else {}
+    return {**implied, **model_defaults, **given}
+
+
+def check_options(**options: Any) -> None:
+    """Raise `OptionError` for generation options that no model would take."""
+    Options.settle(options, {}, vocab_size=2**31)
