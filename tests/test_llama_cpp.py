@@ -1,6 +1,9 @@
 """Beside llama.cpp itself, on the same files. It takes ten minutes to compile, so `nox -s llama_cpp` runs these."""
 
+import os
 import re
+import subprocess
+import sys
 from functools import lru_cache
 
 import gguf
@@ -13,12 +16,20 @@ from runtime_core import LLM, Tokenizer
 from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.convert import write_gguf
-from tests.support.families import FAMILIES, GEMMA, ONLY_IN_FOLDERS
-from tests.support.tiny import random_tokens, save_tiny
+from tests.support.families import FAMILIES, GEMMA, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.reference import load_reference, reference_logits
+from tests.support.tiny import edit_json, random_tokens, save_tiny
 from tests.test_tokenizer import CASES, VOCABULARIES
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="`nox -s llama_cpp` compiles llama.cpp and compares with it")
 
+SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
+# The converter knows a pre-tokenizer by a hash of its output, and has never seen our tiny one.
+CONVERT = """
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+convert_hf_to_gguf.main()
+"""
 TOKENS = random_tokens(150)
 MODELS = FAMILIES | {name: ONLY_IN_FOLDERS[name] for name in ("Mistral with a window", "Phi-3 with a window")}
 MODELS["YaRN with its own ramp"] = ONLY_IN_FOLDERS["YaRN with its own ramp"]
@@ -61,6 +72,18 @@ def test_logits(name, tmp_path):
     with LLM(path, device="numpy", ctx_size=256) as llm:
         # llama.cpp takes GELU from a table of float16.
         np.testing.assert_allclose(llm.logits(TOKENS), peer.scores[:150], atol=0.03 if "Gemma" in name else 1e-3)
+
+
+@pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
+@pytest.mark.parametrize("name", NEWER_FAMILIES)
+def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path):
+    folder, path = save_tiny(tmp_path / "model", **FAMILIES[name]), tmp_path / "model.gguf"
+    expected = reference_logits(load_reference(folder), TOKENS)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")  # by which it tells Phi-4 from Phi-3
+    command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path]
+    subprocess.run(command, cwd=SOURCE, check=True)
+    with LLM(path, device="numpy", ctx_size=256) as llm:
+        np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A whole backend, on PyTorch. docs/writing-a-backend.md walks through it."""
+"""The backend of docs/writing-a-backend.md, with PyTorch in place of NumPy."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -11,7 +11,7 @@ from runtime_core.backend import hookimpl
 from runtime_core.graph import ops
 
 API_VERSION = 1
-BLOCK = 16
+KV = backend.KVLayout(block_size=16, value_bytes=4)
 
 
 @hookimpl
@@ -52,28 +52,27 @@ def rope(node, run, x):
 
 
 def attention(node, run, queries, new):
-    buffer, step, size, rows = run.state[node.cache.name], run.step, node.cache.head_size, []
-    cache = buffer.handle[: buffer.nbytes].view(torch.float32).view(-1, 2, node.cache.heads, size)
-    for table, length, (start, stop) in zip(step.block_tables, step.lengths, pairwise(step.starts), strict=True):
-        index = torch.arange(length)
-        slots = torch.tensor(table)[index // BLOCK] * BLOCK + index % BLOCK
-        cache[slots[start - stop :]] = new[start:stop].unflatten(2, (-1, size))
-        keys, values = cache[slots].permute(1, 2, 0, 3)
-        own, seen = queries[start:stop].unflatten(1, (-1, size)).transpose(0, 1), index[start - stop :, None] >= index
-        mixed = F.scaled_dot_product_attention(own, keys, values, seen, scale=node.scale, enable_gqa=True)
-        rows.append(mixed.transpose(0, 1).flatten(1))
-    return torch.cat(rows)
+    buffer = run.state[node.cache.name]
+    cache = buffer.handle[: buffer.nbytes].view(torch.float32).view(-1, 2, node.cache.heads, node.cache.head_size)
+    cache[run.step.new_slots(KV.block_size)] = new.view(-1, *cache.shape[1:])
+    rows = []
+    for sequence, (start, stop) in enumerate(pairwise(run.step.starts)):
+        keys, values = cache[run.step.slots(sequence, KV.block_size)].permute(1, 2, 0, 3)
+        own = queries[start:stop].unflatten(1, (node.heads, -1)).transpose(0, 1)
+        seen = torch.ones(stop - start, keys.shape[1], dtype=bool).tril(run.step.past_lengths[sequence])
+        rows.append(F.scaled_dot_product_attention(own, keys, values, seen, scale=node.scale, enable_gqa=True))
+    return torch.cat(rows, dim=1).transpose(0, 1).flatten(1)
 
 
 def rms_norm(node, run, x):
-    size = node.gain.columns
-    return F.rms_norm(x.unflatten(1, (-1, size)), [size], run.weights[node.gain][0], node.epsilon).flatten(1)
+    runs = x.reshape(-1, node.gain.columns)
+    return F.rms_norm(runs, runs.shape[1:], run.program.weights[node.gain][0], node.epsilon).view_as(x)
 
 
 OPERATIONS = {
-    ops.Embed: lambda node, run: run.weights[node.table][run.step.tokens],
+    ops.Embed: lambda node, run: run.program.weights[node.table][run.step.tokens],
     ops.Input: lambda node, run: torch.tensor(run.step.inputs[node.name]),
-    ops.Linear: lambda node, run, x: F.linear(x, *(run.weights[weight] for weight in node.weights)),
+    ops.Linear: lambda node, run, x: F.linear(x, *(run.program.weights[weight] for weight in node.weights)),
     ops.RMSNorm: rms_norm,
     ops.RoPE: rope,
     ops.KVWrite: lambda node, run, keys, values: torch.stack([keys, values], dim=1),  # attention stores them
@@ -88,10 +87,12 @@ OPERATIONS = {
 
 class TorchProgram(backend.Program):
     def __init__(self, graph, limits):
-        self.graph, self.limits, self.block_size = graph, limits, BLOCK
+        self.graph = graph
+        self.limits = limits
+        self.block_size = KV.block_size
         self.weights = {weight: torch.from_numpy(weight.to_float()) for weight in graph.weights}
         self.nbytes = sum(tensor.nbytes for tensor in self.weights.values())
-        self.block_bytes = {node.name: BLOCK * 2 * node.width * 4 for node in graph.find(ops.KVWrite)}
+        self.block_bytes = {node.name: KV.block_bytes(node) for node in graph.find(ops.KVWrite)}
 
     def close(self):
         self.weights.clear()
@@ -99,22 +100,25 @@ class TorchProgram(backend.Program):
 
 class TorchExecutable(backend.Executable):
     def __init__(self, program, state):
-        self.graph, self.weights, self.state = program.graph, program.weights, state
-
-    def bind(self, state):
+        self.program = program
         self.state = state
 
     def run(self, step):
-        self.step, values = step, {}
-        for node in self.graph.nodes:
+        self.step = step
+        values = {}
+        for node in self.program.graph.nodes:
             values[node] = OPERATIONS[type(node)](node, self, *(values[source] for source in node.inputs))
-        return {name: values[self.graph.outputs[name]].numpy() for name in step.outputs}
+        return {name: values[self.program.graph.outputs[name]].numpy() for name in step.outputs}
 
 
 class TorchDevice:
     @hookimpl
     def supports(self, node):
         return node.causal and not node.window if isinstance(node, ops.Attention) else type(node) in OPERATIONS
+
+    @hookimpl
+    def kv_layout(self):
+        return KV
 
     @hookimpl
     def memory_pool(self):
@@ -138,7 +142,7 @@ class TorchDevice:
 
     @hookimpl
     def check_reuse(self, executable, state):
-        return backend.rebind_if_changed(executable, state)
+        return backend.rebuild_if_moved(executable, state)
 
     @hookimpl
     def compile_graph(self, program, state):

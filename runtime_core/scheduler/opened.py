@@ -39,6 +39,8 @@ class OpenedDevice:
                 self.cache: GraphCache = self.hooks.graph_cache()
                 self.cache.configure(options, self.pool.allocator.free_bytes)
                 self.kv_layout: KVLayout = self.hooks.kv_layout() or _ASSUMED_KV_LAYOUT
+                if not isinstance(self.kv_layout, KVLayout):
+                    raise TypeError(f"kv_layout gave {self.kv_layout!r:.60}, which is not a KVLayout")
             except BaseException:
                 with self.closing():
                     self.hooks.close_device()

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
 _SETTINGS = {
     "num_hidden_layers": "add_block_count",
     "hidden_size": "add_embedding_length",
@@ -32,12 +33,12 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    family = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config["model_type"], config["model_type"])
+    family = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, family, **writer_options)
     for name, method in _SETTINGS.items():
         getattr(writer, method)(config[name])
-    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
-        add(head_size)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
     _add_rope(writer, config, head_size)
     if family in ("gemma3", "phi3"):
         writer.add_sliding_window(config["sliding_window"] or 0)
@@ -50,7 +51,7 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
         name, values = names.get_name(source, (".weight", ".bias")), tensor.float().numpy()
         if family == "gemma3" and name.endswith("norm.weight"):
             values = values + 1
-        if family in ("llama", "smollm3") and (".attn_q." in name or ".attn_k." in name):
+        if family in ("llama", "smollm3", "mistral3") and (".attn_q." in name or ".attn_k." in name):
             values = values[adjacent_pairs(len(values), head_size)]
         data, stored_type = (encode or quantised("F32"))(name, values) if values.ndim == 2 else (values, None)
         writer.add_tensor(name, data, raw_dtype=stored_type)
@@ -76,6 +77,11 @@ def _add_rope(writer, config, head_size):
         writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
         rope = rope["full_attention"]
     writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(head_size * rope.get("partial_rotary_factor", 1)))
+    if config["model_type"] == "ministral3":
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))

@@ -11,6 +11,9 @@ _GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
 }
+_PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_PARTIAL_LONGROPE = _PARTIAL | _ORIGINAL | {"rope_type": "longrope"} | {k: v[:6] for k, v in _LONGROPE.items()}
+_BY_POSITION = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 8.0, "llama_4_scaling_beta": 0.5}
 GEMMA = {"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 24, "rope_parameters": _GEMMA_ROPE}
 GEMMA |= {"num_hidden_layers": 7, "query_pre_attn_scalar": 32}
 
@@ -29,8 +32,19 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **_LONGROPE, **_ORIGINAL},
         **_ORIGINAL,
     },
+    "Phi-4-mini": {
+        "model_type": "phi3",
+        "rope_parameters": _PARTIAL_LONGROPE,
+        "tie_word_embeddings": True,
+        **_ORIGINAL,
+    },
+    "Phi-3 with partial RoPE": {"model_type": "phi3", "rope_parameters": _PARTIAL | {"partial_rotary_factor": 0.25}},
+    "Ministral 3": {"model_type": "ministral3", "head_dim": 32, "rope_parameters": _BY_POSITION},
+    "OLMo 2": {"model_type": "olmo2"},
     "SmolLM3 with YaRN": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_parameters": _YARN},
 }
+# These came after the first release, so they are also run on its tutorial plugin, and from GGUF on every backend.
+NEWER_FAMILIES = ["Phi-4-mini", "Ministral 3", "OLMo 2"]
 # These have settings that llama.cpp's GGUF files drop.
 ONLY_IN_FOLDERS = {
     "Mistral with a window": {"model_type": "mistral", "sliding_window": 40},
@@ -40,6 +54,7 @@ ONLY_IN_FOLDERS = {
         "sliding_window": 33,
         "max_window_layers": 1,
     },
+    "Ministral 3 with a window": FAMILIES["Ministral 3"] | {"sliding_window": 40},
     "Phi-3 with a window": {"model_type": "phi3", "sliding_window": 47},
     "Gemma 3 with its own scale": GEMMA
     | {"num_hidden_layers": 2, "query_pre_attn_scalar": 9, "sliding_window_pattern": 2},

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM
-from tests.support.families import FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 140).tolist()
 TOLERANCES = {"f16": 0.01, "bf16": 0.08}  # of a row's size
@@ -25,14 +25,16 @@ def test_logits(npu, request, tiny_reference, source, graphs, precision):
         assert bool(replays) == (graphs == "on" and step_tokens < 140)
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5 with YaRN", "Qwen3", "Gemma 3", "Phi-3 with a window"])
+@pytest.mark.parametrize("name", ["Qwen2.5 with YaRN", "Qwen3", "Gemma 3", "Phi-3 with a window", *NEWER_FAMILIES])
 def test_other_families(npu, name, tmp_path):
     pytest.importorskip("transformers")
+    from tests.support.convert import write_gguf
     from tests.support.reference import load_reference, reference_logits
     from tests.support.tiny import save_tiny
 
     model, tokens = save_tiny(tmp_path, **(FAMILIES | ONLY_IN_FOLDERS)[name]), 3 * TOKENS
     wanted = reference_logits(load_reference(model), tokens)
-    with LLM(model, device="cann", max_step_tokens=16) as llm:
-        errors = np.linalg.norm(llm.logits(tokens) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding
+    for source in (model, write_gguf(model, tmp_path / "model.gguf")) if name in NEWER_FAMILIES else (model,):
+        with LLM(source, device="cann", ctx_size=512, max_step_tokens=16) as llm:
+            errors = np.linalg.norm(llm.logits(tokens) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding

@@ -8,7 +8,7 @@ from runtime_core.testing.subject import expect_close
 pytest.importorskip("transformers")
 from benchmarks.cuda import contenders, measure
 from tests.support.convert import quantised, write_gguf
-from tests.support.families import FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.reference import load_reference, reference_logits
 from tests.support.tiny import random_tokens, save_tiny
 
@@ -39,10 +39,13 @@ def test_the_benchmark_runs_through(machine, tiny, monkeypatch):
     assert [0 < float(value) < 1e-4 for value in divergence.split("|")[2:5]] == [True] * 3
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5 with YaRN", "Qwen3", "Gemma 3 with its own scale", "Phi-3 with a window"])
+@pytest.mark.parametrize(
+    "name", ["Qwen2.5 with YaRN", "Qwen3", "Gemma 3 with its own scale", "Phi-3 with a window", *NEWER_FAMILIES]
+)
 def test_other_families(name, machine, tmp_path):
     model, tokens = save_tiny(tmp_path, **(FAMILIES | ONLY_IN_FOLDERS)[name]), random_tokens(120)
     expected = reference_logits(load_reference(model), tokens)
-    for step_tokens in (48, 8):
-        with LLM(model, device="cuda", max_step_tokens=step_tokens) as llm:
+    gguf_file = write_gguf(model, tmp_path / "model.gguf") if name in FAMILIES else model
+    for source, step_tokens in ((model, 48), (gguf_file, 8)):
+        with LLM(source, device="cuda", ctx_size=256, max_step_tokens=step_tokens) as llm:
             expect_close(llm.logits(tokens), expected, 0.02, "logits")
