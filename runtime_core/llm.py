@@ -162,13 +162,13 @@ class LLM:
         return chunks()
 
     def submit(self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]) -> Request:
-        """Start an answer and return at once."""
+        """Start an answer, and return at once a `Request` with which to follow or cancel it."""
         generation = self._prepare(prompt, options)
         self._worker.post(lambda engine: engine.add(generation))
         return generation.request
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> str:
-        """The prompt that `chat` would run. Unlike the tokenizer's, it teaches tools to a template that knows none."""
+        """Return the prompt that `chat` would run. Unlike `Tokenizer`'s, it describes tools if the template cannot."""
         return self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))[0]
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
@@ -193,14 +193,17 @@ class LLM:
         self._reset(ctx_size, pool)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """Counters of the graph cache, the pool, KV blocks, requests and steps, ready for JSON. Read between steps."""
+        """Return the counters of the graph cache, the pool, KV blocks, requests and steps, ready for JSON.
+
+        They are read between steps. If the current step outlasts `timeout` seconds, this raises `TimeoutError`.
+        """
         try:
             return self._worker.post(Engine.stats).result(timeout)
         except futures.TimeoutError:  # the built-in one only from Python 3.11
             raise TimeoutError(f"the step is not finished after {timeout} s; ask again") from None
 
     def busy_seconds(self) -> float:
-        """How long the current step has run, without waiting for it. Raises `ClosedError` if the engine has stopped."""
+        """Return at once how long the current step has run. Raises `ClosedError` if the engine has stopped."""
         return self._worker.busy_seconds()
 
     def close(self) -> None:
@@ -217,6 +220,7 @@ class LLM:
         self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size, pool)).result()
 
     def _prepare(self, prompt: Any, given: Mapping[str, Any], *, chat: bool = False) -> Generation:
+        """Check a request and build its sequence, on the caller's thread. The engine has not seen it yet."""
         options = Options.settle(given, self.sampling_defaults, self.vocab_size)
         if not self.draft_strategy and (options.num_assistant_tokens or options.assistant_confidence_threshold):
             raise OptionError(
@@ -255,7 +259,7 @@ class LLM:
         return self.tokenize(text, add_special=add_special)
 
     def _check_prompt(self, token_ids: Iterable[object]) -> list[int]:
-        if isinstance(token_ids, list) and len(token_ids) > self._ctx_size:  # before each is looked at
+        if isinstance(token_ids, list) and len(token_ids) > self._ctx_size:  # before the slow check of each id
             raise self._too_long(len(token_ids))
         tokens = check_token_ids(token_ids, self.vocab_size)
         if not tokens:

@@ -1,10 +1,12 @@
-"""The shape of an answer: JSON, thinking and tool calls, held to it by a grammar and read back from its text."""
+"""Structured answers: JSON, thinking and tool calls. A grammar enforces their form, and a reader parses the text."""
 
 from runtime_core.answers.constraint import Constraint
 from runtime_core.answers.preprocessor import ChatPreprocessor
 from runtime_core.answers.reader import Reply, ReplyReader, ToolCall
 from runtime_core.options.answers import AnswerOptions
 
-Shaper, Wishes = ChatPreprocessor, AnswerOptions  # their names in the first release
+# The names in the first release.
+Shaper = ChatPreprocessor
+Wishes = AnswerOptions
 
 __all__ = ["AnswerOptions", "ChatPreprocessor", "Constraint", "Reply", "ReplyReader", "Shaper", "ToolCall", "Wishes"]

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, through llguidance."""
+"""Constrained decoding: asks llguidance which tokens a grammar allows next."""
 
 import logging
 import re
@@ -18,21 +18,26 @@ log = logging.getLogger(__name__)
 
 
 class Vocabulary:
-    """As llguidance wants it. Its end token is one more than the model has, since a model may have several or none."""
+    """A model's tokens, with the attributes that `llguidance.TokenizerWrapper` reads.
+
+    llguidance wants exactly one end token, and a model may have several or none. So an extra id after the model's last
+    token stands for all of them.
+    """
 
     bos_token_id = None
 
     def __init__(self, spellings: list[bytes], encode: Callable[[str], list[int]]) -> None:
         import llguidance  # only a constrained request needs it
 
-        self._encode, self.eos_token_id = encode, len(spellings)
+        self._encode = encode
+        self.eos_token_id = len(spellings)
         self.special_token_ids = [token for token, spelling in enumerate([*spellings, b""]) if not spelling]
         self.tokens = [spelling or b"<%d>" % token for token, spelling in enumerate([*spellings, b""])]
         self._spellings = spellings
         self.native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The usual tokens of a text that the grammar forces, or the longest where those would spell another."""
+        """Tokenize text that the grammar forces. If the tokenizer would alter it, take the longest matching tokens."""
         tokens = self._encode(text.decode(errors="replace"))
         if b"".join(self._spellings[token] for token in tokens if token < self.eos_token_id) == text:
             return tokens
@@ -48,26 +53,28 @@ class Vocabulary:
 
 
 class Constraint:
-    """One for each request."""
+    """Follows one request's answer through its grammar."""
 
-    allowed: NDArray[np.bool_]  # for each token
+    allowed: NDArray[np.bool_]  # for each token of the vocabulary, whether it may come next
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, end_tokens: frozenset[int]) -> None:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = llguidance.LLMatcher(vocabulary.native, grammar, log_level=0, limits=limits)
-        self._size, self._ends = vocabulary.eos_token_id, [end for end in end_tokens if end < vocabulary.eos_token_id]
-        self._look_ahead()
+        self._size = vocabulary.eos_token_id
+        self._ends = [end for end in end_tokens if end < self._size]
+        self._update_allowed()
         for warning in self._matcher.get_grammar_warnings():
             log.info("a tool's schema is not enforced in full: %s", warning)
 
     def completed_by(self, token: int) -> bool:
-        """Takes the next token, and tells whether nothing but an end could follow it."""
+        """Advance by `token`, and return whether the grammar now allows nothing but an end token."""
         self._matcher.consume_token(token)
-        return not self._look_ahead()
+        return not self._update_allowed()
 
-    def _look_ahead(self) -> bool:
+    def _update_allowed(self) -> bool:
+        """Compute `allowed`, and return whether it holds any token other than an end token."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise OptionError(
@@ -81,7 +88,7 @@ class Constraint:
 
 
 def _cause(matcher: "llguidance.LLMatcher") -> str:
-    """Without the place in our grammar and the quotation of it, which would mean nothing to the user."""
+    """Return llguidance's error without its excerpt of our grammar, which would mean nothing to the user."""
     message = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
     message = message.replace("NoExtensionBias", "no text can satisfy it")
     return re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", message).replace(";", ",")[:300]

@@ -1,6 +1,7 @@
-"""An answer's layout as a grammar, in llguidance's dialect of Lark.
+"""Writes an answer's layout as a grammar, in llguidance's dialect of Lark.
 
-Its lexer is greedy and never goes back. So free text is told from what may begin like it by exclusion, and ends lazily.
+llguidance's lexer is greedy and never backtracks. So the terminal for free text excludes anything that begins like
+thinking or a bare call, and the rules that end at a tag or a marker are lazy.
 """
 
 import json
@@ -15,7 +16,7 @@ from runtime_core.options.answers import Function, Schema
 log = logging.getLogger(__name__)
 
 _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", 'ID: /, "id": "[A-Za-z0-9]{9}"/']
-_FEW_SPACES = {"whitespace_pattern": r" |\n[ \t]{0,20}"}  # or a model that is stuck writes them without end
+_FEW_SPACES = {"whitespace_pattern": r" |\n[ \t]{0,20}"}  # a stuck model would write spaces without end
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")  # as in pydantic's decimals and zod's addresses
@@ -23,13 +24,16 @@ _LOOKAROUND = re.compile(r"\(\?<?[=!]")  # as in pydantic's decimals and zod's a
 
 def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema | None) -> str:
     opening, closing = map(_literal, layout.tags)
-    rules, starts, answers = [*_TERMINALS], [] if layout.in_thought else ["answer"], []
+    rules = [*_TERMINALS]
+    starts = [] if layout.in_thought else ["answer"]  # the alternatives of the rule `start`
+    answers = []  # those of `answer`, which is what follows any thinking
     if thinks := layout.in_thought or layout.may_think or layout.has_free_text:
         starts.append("thought answer")
         rules.append(f"thought[lazy]: {'' if layout.in_thought else f'GAP? {opening}'} ANY {closing}")
     if schema is not None and not layout.must_call:
         answers.append("value")
-        starts += ["thought GAP value"] if thinks else []
+        if thinks:
+            starts.append("thought GAP value")
         rules.append(f"value: {_json(schema, _FEW_SPACES)}")
     if functions:
         answers.append("calls")
@@ -41,7 +45,9 @@ def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema 
 
 
 def _calls(layout: Layout, functions: Sequence[Function]) -> list[str]:
-    form, marker = layout.form, _literal(layout.form.marker)
+    """Return the rule `calls`, and the rules that it uses."""
+    form = layout.form
+    marker = _literal(form.marker)
     heads = [form.head_of(function.name) for function in functions]
     rests = [f"{_arguments(function)} {'ID?' * form.writes_ids} {_literal(form.tail)}" for function in functions]
     more = f"({_literal(form.separator)} GAP? call)*" if layout.several_calls else ""
@@ -59,7 +65,7 @@ def _calls(layout: Layout, functions: Sequence[Function]) -> list[str]:
 
 
 def _arguments(function: Function) -> str:
-    """Unless it is strict, a rare keyword is no reason to refuse a tool."""
+    """Return the grammar of a function's arguments. Unless it is strict, unenforceable keywords are ignored."""
     if function.strict:
         return _json(function.parameters, _ONE_LINE)
     schema = json.loads(json.dumps(function.parameters), object_hook=_without_lookaround)
@@ -79,7 +85,7 @@ def _json(schema: Schema, options: Schema) -> str:
 
 
 def _closed(schema: Any) -> Any:
-    """An object that lists properties gets no others unless it asks for them, or small models would invent them."""
+    """Forbid properties that an object does not list, unless the schema asks for them. Small models invent some."""
     if not isinstance(schema, dict) or ("properties" in schema and schema.keys() & _COMBINERS):
         return schema
     closed = dict(schema)

@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime_core.answers.forms import HERMES, CallForm
+from runtime_core.answers.forms import HERMES, ToolCallFormat
 from runtime_core.errors import PromptError
 from runtime_core.text import Message
 
-_LESSON = """You can call these functions:
+_TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
 
 To call one, answer in this form:
@@ -18,16 +18,17 @@ To call one, answer in this form:
 </tool_call>"""
 
 
-def with_lesson(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """In the first message, since some templates refuse a system message."""
-    lesson = _LESSON.format(tools="\n".join(_json(tool.get("function", tool)) for tool in tools))
-    first, content = messages[0], messages[0].get("content") or ""
-    parts = (content, lesson) if first["role"] == "system" else (lesson, content)
+def with_tool_instructions(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Describe the tools in the first message. No system message is added, since some templates refuse one."""
+    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(_json(tool.get("function", tool)) for tool in tools))
+    first = messages[0]
+    content = first.get("content") or ""
+    parts = (content, instructions) if first["role"] == "system" else (instructions, content)
     return [{**first, "content": "\n\n".join(parts)}, *messages[1:]]
 
 
-def in_full(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A description and parameters are optional for clients, but many templates fail without them."""
+def with_optional_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fill in a tool's description and parameters. Clients may omit them, but many templates then fail."""
     if "function" not in tool:
         return tool
     function = dict(tool["function"])
@@ -36,8 +37,8 @@ def in_full(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**tool, "function": function}
 
 
-def with_native_calls(messages: list[Message], form: CallForm) -> list[Message]:
-    """Templates want arguments as a dict, where OpenAI's clients send JSON text."""
+def with_native_calls(messages: list[Message], form: ToolCallFormat) -> list[Message]:
+    """Prepare earlier calls for a template that renders them. It wants arguments as a dict, and not as JSON text."""
     fitted: list[Message] = []
     for message in map(dict, messages):
         if calls := message.pop("tool_calls", None):
@@ -52,7 +53,10 @@ def with_native_calls(messages: list[Message], form: CallForm) -> list[Message]:
 
 
 def with_calls_as_text(messages: list[Message], *, knows_results: bool) -> list[Message]:
-    """Results become the user's turn, unless the template knows their role."""
+    """Write earlier calls into the messages' text, for a template that cannot render them.
+
+    Tool results become a user's turn, unless `knows_results` says that the template has the role `tool`.
+    """
     fitted: list[Message] = []
     for before, message in zip([None, *messages], map(dict, messages), strict=False):
         text = message.get("content") or ""
@@ -61,7 +65,8 @@ def with_calls_as_text(messages: list[Message], *, knows_results: bool) -> list[
             text = f"{text}\n{call}" if text else call
         if message["role"] == "tool" and not knows_results:
             earlier = f"{fitted.pop()['content']}\n" if before and before["role"] == "tool" else ""
-            message, text = {"role": "user"}, f"{earlier}<tool_response>\n{text}\n</tool_response>"
+            message = {"role": "user"}
+            text = f"{earlier}<tool_response>\n{text}\n</tool_response>"
         fitted.append({**message, "content": text})
     return fitted
 
@@ -79,7 +84,7 @@ def _function(call: object) -> dict[str, Any]:
     raise PromptError(f"a tool call is {call!r:.80}", remedy="give a function with a name and arguments")
 
 
-def _id(given: object, form: CallForm) -> object:
+def _id(given: object, form: ToolCallFormat) -> object:
     if not form.short_ids or (isinstance(given, str) and len(given) == 9):
         return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]

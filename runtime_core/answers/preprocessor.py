@@ -1,4 +1,4 @@
-"""Settles, for one model, the prompt of a conversation and the layout and grammar of its answer."""
+"""Turns a conversation and its options into a prompt, and into the layout and the grammar of the answer."""
 
 import re
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from runtime_core.answers import history
 from runtime_core.answers.constraint import Constraint, Vocabulary
-from runtime_core.answers.forms import HERMES, MARKERS, Layout, call_form, thinking_tags
+from runtime_core.answers.forms import HERMES, MARKERS, Layout, thinking_tags, tool_call_format
 from runtime_core.answers.grammar import write_grammar
 from runtime_core.options.answers import AnswerOptions
 from runtime_core.text import Message, Tokenizer
@@ -14,28 +14,36 @@ from runtime_core.text.template import check_messages
 
 
 class ChatPreprocessor:
+    """Prepares the requests of one model. Any thread may use it."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._markers = {token: text.encode() for text in MARKERS if (token := tokenizer.token_id(text)) is not None}
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
 
     def spell(self, token: int) -> bytes:
-        """As `Tokenizer.token_bytes`, but a marker shows even if it is a special token."""
+        """Like `Tokenizer.token_bytes`, but a thinking tag or a call's marker shows even if it is a special token."""
         return self._markers.get(token) or self._tokenizer.token_bytes(token)
 
     def chat(self, conversation: Sequence[Message], options: AnswerOptions) -> tuple[str, Layout]:
-        messages, functions = check_messages(conversation), options.functions()
+        """Return the prompt for a conversation, and the layout of its answer."""
+        messages = check_messages(conversation)
+        functions = options.functions()
         tools = options.tools if functions else None
         template = self._tokenizer.chat_template(with_tools=bool(tools))
-        form, tags = call_form(template), thinking_tags(template)
+        form = tool_call_format(template)
+        tags = thinking_tags(template)
         if "tool_calls" in template:
             messages = history.with_native_calls(messages, form)
         else:
             messages = history.with_calls_as_text(messages, knows_results=bool(re.search("[\"']tool[\"']", template)))
         if tools and not re.search(r"\btools\b", template):
-            messages, tools, form = history.with_lesson(messages, tools), None, HERMES
-        tools = tools and list(map(history.in_full, tools))
+            messages = history.with_tool_instructions(messages, tools)
+            tools = None
+            form = HERMES  # the form that the instructions teach
+        tools = tools and list(map(history.with_optional_fields, tools))
         prompt = self._tokenizer.apply_chat_template(messages, tools=tools, **options.chat_template_kwargs)
         several = bool(tools) if options.parallel_tool_calls is None else options.parallel_tool_calls
         return prompt, Layout(
@@ -52,8 +60,9 @@ class ChatPreprocessor:
     def constraint(
         self, layout: Layout | None, options: AnswerOptions, end_tokens: frozenset[int]
     ) -> Constraint | None:
-        """Outside a chat there is no layout."""
-        functions, schema = options.functions(), options.response_format
+        """Return a request's constraint, or None if its answer is free text. `layout` is None outside a chat."""
+        functions = options.functions()
+        schema = options.response_format
         if not functions and schema is None:
             return None
         grammar = write_grammar(layout or Layout(must_be_json=True), functions, schema)

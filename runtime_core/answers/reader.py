@@ -1,4 +1,4 @@
-"""Sorts an answer's text, as it arrives, into thinking, content and tool calls."""
+"""Parses an answer's text, as it arrives, into thinking, content and tool calls."""
 
 import re
 import secrets
@@ -12,6 +12,8 @@ _GAP = re.compile(r"[ \n]{0,4}")  # as in the grammar
 
 @dataclass(kw_only=True)
 class ToolCall:
+    """A call of a function, or in a stream the next piece of one."""
+
     index: int
     id: str = ""  # in a stream, only a call's first piece has the id and the name
     name: str = ""
@@ -40,32 +42,48 @@ class Reply:
 
 
 class ReplyReader:
-    """However the text is cut, the pieces join to the same reply. The grammar has made sure that calls are sound.
+    """A streaming parser of one answer. However the text is cut into pieces, they join to the same reply.
 
-    Each state takes what it can of the held text, and returns the next state or None to wait for more.
+    It is a state machine. Each state is a method that consumes what it can of the held text, and returns the next
+    state, or None to wait for more. It relies on the grammar to have made tool calls well formed.
     """
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._held, self._last, self._piece = layout, "", False, Reply()
+        self._layout = layout
+        self._held = ""  # text that has arrived and is not yet consumed
+        self._last = False  # whether the answer has ended
+        self._piece = Reply()  # what the current `push` returns
         self._heads = {layout.form.head_of(name): name for name in layout.names}
         self._state: _State = self._thought_start if layout.in_thought else self._start
-        self._calls, self._depth, self._in_string, self._escaped = 0, 0, False, False
+        self._calls = 0
+        # The position within the JSON of a call's arguments.
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
 
     @property
     def has_called(self) -> bool:
+        """Whether the answer has a tool call, and is not in the middle of one."""
         return self._calls > 0 and self._state != self._arguments
 
     def push(self, text: str, *, last: bool = False) -> Reply:
-        self._held, self._last, self._piece = self._held + text, last, Reply()
+        """Take the next text, and return as much of the reply as is now certain."""
+        self._held += text
+        self._last = last
+        self._piece = Reply()
         while state := self._state():
             self._state = state
         return self._piece
 
     def _start(self) -> "_State | None":
         opening = self._layout.tags[0]
-        if found := self._begins_with([opening]):
-            self._held = self._held.partition(opening)[2]
-        return None if found is None else self._thought_start if found else self._answer_start
+        found = self._begins_with([opening])
+        if found is None:
+            return None
+        if not found:
+            return self._answer_start
+        self._held = self._held.partition(opening)[2]
+        return self._thought_start
 
     def _thought_start(self) -> "_State | None":
         self._held = self._held.lstrip()
@@ -84,30 +102,35 @@ class ReplyReader:
 
     def _answer_start(self) -> "_State | None":
         found = self._begins_with(self._call_starts())
-        return None if found is None else self._head if found else self._content
+        if found is None:
+            return None
+        return self._head if found else self._content
 
     def _content(self) -> "_State | None":
         if not (self._heads and self._layout.has_free_text):
-            self._piece.content, self._held = self._piece.content + self._held, ""
+            self._piece.content += self._held
+            self._held = ""
             return None
         text, marked = self._take_until(self._layout.form.marker)
         self._piece.content += text
         return self._head if marked else None
 
     def _head(self) -> "_State | None":
-        """Skips markers, tails and separators."""
-        if not (places := [(place, head) for head in self._heads if (place := self._held.find(head)) >= 0]):
+        """Begin a call at the next head, skipping any marker, tail or separator before it."""
+        places = [(place, head) for head in self._heads if (place := self._held.find(head)) >= 0]
+        if not places:
             return None
         place, head = min(places)
         self._held = self._held[place + len(head) :]
-        identity = secrets.token_hex(5)[:9]  # the length that Mistral's templates insist on
-        self._piece.tool_calls.append(ToolCall(index=self._calls, id=identity, name=self._heads[head]))
+        call_id = secrets.token_hex(5)[:9]  # the length that Mistral's templates insist on
+        self._piece.tool_calls.append(ToolCall(index=self._calls, id=call_id, name=self._heads[head]))
         self._calls += 1
         return self._arguments
 
     def _arguments(self) -> "_State | None":
         end = next((place + 1 for place, character in enumerate(self._held) if self._closes(character)), None)
-        text, self._held = self._held[:end], self._held[end:] if end else ""
+        text = self._held[:end]
+        self._held = self._held[len(text) :]
         if calls := self._piece.tool_calls:
             calls[-1].arguments += text
         elif text:
@@ -115,6 +138,7 @@ class ReplyReader:
         return self._head if end else None
 
     def _closes(self, character: str) -> bool:
+        """Advance by one character of the arguments, and return whether it closes their JSON object."""
         if self._in_string:
             self._in_string = self._escaped or character != '"'
             self._escaped = character == "\\" and not self._escaped
@@ -127,14 +151,17 @@ class ReplyReader:
         return [self._layout.form.marker, *self._layout.bare_starts] if self._heads else []
 
     def _begins_with(self, starts: list[str]) -> bool | None:
-        """None while it cannot be told."""
+        """Return whether the held text begins with one of `starts`, or None if more text is needed to tell."""
         text = _GAP.sub("", self._held, count=1)
         if text.startswith(tuple(starts)):
             return True
         return None if not self._last and any(start.startswith(text) for start in starts) else False
 
     def _take_until(self, mark: str) -> tuple[str, bool]:
-        """The text before the mark, less the space next to it, and whether it came. What may be either is held."""
+        """Consume the text before `mark`, and return it with whether the mark was found.
+
+        Whitespace just before the mark is dropped. So trailing whitespace is held back, with any start of the mark.
+        """
         text, found, self._held = self._held.partition(mark)
         if found or self._last:
             return text.rstrip() if found else text, bool(found)

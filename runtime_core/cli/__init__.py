@@ -1,4 +1,4 @@
-"""The `runtime-core` command, over the public API only."""
+"""The `runtime-core` command, which is built on the public API."""
 
 import os
 import sys
@@ -29,7 +29,10 @@ def _before_any_command(version: bool = typer.Option(False, "--version", help="P
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """An expected failure is one line on standard error, with the status 1, or 2 for wrong usage."""
+    """Run a command and return its exit status.
+
+    An expected failure prints one line on standard error, and has the status 1, or 2 for wrong usage.
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = app(arguments or ["--help"], prog_name="runtime-core", standalone_mode=False)
@@ -37,10 +40,10 @@ def main(arguments: list[str] | None = None) -> int:
     except runtime_core.Error as error:
         return _fail(error, 1)
     except typer.TyperException as error:
-        return _fail(runtime_core.Error(f"{error.format_message().rstrip('.')}", remedy="see --help"), error.exit_code)
+        return _fail(runtime_core.Error(error.format_message().rstrip("."), remedy="see --help"), error.exit_code)
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:  # the reader has had enough
+    except BrokenPipeError:  # the reader closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return status if isinstance(status, int) else 0

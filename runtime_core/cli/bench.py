@@ -33,13 +33,16 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode rates, with cache and pool counters."""
-    lengths, batches = _numbers("--prompt-tokens", prompt_tokens), _numbers("--batch-sizes", batch_sizes)
-    contexts, started = _numbers("--ctx-sizes", ctx_sizes), time.perf_counter()
+    lengths = _numbers("--prompt-tokens", prompt_tokens)
+    batches = _numbers("--batch-sizes", batch_sizes)
+    contexts = _numbers("--ctx-sizes", ctx_sizes)
+    pool_names: list[Any] = [name.strip() for name in pools.split(",")] if pools else [None]
+    started = time.perf_counter()
     with dataclasses.replace(loading, prefix_cache_tokens=0).load() as llm:  # every token is to be computed
         header = {"model": loading.model, "device": llm.device, "threads": llm.threads}
         header["load_seconds"] = time.perf_counter() - started
-        sweeps = ([name.strip() for name in pools.split(",")] if pools else [None], contexts, batches, lengths)
-        cases = [_settle(llm, new_tokens, *case) for case in itertools.product(*sweeps)]  # refusals come first
+        # Every case is checked before any is measured, so that a wrong one fails at once.
+        cases = [_plan(llm, new_tokens, *case) for case in itertools.product(pool_names, contexts, batches, lengths)]
         results = [_measure(llm, case, repeats) for case in cases]
         stats = llm.stats()
     if as_json:
@@ -50,15 +53,17 @@ def bench(
 
 
 def _numbers(option: str, text: str | None) -> list[Any]:
+    """Parse the numbers of a sweep. One that was not given has the single value None, for the default."""
     words = [] if text is None else [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() and len(word) < 12 and int(word) for word in words):
         raise BadParameter(f"it takes positive numbers with commas between, not {text!r:.60}", param_hint=option)
     return list(map(int, words)) or [None]
 
 
-def _settle(
+def _plan(
     llm: "runtime_core.LLM", new: int | None, pool: str | None, context: int | None, batch: int, prompt: int | None
 ) -> dict[str, Any]:
+    """Fill in the defaults of one case, and check that it can run."""
     llm.reset(ctx_size=context, pool=pool)
     new = new or max(2, min(128, llm.ctx_size // 4))
     prompt = prompt or max(1, min(512, llm.ctx_size - new))
@@ -71,16 +76,17 @@ def _settle(
 
 
 def _measure(llm: "runtime_core.LLM", case: dict[str, Any], repeats: int) -> dict[str, Any]:
-    draw, batch = random.Random(0), case["batch_size"]
+    draw = random.Random(0)
+    batch = case["batch_size"]
 
     def run(new_tokens: int) -> dict[str, float]:
-        """Prefill lasts until the last request's first token. Decode is the sum of the requests' own rates."""
+        """Time one batch. Prefill ends at the last request's first token, and decode sums the requests' own rates."""
         prompts = [draw.choices(range(llm.vocab_size), k=case["prompt_tokens"]) for _ in range(batch)]
         started = time.perf_counter()
         results = llm.generate_batch(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
-        whole, last = time.perf_counter() - started, results[-1].timings
+        prefill_seconds = time.perf_counter() - started - results[-1].timings["predicted_ms"] / 1000
         return {
-            "prefill_per_second": batch * case["prompt_tokens"] / (whole - last["predicted_ms"] / 1000),
+            "prefill_per_second": batch * case["prompt_tokens"] / prefill_seconds,
             "decode_per_second": sum(result.timings["predicted_per_second"] for result in results),
         }
 

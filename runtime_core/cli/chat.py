@@ -37,7 +37,7 @@ def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None) 
 
 
 def _read_turn() -> str | None:
-    """None at the end of input. Ctrl-C drops what was typed."""
+    """Read the user's next message. Return None at the end of input, and an empty string after Ctrl-C."""
     first, further = ("> ", ". ") if sys.stdin.isatty() else ("", "")
     try:
         text = input(first)
@@ -50,7 +50,7 @@ def _read_turn() -> str | None:
 
 
 def _answer(llm: "runtime_core.LLM", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """As much of the answer as was shown."""
+    """Stream an answer, and return the text that was shown. Ctrl-C ends it early."""
     pieces: list[str] = []
     with contextlib.suppress(KeyboardInterrupt):
         write_answer(llm, messages, options, pieces)

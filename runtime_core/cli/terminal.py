@@ -1,4 +1,4 @@
-"""Text in and out. What a user or a model wrote is never read as markup or as terminal commands."""
+"""The commands' input and output. Text from a user or a model is never interpreted as markup or terminal escapes."""
 
 import codecs
 import contextlib
@@ -22,7 +22,7 @@ _output: ContextVar[TextIO] = ContextVar("output")
 
 
 def read_text(text: str | None, file: Path | None) -> str:
-    """The text given, the file's, or both with a blank line between; with neither, piped standard input."""
+    """Return `text`, the file's text, or both with a blank line between. With neither, read piped standard input."""
     if file is None:
         if text is not None:
             return text
@@ -43,7 +43,7 @@ def read_text(text: str | None, file: Path | None) -> str:
 
 
 def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
-    """Only `write` reaches standard output. What a plugin or its driver prints goes to standard error."""
+    """Wrap a command so that only `write` reaches standard output. What plugins print goes to standard error."""
 
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
@@ -62,6 +62,7 @@ def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _moved_descriptor() -> Iterator[TextIO]:
+    """Point descriptor 1 at standard error, for native code that prints, and yield the real standard output."""
     output = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
     os.dup2(2, 1)
     try:
@@ -75,6 +76,7 @@ def _moved_descriptor() -> Iterator[TextIO]:
 
 
 def write(text: str) -> None:
+    """Write to standard output. On a terminal, control characters are shown as escapes."""
     output = _output.get()
     if output.isatty():
         text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
@@ -92,7 +94,7 @@ def write_json(document: object) -> None:
 
 
 def write_table(rows: Iterable[Iterable[object]]) -> None:
-    """Aligned with spaces and never wrapped, so that a path or a reason can be copied."""
+    """Write rows in columns that are aligned with spaces. Lines never wrap, so that a path can be copied."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     write("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells))

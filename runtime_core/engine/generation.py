@@ -44,10 +44,11 @@ class Generation(Sequence):
         self._text = text
         self._constraint = constraint
         self._reader = reader
-        self._prompt_length = self._longest = len(prompt)
+        self._prompt_length = len(prompt)
+        self._longest = len(prompt)  # the length at which the sequence ends; `fit` sets it
         self._chunks: list[Chunk] = []
         self._logprobs: list[TokenLogprobs] | None = None if options.logprobs is None else []
-        self._started = self._first_token = 0.0
+        self._started = self._first_token = 0.0  # times, which are 0 until then
         self._cached = 0  # tokens of the prompt that came from the prefix cache
         self._speculates = speculates
         self._drafted = self._accepted = 0
@@ -121,6 +122,7 @@ class Generation(Sequence):
         self.request._publish(error, error)
 
     def _sample(self, logits: NDArray[np.float32]) -> int:
+        """Return the next token, or -1 if a logit is not finite, as a device's argmax does."""
         if not np.isfinite(logits).all():
             return -1
         token = self._sampler.sample(logits, self._constraint.allowed if self._constraint else None)
@@ -159,7 +161,7 @@ class Generation(Sequence):
         return {
             "cache_n": self._cached,
             **_rates("prompt", computed, computed, first_token - (self._started or now)),
-            # The first token comes out of the prompt's pass, so the time since then bought one token less.
+            # The first token comes out of the prompt's pass, so the time since then covers one token less.
             **_rates("predicted", predicted, predicted - 1, now - first_token),
             **({"draft_n": self._drafted, "draft_n_accepted": self._accepted} if self._speculates else {}),
         }

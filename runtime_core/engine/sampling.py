@@ -11,18 +11,19 @@ from runtime_core.options.generation import Options
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-_STRIDE = 256
+_STRIDE = 256  # tokens in each group of the two-stage draw
 
 
 class Sampler:
-    """Chooses one request's tokens. It has its own random generator, so a seed repeats whatever else is running."""
+    """Chooses one request's tokens. It has its own random generator, so other requests do not affect a seeded one."""
 
     def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
         self._options = options
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._answered: set[int] = set()
+        self._answered: set[int] = set()  # the tokens in the answer so far
+        # The tokens that the repetition penalty applies to, if there is one.
         self._repeated = np.unique(prompt) if options.repetition_penalty != 1 else None
-        self._offsets = None
+        self._offsets = None  # added to the logits: the bias, less the presence and frequency penalties
         if options.logit_bias or options.presence_penalty or options.frequency_penalty:
             self._offsets = np.zeros(vocab_size, np.float32)
             with np.errstate(over="ignore"):
@@ -30,12 +31,14 @@ class Sampler:
 
     @property
     def is_argmax(self) -> bool:
+        """Whether the choice is always the argmax of the raw logits, which the device can compute itself."""
         return self._options.temperature == 0 and self._offsets is None and self._repeated is None
 
     def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
-        with np.errstate(over="ignore", under="ignore"):  # a hopeless token's logit may go to -inf
+        """Choose the next token, from those in the grammar's mask `allowed` if there is one."""
+        with np.errstate(over="ignore", under="ignore"):  # an unlikely token's logit may overflow to -inf
             logits = self._adjust(logits)
-            if allowed is not None:  # a grammar overrules a ban, or nothing might be left
+            if allowed is not None:  # the grammar overrules a ban by `logit_bias`, or no token might be left
                 logits = np.where(allowed, np.maximum(logits, -1e30), -np.inf)
             if self._options.temperature == 0:
                 token = int(logits.argmax())
@@ -73,7 +76,7 @@ class Sampler:
 
 
 def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
-    """The tokens that may be drawn (None for all), and their weights, of which the largest is 1."""
+    """Return the ids that top-k, top-p and min-p keep (None for all), and their weights, of which the largest is 1."""
     ids = None
     if 0 < options.top_k < len(logits):
         ids = _top(logits, options.top_k)
@@ -84,9 +87,10 @@ def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
     if options.top_p == 1 and options.min_p == 0:
         return ids, weights
 
-    # The tokens below the second bound together weigh less than top-p leaves out, so few need sorting.
     total = float(weights.sum())
-    kept = np.flatnonzero(weights >= min(1, max(options.min_p, total * (1 - options.top_p) / len(weights))))
+    # All the tokens below this weight together weigh less than top-p leaves out, so they need not be sorted.
+    negligible = total * (1 - options.top_p) / len(weights)
+    kept = np.flatnonzero(weights >= min(1, max(options.min_p, negligible)))
     if options.top_p < 1:
         kept = kept[np.argsort(-logits[kept])]
         kept = kept[: 1 + weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)]
@@ -94,7 +98,7 @@ def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
 
 
 def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogprobs:
-    """The token's log-probability and the best alternatives, before penalties, bias and temperature."""
+    """Return the token's log-probability and the best alternatives, before penalties, bias and temperature."""
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     best = _top(logits, alternatives) if alternatives else np.empty(0, np.intp)
@@ -104,5 +108,5 @@ def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogpro
 
 
 def _top(logits: Floats, count: int) -> Ids:
-    """The ids of the `count` largest logits, and of any that tie with the last."""
+    """Return the ids of the `count` largest logits, and of any that tie with the last."""
     return np.flatnonzero(logits >= np.partition(logits, -count)[-count])

@@ -1,4 +1,4 @@
-"""Checks of the values that users pass as options."""
+"""Checks of the values that users pass as options. A wrong value raises an `OptionError` that names the option."""
 
 import difflib
 import math
@@ -23,7 +23,9 @@ def from_text(value: object) -> object:
 
 def number(name: str, value: object, *, least: float, most: float) -> float:
     if not isinstance(value, bool) and isinstance(value, numbers.Real) and not value < least and value <= most:
-        return float(max(min(value, sys.float_info.max), -sys.float_info.max) if isinstance(value, int) else value)
+        if isinstance(value, int):  # `float` would raise for an int beyond its range
+            return float(max(min(value, sys.float_info.max), -sys.float_info.max))
+        return float(value)
     raise OptionError(f"{name} is {value!r:.60}", remedy=f"use a number {_span(least, most)}")
 
 

@@ -1,4 +1,4 @@
-"""HTTP, over the public API only."""
+"""The HTTP server, which is built on the public API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -15,6 +15,7 @@ from runtime_core.server.settings import Settings
 
 
 def create_app(service: Service) -> FastAPI:
+    """Return an ASGI application that answers every route from `service`."""
     app = FastAPI(
         title="runtime-core",
         version=runtime_core.__version__,
@@ -26,14 +27,15 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for prefix in ("/v1", "/v3"):
         app.include_router(openai.router, prefix=prefix)
-    app.include_router(llama_server.router)  # before the next, since /completions is its own
+    app.include_router(llama_server.router)  # before OpenAI's bare routes, so that /completions is llama-server's
     for prefix in ("", "/v3/v1"):
         app.include_router(openai.router, prefix=prefix, include_in_schema=False)
     app.include_router(status.router)
-    return guarded(app, service.settings)
+    return add_page_and_guards(app, service.settings)
 
 
-def guarded(app: FastAPI, settings: Settings) -> FastAPI:
+def add_page_and_guards(app: FastAPI, settings: Settings) -> FastAPI:
+    """Add the chat page, the error handlers, the `Guard` and CORS to `app`, and return it."""
     app.include_router(page.router)
     for kind in (runtime_core.Error, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_failure)
@@ -45,4 +47,4 @@ def guarded(app: FastAPI, settings: Settings) -> FastAPI:
 
 
 async def _answer_failure(request: Request, error: Exception) -> Response:
-    return Failure.of(error).response()
+    return Failure.from_error(error).response()

@@ -1,4 +1,4 @@
-"""A shutdown that refuses new work, and gives answers under way until a deadline."""
+"""Graceful shutdown: new requests are refused, and running ones have until a deadline to finish."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from runtime_core.server.failures import Failure
 
 
 class Drain:
-    """Any thread may begin it."""
+    """The shutdown's deadline. Any thread may call `begin`; the other methods raise a 503 when their time has come."""
 
     def __init__(self) -> None:
         self._deadline = math.inf
@@ -17,8 +17,8 @@ class Drain:
 
     def refuse_new_work(self) -> None:
         if self._deadline < math.inf:
-            raise Failure(503, "the server is shutting down; try another, or again later")
+            raise Failure(503, "the server is shutting down", remedy="try another, or again later")
 
     def end_late_work(self) -> None:
         if time.monotonic() >= self._deadline:
-            raise Failure(503, "the server shut down before the answer was finished; ask again")
+            raise Failure(503, "the server shut down before the answer was finished", remedy="ask again")

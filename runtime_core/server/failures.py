@@ -1,4 +1,4 @@
-"""Every failure as a status and a body in OpenAI's form."""
+"""Turns every error into an HTTP status and a body in OpenAI's form."""
 
 import logging
 import re
@@ -18,31 +18,40 @@ _UNION_MEMBER = re.compile(r"\[|^(constrained-)?(str|int|float|bool)$")  # as py
 
 
 class Failure(Error):
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+    """An error with its HTTP status. `param` names the field at fault, and `code` is for programs to test."""
+
+    def __init__(
+        self, status: int, cause: str, *, remedy: str = "", param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(cause, remedy=remedy)
+        self.status = status
+        self.param = param
+        self.code = code
         self.headers = {"Retry-After": "1"} if status in (429, 503) else {}
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def from_error(cls, error: BaseException) -> "Failure":
+        """Return the failure that the client is told of. An error that is not the client's fault is logged too."""
         match error:
             case Failure():
                 return error
             case RequestValidationError():
-                return _of_a_field(error)
+                return _from_validation(error)
             case HTTPException():
-                failure = cls(error.status_code, f"{error.detail}; /openapi.json lists the routes and their methods")
+                remedy = "/openapi.json lists the routes and their methods"
+                failure = cls(error.status_code, str(error.detail), remedy=remedy)
                 failure.headers |= error.headers or {}
                 return failure
             case PromptTooLong():
-                return cls(400, str(error), code="context_length_exceeded")
+                return cls(400, error.cause, remedy=error.remedy, code="context_length_exceeded")
             case OptionError() | PromptError():
-                return cls(400, str(error))
+                return cls(400, error.cause, remedy=error.remedy)
             case Error():
                 log.error("%s", error)
-                return cls(503 if isinstance(error, ClosedError | OutOfMemory) else 500, str(error))
+                status = 503 if isinstance(error, ClosedError | OutOfMemory) else 500
+                return cls(status, error.cause, remedy=error.remedy)
         log.error("a request failed", exc_info=error)
-        return cls(500, f"the server failed with {type(error).__name__}; see its log")
+        return cls(500, f"the server failed with {type(error).__name__}", remedy="see its log")
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
@@ -52,8 +61,8 @@ class Failure(Error):
         return JSONResponse(self.body(), self.status, self.headers)
 
 
-def _of_a_field(error: RequestValidationError) -> Failure:
-    """Of a union's complaints, that of the member which came closest."""
+def _from_validation(error: RequestValidationError) -> Failure:
+    """Report one of pydantic's errors. For a field with several types, it is that of the type which came closest."""
     entry = max(error.errors(), key=lambda entry: (len(entry["loc"]), not entry["type"].endswith("_type")))
     path = ".".join(part for part in map(str, entry["loc"][1:]) if not _UNION_MEMBER.search(part))[:200]
     return Failure(400, f"{path or 'the body'}: {entry['msg']}", param=path or None)

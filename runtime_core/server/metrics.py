@@ -12,32 +12,34 @@ from runtime_core import Result
 log = logging.getLogger(__name__)
 
 _PREFIX = "runtime_core"
-_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
-_OF_EACH_DEVICE = ("graph_cache", "pool")
-_ONLY_GROW = {"hits", "misses", "rebinds", "compiles", "evictions", "uncached", "count", "backend_seconds"}
-_ONLY_GROW |= {"drafted", "accepted", "steps"}
+_BUCKET_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+_PER_DEVICE_GROUPS = ("graph_cache", "pool")
+# The stats that only grow, which Prometheus calls counters. The others are gauges.
+_COUNTERS = {"hits", "misses", "rebinds", "compiles", "evictions", "uncached", "count", "backend_seconds"}
+_COUNTERS |= {"drafted", "accepted", "steps"}
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry, self._stats = CollectorRegistry(), dict[str, Any]()
+        self._stats: dict[str, Any] = {}
+        self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         common: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
         self._answers = Counter("answers", "Finished answers", ["finish_reason"], **common)
         self._unfinished = Counter("unfinished", "Requests for answers that failed or were left", ["cause"], **common)
         self._tokens = Counter("tokens", "Tokens of finished answers and their prompts", ["kind"], **common)
-        self._queue, self._first_token, self._each_token, self._whole = (
-            Histogram(f"{name}_seconds", meaning, buckets=_SECONDS, **common)
-            for name, meaning in (
-                ("queue", "From a request's arrival to its first step"),
-                ("time_to_first_token", "From its arrival to its first token"),
-                ("time_per_token", "An answer's mean time for each later token"),
-                ("answer", "From its arrival to its last token"),
-            )
-        )
+
+        def latency(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, buckets=_BUCKET_SECONDS, **common)
+
+        self._queue = latency("queue_seconds", "From a request's arrival to its first step")
+        self._first_token = latency("time_to_first_token_seconds", "From its arrival to its first token")
+        self._each_token = latency("time_per_token_seconds", "An answer's mean time for each later token")
+        self._whole = latency("answer_seconds", "From its arrival to its last token")
 
     def record(self, result: Result, *, seconds: float) -> None:
+        """Count and log an answer that finished `seconds` after its request arrived."""
         timings = result.timings
         first_token = max(0, seconds - timings["predicted_ms"] / 1000)
         self._answers.labels(result.finish_reason).inc()
@@ -52,6 +54,7 @@ class Metrics:
         log.info("%d cached, %d prompt and %d new tokens in %.2f s: %s", *counts, seconds, result.finish_reason)
 
     def count_unfinished(self, status: int | None) -> None:
+        """Count a request that failed with `status`, or whose client disconnected if that is None."""
         self._unfinished.labels(status or "disconnect").inc()
 
     def render(self, stats: dict[str, Any]) -> bytes:
@@ -59,16 +62,16 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """Each counter of `LLM.stats`, under its own group and name."""
+        """Yield each counter of `LLM.stats`, named after its group and itself. The registry calls this."""
         for group, counters in self._stats.items():
             for name in counters if group != "devices" else ():
-                kind = CounterMetricFamily if name in _ONLY_GROW else GaugeMetricFamily
+                kind = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
                 family = kind(f"{_PREFIX}_{group}_{name}", f"{name} of {group}", labels=["device"])
                 for labels, source in self._sources(group):
                     family.add_metric(labels, source[group].get(name, 0))
                 yield family
 
     def _sources(self, group: str) -> list[tuple[list[str], Mapping[str, Any]]]:
-        if group in _OF_EACH_DEVICE:
+        if group in _PER_DEVICE_GROUPS:
             return [([device], own) for device, own in self._stats["devices"].items()]
         return [([], self._stats)]

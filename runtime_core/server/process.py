@@ -22,11 +22,11 @@ from runtime_core.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 3  # after the drain, for the errors to reach their clients
+_GRACE_SECONDS = 3  # after the drain's deadline, so that the errors reach their clients
 
 
 def serve(load: Callable[[], LLM], settings: Settings, *, host: str = defaults.HOST, port: int = defaults.PORT) -> None:
-    """Call it from the main thread."""
+    """Serve the model that `load` returns, until SIGINT or SIGTERM. Call this from the main thread."""
     service = Service(None, settings)
 
     @contextmanager
@@ -45,7 +45,10 @@ def run(
     host: str,
     port: int,
 ) -> None:
-    """It listens before it enters `loaded`, so a taken port fails at once and /health tells of the load."""
+    """Serve `app` until a signal comes. Entering `loaded` loads the model, and gives the device's name for the log.
+
+    The port is opened first, so that one in use fails at once, and /health answers 503 while the model loads.
+    """
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -61,7 +64,8 @@ def run(
     def stop(*signal_and_frame: object) -> None:
         seconds = 0 if server.should_exit else settings.drain_seconds  # a second signal does not wait
         drain(seconds)
-        server.should_exit, server.deadline = True, time.monotonic() + seconds + _LAST_WORDS_SECONDS
+        server.deadline = time.monotonic() + seconds + _GRACE_SECONDS
+        server.should_exit = True
 
     with listen(host, port, settings) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), name="runtime-core server", daemon=True)
@@ -81,7 +85,10 @@ def run(
 
 
 class _Server(uvicorn.Server):
-    """At its deadline it hangs up on clients that have stalled. Uvicorn's own is fixed, and logs a traceback each."""
+    """A Uvicorn server that drops the connections which are still open at `deadline`.
+
+    Uvicorn's own shutdown timeout cannot be shortened by a second signal, and logs a traceback for each connection.
+    """
 
     deadline = math.inf
 

@@ -1,4 +1,4 @@
-"""One HTTP request for answers, from admission to its last byte, streamed or not."""
+"""The response to a request for answers, from its admission to its last byte, streamed or not."""
 
 import asyncio
 import json
@@ -23,26 +23,31 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
 _PACE_SECONDS = 0.05  # between an answer's writes, each of which takes half a millisecond from the engine's cores
-READER_SECONDS = 120  # for a client that has stopped reading, whose answer is held in memory meanwhile
+READER_SECONDS = 120  # how long a client may stop reading; its answer is held in memory meanwhile
+_DISCONNECTED = object()
 
 
 class ResponseFormatter(ABC):
-    """How a route words its answers."""
+    """Writes answers in the JSON of one route."""
 
-    requests: Sequence[Request]  # set before any other use
+    requests: Sequence[Request]  # one for each answer; `GenerationResponse` sets it before it calls a method
 
     @abstractmethod
-    def whole(self, results: list[Result]) -> Any: ...
+    def whole(self, results: list[Result]) -> Any:
+        """Return the body of a response that is not streamed."""
 
     @abstractmethod
     def events(self, index: int, chunk: Chunk) -> Iterable[Json]:
-        """For the next chunk of the answer with that index."""
+        """Return the stream's events for the next chunk of answer number `index`."""
 
     def last_events(self, results: list[Result]) -> Iterable[Json | str]:
+        """Return the events that end the stream, once every answer has finished."""
         return ()
 
 
 class GenerationResponse(Response):
+    """Generates an answer for each prompt as the response is sent. A disconnect or a failure cancels them all."""
+
     def __init__(
         self,
         service: Service,
@@ -53,37 +58,43 @@ class GenerationResponse(Response):
         stream: bool,
     ) -> None:
         super().__init__()
-        self._service, self._prompts, self._options, self._formatter = service, prompts, options, formatter
-        self._streams, self._has_begun = stream, False
+        self._service = service
+        self._prompts = prompts
+        self._options = options
+        self._formatter = formatter
+        self._streams = stream
+        self._has_begun = False  # whether a stream's status and headers have been sent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._arrival = send, time.perf_counter()
-        outcome = await first_of(self._answer, self._service.watch, lambda: disconnect(receive))
-        failure = Failure.of(outcome) if isinstance(outcome, Exception) else None
-        if failure or outcome is _GONE:
+        self._send = send
+        self._artask = time.perf_counter()
+        outcome = await first_of(self._answer, self._service.watch, lambda: wait_for_disconnect(receive))
+        failure = Failure.from_error(outcome) if isinstance(outcome, Exception) else None
+        if failure or outcome is _DISCONNECTED:
             self._service.metrics.count_unfinished(failure.status if failure else None)
         with anyio.move_on_after(READER_SECONDS):
             if self._has_begun:
                 await self._write([failure.body()] if failure else [], last=True)
             elif failure:
                 await failure.response()(scope, receive, send)
-            elif outcome is not _GONE:
+            elif outcome is not _DISCONNECTED:
                 await outcome(scope, receive, send)
 
     async def _answer(self) -> Any:
+        """Run the requests, and either stream their answers or return the response that holds them."""
         async with self._service.running(self._prompts, self._options) as requests:
             self._formatter.requests = requests
             if not self._streams:
                 results = [self._record(await request) for request in requests]
-                # In a thread, since log-probabilities can make it large.
+                # The body is built in a thread, since log-probabilities can make it large.
                 return await anyio.to_thread.run_sync(lambda: JSONResponse(self._formatter.whole(results)))
             try:
                 await self._stream(requests)
             except TimeoutError:
-                raise Failure(408, f"the stream went unread for {READER_SECONDS} s; ask again") from None
+                raise Failure(408, f"the stream went unread for {READER_SECONDS} s", remedy="ask again") from None
 
     async def _stream(self, requests: list[Request]) -> None:
-        """It begins with the first chunk, so that a request which fails before that gets its status."""
+        """Stream the answers. The headers wait for the first chunk, so that an earlier failure gets its own status."""
         arrived: asyncio.Queue[tuple[int, list[Chunk]] | Error] = asyncio.Queue()
 
         async def follow(index: int) -> None:
@@ -94,7 +105,8 @@ class GenerationResponse(Response):
             except Error as error:
                 arrived.put_nowait(error)
 
-        followers, unfinished = [asyncio.create_task(follow(index)) for index in range(len(requests))], len(requests)
+        followers = [asyncio.create_task(follow(index)) for index in range(len(requests))]
+        unfinished = len(requests)
         try:
             while unfinished:
                 if isinstance(entry := await arrived.get(), Error):
@@ -117,36 +129,33 @@ class GenerationResponse(Response):
                 await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     def _record(self, result: Result) -> Result:
-        self._service.metrics.record(result, seconds=time.perf_counter() - self._arrival)
+        self._service.metrics.record(result, seconds=time.perf_counter() - self._artask)
         return result
 
 
-_GONE = object()
-
-
 def encode_events(events: Iterable[Json | str]) -> bytes:
-    """JSON is escaped to ASCII, since some clients split lines at U+2028 and its kin."""
+    """Encode server-sent events. JSON is escaped to ASCII, since some clients split lines at U+2028 and the like."""
     return "".join(f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in events).encode()
 
 
-async def disconnect(receive: Receive) -> object:
+async def wait_for_disconnect(receive: Receive) -> object:
     while (await receive())["type"] != "http.disconnect":
         pass
-    return _GONE
+    return _DISCONNECTED
 
 
-async def first_of(*rivals: Callable[[], Awaitable[Any]]) -> Any:
-    """The result or the exception of whichever ends first. The others are cancelled."""
+async def first_of(*tasks: Callable[[], Awaitable[Any]]) -> Any:
+    """Run the tasks together, return the result or the exception of the first to end, and cancel the others."""
     outcomes = []
 
-    async def run(rival: Callable[[], Awaitable[Any]]) -> None:
+    async def run(task: Callable[[], Awaitable[Any]]) -> None:
         try:
-            outcomes.append(await rival())
+            outcomes.append(await task())
         except Exception as error:
             outcomes.append(error)
         group.cancel_scope.cancel()
 
     async with anyio.create_task_group() as group:
-        for rival in rivals:
-            group.start_soon(run, rival)
+        for task in tasks:
+            group.start_soon(run, task)
     return outcomes[0]

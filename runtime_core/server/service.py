@@ -1,4 +1,4 @@
-"""The model behind the routes: its health, and which work it admits."""
+"""The model behind the routes, with its health checks and the admission of requests."""
 
 import asyncio
 import contextlib
@@ -17,32 +17,37 @@ from runtime_core.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_MOST_ALTERNATIVES = 256  # log-probabilities, over a request's answers; they take far more memory than text
-_STATS_SECONDS = 2  # that a scrape waits for the step to end, before it takes the last counters
+_MAX_ALTERNATIVES = 256  # log-probabilities a token, over all of a request's answers; they take much memory
+_STATS_SECONDS = 2  # how long /stats and /metrics wait for a step to end, before they report older counters
 
 
 class Service:
-    """Admission happens on the event loop alone. Any thread may give it its model, ask for that, or drain it."""
+    """Holds the model for the routes, and admits requests while the queue has room.
+
+    Requests are admitted only on the event loop. Any thread may set `model`, read `llm` or call `drain`.
+    """
 
     def __init__(self, llm: LLM | None = None, settings: Settings | None = None) -> None:
-        self.model, self.settings = llm, settings or Settings()
+        self.model = llm  # None while it loads
+        self.settings = settings or Settings()
         self.metrics = Metrics()
         self._drain = Drain()
         self._live: set[Request] = set()
-        self._arriving = 0
+        self._arriving = 0  # answers that are admitted and not yet submitted
         self._stats: dict[str, Any] = {}
 
     @property
     def llm(self) -> LLM:
-        """Raises unless it can take work."""
+        """The model. Raises a 503 while it loads, when it has stopped or is stuck, and during a drain."""
         self._drain.refuse_new_work()
         return self._working_model()
 
     def drain(self, seconds: float) -> None:
+        """Refuse new requests from now on, and end the running ones after `seconds`."""
         self._drain.begin(seconds)
 
     async def watch(self) -> None:
-        """Runs beside an answer, and raises when waiting for it has become hopeless."""
+        """Run beside an answer, and raise once the engine has stopped or is stuck, or the drain's time is up."""
         while True:
             self._drain.end_late_work()
             self._working_model()
@@ -50,30 +55,37 @@ class Service:
 
     def _working_model(self) -> LLM:
         if self.model is None:
-            raise Failure(503, "the model is loading; try again shortly")
+            raise Failure(503, "the model is loading", remedy="try again shortly")
         try:
             seconds = self.model.busy_seconds()
         except ClosedError as error:
-            raise Failure(503, str(error)) from None
+            raise Failure(503, error.cause, remedy=error.remedy) from None
         if seconds > self.settings.stall_seconds:
-            raise Failure(503, f"a step has run for {seconds:.0f} s; restart the server, or raise --stall-seconds")
+            raise Failure(
+                503, f"a step has run for {seconds:.0f} s", remedy="restart the server, or raise --stall-seconds"
+            )
         return self.model
 
     @contextlib.asynccontextmanager
     async def running(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> AsyncIterator[list[Request]]:
-        """One answer for each prompt, or none. Whatever ends the block cancels the rest.
+        """Submit a request for every prompt, or refuse them all. Leaving the block cancels those that are unfinished.
 
-        An answer holds its place only while the engine works on it, so a slow reader keeps nobody out.
+        A finished request no longer counts against the queue, even if its client is still reading. So a slow client
+        cannot keep others out.
         """
-        llm, requests = self.llm, list[Request]()
+        llm = self.llm
+        requests: list[Request] = []
         self._check_room(len(prompts), llm.max_sequences + self.settings.max_queue)
-        if len(prompts) * (options.get("logprobs") or 0) > _MOST_ALTERNATIVES:
-            raise Failure(400, f"the answers would list over {_MOST_ALTERNATIVES} alternatives a token; ask for fewer")
+        if len(prompts) * (options.get("logprobs") or 0) > _MAX_ALTERNATIVES:
+            raise Failure(
+                400, f"the answers would list over {_MAX_ALTERNATIVES} alternatives a token", remedy="ask for fewer"
+            )
         if self.settings.log_prompts:
             log.info("prompts: %a", prompts)
         self._arriving += len(prompts)
         try:
-            try:  # in a thread, since templates, tokenizers and grammars take time; it is waited for even if cancelled
+            # Templates, tokenizers and grammars take time, so they run in a thread. It is awaited even if cancelled.
+            try:
                 await anyio.to_thread.run_sync(_submit, llm, prompts, options, requests)
             finally:
                 self._arriving -= len(prompts)
@@ -85,7 +97,7 @@ class Service:
                 request.cancel()
 
     async def stats(self) -> dict[str, Any]:
-        """The engine's counters, which are a step old if that step is long."""
+        """Return the engine's counters. During a long step, return those that were read last."""
         with contextlib.suppress(TimeoutError, ClosedError):
             if self.model and self.model.busy_seconds() < _STATS_SECONDS:
                 self._stats = await asyncio.to_thread(self.model.stats, timeout=_STATS_SECONDS)
@@ -93,13 +105,16 @@ class Service:
 
     def _check_room(self, count: int, places: int) -> None:
         if count > places:
-            raise Failure(400, f"the request asks for {count} answers, and {places} fit; ask for fewer at a time")
+            raise Failure(
+                400, f"the request asks for {count} answers, and {places} fit", remedy="ask for fewer at a time"
+            )
         if count + self._arriving + sum(not request.done() for request in self._live) > places:
-            raise Failure(429, f"the queue of {places} answers is full; try again shortly", code="queue_full")
+            raise Failure(429, f"the queue of {places} answers is full", remedy="try again shortly", code="queue_full")
 
 
 def _submit(llm: LLM, prompts: Sequence[Any], options: Any, requests: list[Request]) -> None:
     seed = options.get("seed")
     for index, prompt in enumerate(prompts):  # each with a seed of its own, or the choices would be the same
         anyio.from_thread.check_cancelled()
-        requests.append(llm.submit(prompt, **options | {"seed": None if seed is None else (seed + index) % 2**64}))
+        own_seed = None if seed is None else (seed + index) % 2**64
+        requests.append(llm.submit(prompt, **options | {"seed": own_seed}))

@@ -1,4 +1,4 @@
-"""What an operator may choose."""
+"""The server's settings."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,19 +8,19 @@ from typing import Any
 import runtime_core
 from runtime_core.options.defaults import DRAIN_SECONDS, MAX_BODY_BYTES, MAX_QUEUE, STALL_SECONDS
 
-_KEY_VARIABLES = ("RUNTIME_CORE_API_KEY", "LLAMA_API_KEY")  # a server that replaces a guarded one stays guarded
+_KEY_VARIABLES = ("RUNTIME_CORE_API_KEY", "LLAMA_API_KEY")  # the second keeps llama-server's key in force
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str = "model"  # in replies; a request may use any
+    name: str = "model"  # the model's name in replies; a request may give any name
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)  # generation options, which a request overrides
     max_queue: int = MAX_QUEUE  # answers that wait beyond those that run together
     max_body_bytes: int = MAX_BODY_BYTES
     stall_seconds: float = STALL_SECONDS  # a step that runs longer is taken for a stuck device
-    drain_seconds: float = DRAIN_SECONDS  # for answers under way at SIGTERM
+    drain_seconds: float = DRAIN_SECONDS  # the time that running answers get after SIGTERM
     log_prompts: bool = False
 
     def __post_init__(self) -> None:
@@ -37,5 +37,8 @@ class Settings:
 
 
 def keys_from_the_environment() -> list[str]:
-    """One that is set but empty is refused, since whoever set it meant to guard the server."""
+    """Return the API keys in the first variable that is set.
+
+    An empty variable gives an empty key, which `Settings` refuses: whoever set it meant to guard the server.
+    """
     return next((os.environ[name].split(",") for name in _KEY_VARIABLES if name in os.environ), [])

@@ -15,11 +15,12 @@ _KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def adds_bos(vocabulary: GGUFVocabulary) -> bool:
-    """Whether its kind does, for a file that does not say."""
+    """Return whether this kind of vocabulary adds BOS by default, for a file that does not say."""
     return vocabulary.kind == "llama" or PRE_TOKENIZERS[vocabulary.pre_tokenizer or ""].adds_bos
 
 
 def refuse_unknown(vocabulary: GGUFVocabulary) -> None:
+    """Raise `UnsupportedError` for a kind of vocabulary or a pre-tokenizer that is not implemented."""
     if vocabulary.kind not in ("gpt2", "llama"):
         raise _unsupported(vocabulary, f"a vocabulary of the kind {vocabulary.kind!r:.60}", "gpt2, llama")
     if vocabulary.kind == "gpt2" and (name := vocabulary.pre_tokenizer) not in PRE_TOKENIZERS:

@@ -33,7 +33,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replace Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on such JSON."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -21,10 +21,15 @@ _EXAMPLE = "{'role': 'user', 'content': 'Hello'}"
 
 
 class ChatTemplate:
-    """Trouble with the model's own template is reported when it is used, so that it affects only chat."""
+    """The model's chat template, or the one that overrides it.
+
+    A fault in an override is raised at once. One in the model's own template is raised only when the template is used,
+    so that the model can still continue plain text.
+    """
 
     def __init__(self, checkpoint: Checkpoint, override: TemplateSource | None = None) -> None:
-        self._special_tokens, self._absence = checkpoint.special_tokens(), "the model has no chat template"
+        self._special_tokens = checkpoint.special_tokens()
+        self._why_missing = "the model has no chat template"
         self._compiled: dict[str, jinja2.Template] = {}
         self._owner = "the model's" if override is None else "the given"
         if override is not None:
@@ -33,7 +38,8 @@ class ChatTemplate:
         try:
             self._sources = checkpoint.chat_templates()
         except Error as error:
-            self._sources, self._absence = {}, str(error)
+            self._sources = {}
+            self._why_missing = str(error)
 
     def render(self, messages: Sequence[Message], tools: Tools | None, arguments: Mapping[str, Any]) -> str:
         tools = None if tools is None else check_tools("tools", tools)
@@ -68,7 +74,7 @@ class ChatTemplate:
 
     def _template(self, name: str) -> "jinja2.Template":
         if not self._sources.get(name):
-            raise PromptError(self._absence, remedy=_WITHOUT_TEMPLATE)
+            raise PromptError(self._why_missing, remedy=_WITHOUT_TEMPLATE)
         if name not in self._compiled:
             from runtime_core.text.sandbox import compile_template  # Jinja is slow to import, and only chat needs it
 
@@ -77,7 +83,7 @@ class ChatTemplate:
 
 
 def check_messages(messages: object) -> list[Message]:
-    """Content that is a list of text parts is joined, since most templates would print the list."""
+    """Check a conversation and return it, with each list of text parts joined. Most templates would print the list."""
     if not isinstance(messages, list | tuple) or not messages:
         raise PromptError(f"the conversation is {messages!r:.60}", remedy=f"give a list of messages such as {_EXAMPLE}")
     plain: list[Message] = []

@@ -25,7 +25,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Takes a file, a folder or a hub id, and loads no weights."""
+    """The tokenizer and the chat template of a model, from a file, a folder or a hub id. It loads no weights."""
 
     def __init__(self, model: ModelSource | Checkpoint, *, chat_template: TemplateSource | None = None) -> None:
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
@@ -39,7 +39,8 @@ class Tokenizer:
         special = checkpoint.special_tokens()
         bos, eos = (self._ids_of(special.get(name)) for name in ("bos_token", "eos_token"))
         self._bos = bos
-        stated, usual = checkpoint.adds("bos"), isinstance(vocabulary, GGUFVocabulary) and adds_bos(vocabulary)
+        stated = checkpoint.adds("bos")
+        usual = isinstance(vocabulary, GGUFVocabulary) and adds_bos(vocabulary)
         self._prefix = bos if (usual if stated is None else stated) else []
         self._suffix = eos if checkpoint.adds("eos") else []
         self.end_tokens = frozenset(checkpoint.end_tokens()).union(eos)
@@ -54,7 +55,7 @@ class Tokenizer:
         return b"".join(map(self.token_bytes, self.encode("a"))).startswith(b" ")
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        """With `add_special`, BOS is added if the model wants one and the text does not begin with it."""
+        """Return a text's token ids. `add_special` adds BOS if the model wants one and the text has none yet."""
         if not isinstance(text, str):
             raise PromptError(f"the text is {text!r:.60}", remedy="give a str")
         try:
@@ -80,11 +81,11 @@ class Tokenizer:
     def apply_chat_template(
         self, /, messages: Sequence[Message], *, tools: Tools | None = None, **arguments: Any
     ) -> str:
-        """The conversation as the model's prompt, up to where its answer begins. The template sees `arguments`."""
+        """Render a conversation as a prompt, up to where the answer begins. `arguments` are template variables."""
         return self._template.render(messages, tools, arguments)
 
     def chat_template(self, *, with_tools: bool = False) -> str:
-        """Its source, which is empty if there is none."""
+        """Return the chat template's source, or an empty string if the model has none."""
         return self._template.source(with_tools=with_tools)
 
     def token_id(self, piece: str) -> int | None:
@@ -92,7 +93,7 @@ class Tokenizer:
         return token
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        """What a token adds to an answer: possibly part of a character. A special one adds nothing, unless asked."""
+        """Return a token's bytes, which may be part of a character. A special token has none, unless `special`."""
         if special and token in self._added:
             return str(self._added[token].content).encode()
         if token not in self._bytes:
@@ -100,7 +101,10 @@ class Tokenizer:
         return self._bytes[token]
 
     def difference_from(self, other: "Tokenizer") -> str | None:
-        """The first id that the two spell differently. Special tokens may be renamed, and either may be longer."""
+        """Describe the first token that the two tokenizers spell differently, or return None if they agree.
+
+        Special tokens may have other names, and either vocabulary may be the longer one.
+        """
         for token in range(min(self.vocab_size, other.vocab_size)):
             pieces = self._pipeline.id_to_token(token), other._pipeline.id_to_token(token)
             if pieces[0] == pieces[1] or any(piece is None or piece.startswith("[PAD") for piece in pieces):
@@ -120,7 +124,8 @@ class Tokenizer:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         # Decoders drop the space before a text's first token, so ask what a second one adds.
-        once, twice = self._pipeline.decode([token]), self._pipeline.decode([token, token])
+        once = self._pipeline.decode([token])
+        twice = self._pipeline.decode([token, token])
         return str(twice[len(once) :]).encode()
 
     def _ids_of(self, piece: str | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""The same routes from Ray Serve replicas, behind one front. It needs the extra `ray`."""
+"""Serves the same routes from several Ray Serve replicas, behind one frontend. It needs the extra `ray`."""
 
 from runtime_core.server.cluster.application import Replicas, build
 from runtime_core.server.cluster.process import serve

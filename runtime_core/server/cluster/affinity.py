@@ -1,4 +1,4 @@
-"""Which replica probably holds a prompt's beginning, judged by the text that each was sent."""
+"""Prefix-aware routing: guesses which replica has a prompt's start cached, from the text that each was sent."""
 
 import json
 from collections import OrderedDict
@@ -11,33 +11,40 @@ import xxhash
 Name = TypeVar("Name", bound=Hashable)
 
 BLOCK = 128  # characters of JSON
-SLACK = 4  # requests by which a replica may lead the least busy one, for the sake of its cache
-_MOST_BLOCKS = 1024  # of one request
+SLACK = 4  # a replica with this many requests more than the least busy one gets no credit for its cache
+_MAX_BLOCKS = 1024  # of one request
 _REMEMBERED_BLOCKS = 2**15  # for each replica: about a million tokens
 
 
 def prefixes_of(body: bytes) -> list[int]:
-    """A hash for each whole block of the prompt, which covers all the blocks before it too."""
+    """Return a hash for each whole block of a request's prompt. Each hash covers the blocks before it too."""
     request = json.loads(body)
     if not isinstance(request, dict):
         return []
     parts = [request.get(name) for name in ("tools", "messages", "prompt")]
-    text, hasher, hashes = json.dumps(parts, sort_keys=True).encode(), xxhash.xxh3_64(), []
-    for block in range(min(len(text) // BLOCK, _MOST_BLOCKS)):
+    text = json.dumps(parts, sort_keys=True).encode()
+    hasher = xxhash.xxh3_64()
+    hashes = []
+    for block in range(min(len(text) // BLOCK, _MAX_BLOCKS)):
         hasher.update(text[block * BLOCK : (block + 1) * BLOCK])
         hashes.append(hasher.intdigest())
     return hashes
 
 
 class Affinity(Generic[Name]):
+    """Remembers the prefix hashes that each replica was sent, and ranks the replicas for a new request."""
+
     def __init__(self) -> None:
-        self._seen: dict[Name, OrderedDict[int, None]] = {}  # both with the longest unused first
+        # The hashes by replica. Both the replicas and their hashes are in order of use, the least recent first.
+        self._seen: dict[Name, OrderedDict[int, None]] = {}
 
     def rank(self, prefixes: Sequence[int], loads: Mapping[Name, int]) -> list[Name]:
-        """The best first: not overloaded, then the longest match, the least load, and the longest unused."""
-        self._seen = {name: OrderedDict() for name in loads if name not in self._seen} | {
-            name: seen for name, seen in self._seen.items() if name in loads
-        }
+        """Order the replicas in `loads` by the longest match, then the least load, then the least recent use.
+
+        An overloaded replica counts as having no match. A replica that is not in `loads` is forgotten.
+        """
+        known = {name: seen for name, seen in self._seen.items() if name in loads}
+        self._seen = {name: OrderedDict() for name in loads if name not in known} | known
         too_many = min(loads.values(), default=0) + SLACK
 
         def cost(name: Name) -> tuple[int, int]:

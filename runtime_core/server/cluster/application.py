@@ -14,19 +14,19 @@ from ray.serve.handle import DeploymentHandle
 
 from runtime_core import LLM, OptionError
 from runtime_core.options import defaults
-from runtime_core.server.cluster.front import Front
+from runtime_core.server.cluster.frontend import Frontend
 from runtime_core.server.cluster.replica import Replica
 from runtime_core.server.cluster.router import PrefixRouter
 from runtime_core.server.settings import Settings, keys_from_the_environment
 
-_UNLIMITED = 10_000  # requests for one actor: a replica's own queue refuses first, and in OpenAI's form
-_LAST_WORDS_SECONDS = 5  # by which the ingress outlives the replicas, to tell their clients
+_UNLIMITED = 10_000  # Ray's limit on an actor's requests; the replica's own queue refuses first, in OpenAI's form
+_GRACE_SECONDS = 5  # the ingress outlives the replicas by this much, so that it can send their clients an error
 _QUIET = {"enable_access_log": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Replicas:
-    """How many there are, and what each takes."""
+    """The number of replicas, and the resources that each one reserves from Ray."""
 
     count: int = defaults.REPLICAS
     cpus: float | None = None
@@ -45,12 +45,13 @@ class Replicas:
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    """For `import_path` in a Ray Serve config file. Its `args` are `model`, `options`, `settings` and `replicas`."""
-    return _called(_application, "args", arguments)
+    """Build the application of a Ray Serve config, whose `args` are `model`, `options`, `settings` and `replicas`."""
+    return _call_with_section(_application, "args", arguments)
 
 
 def model_deployment(model: str, options: Mapping[str, Any], settings: Settings, replicas: Replicas) -> Any:
-    _called(inspect.signature(LLM).bind, "options", {"model": model, **options})
+    """Return the replicas' deployment. `options` are the keywords of `LLM`, whose names are checked here."""
+    _call_with_section(inspect.signature(LLM).bind, "options", {"model": model, **options})
     if options.get("trace") and replicas.count > 1:
         raise OptionError("the replicas would write one trace over another", remedy="trace a single one")
     deployment = serve.deployment(
@@ -70,35 +71,38 @@ def model_deployment(model: str, options: Mapping[str, Any], settings: Settings,
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config=_QUIET | {"log_level": logging.getLogger("ray.serve").getEffectiveLevel()},
     )
-    unguarded = dataclasses.replace(settings, api_keys=(), allowed_origins=())  # the front has seen to these
+    unguarded = dataclasses.replace(settings, api_keys=(), allowed_origins=())  # the frontend checks these
     return deployment.bind(model, options, unguarded, logging.getLogger("runtime_core").getEffectiveLevel())
 
 
 class Ingress:
-    """The front, behind Ray's proxies."""
+    """The frontend as a deployment, for clients that come through Ray's HTTP proxies."""
 
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         keys = settings.api_keys or keys_from_the_environment()
-        self._front = Front(replicas, dataclasses.replace(settings, api_keys=keys))
+        self._frontend = Frontend(replicas, dataclasses.replace(settings, api_keys=keys))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._front.app
+        return self._frontend.app
 
 
 def _application(model: str, options: Any = None, settings: Any = None, replicas: Any = None) -> serve.Application:
-    settled = _called(Settings, "settings", {"name": model, **(settings or {})})
-    models = model_deployment(model, options or {}, settled, _called(Replicas, "replicas", replicas or {}))
+    server_settings = _call_with_section(Settings, "settings", {"name": model, **(settings or {})})
+    models = model_deployment(
+        model, options or {}, server_settings, _call_with_section(Replicas, "replicas", replicas or {})
+    )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_UNLIMITED,
-        graceful_shutdown_timeout_s=settled.drain_seconds + _LAST_WORDS_SECONDS,
+        graceful_shutdown_timeout_s=server_settings.drain_seconds + _GRACE_SECONDS,
         logging_config=_QUIET,
     )
-    return ingress.bind(models, settled)
+    return ingress.bind(models, server_settings)
 
 
-def _called(function: Callable[..., Any], section: str, keywords: Mapping[str, Any]) -> Any:
+def _call_with_section(function: Callable[..., Any], section: str, keywords: Mapping[str, Any]) -> Any:
+    """Call `function` with a section of the config file, and report a wrong or missing key as an `OptionError`."""
     try:
         return function(**keywords)
     except TypeError as error:

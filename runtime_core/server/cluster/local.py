@@ -1,4 +1,4 @@
-"""A Ray instance of our own, which listens only on loopback and contacts nobody."""
+"""Starts a private Ray instance, which listens only on loopback and makes no outside connection."""
 
 import os
 from typing import Any
@@ -20,7 +20,10 @@ _ENVIRONMENT = {
 
 
 def start(**options: Any) -> None:
-    """Ray has no switch for what is patched here. If it renames any of it, the start fails and nothing is exposed."""
+    """Start Ray, with patches for the behaviour that it has no setting for.
+
+    If a later Ray renames something that is patched, the start fails, and so nothing is exposed.
+    """
     os.environ.update(_ENVIRONMENT)
     ray_constants.ENABLE_RAY_CLUSTER = False  # it was read as Ray was imported
     # Even with the dashboard and the reports off, the dashboard's process would ask the clouds' metadata addresses.
@@ -35,12 +38,14 @@ def start(**options: Any) -> None:
 
 
 def hold_to_loopback() -> None:
-    """In each worker. Every replica opens a gRPC port, which would be on all addresses."""
+    """Bind each replica's gRPC port to loopback, in place of every address. Ray calls this in each worker."""
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
 
 
 def cores() -> int:
-    """Ray counts logical cores, within the container's quota, and overlooks affinity."""
+    """Return the physical cores that may be used. Ray's count obeys the container's quota, but not CPU affinity."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, int(ray.cluster_resources().get("CPU", 1))))
+    physical = psutil.cpu_count(logical=False) or allowed
+    within_quota = int(ray.cluster_resources().get("CPU", 1))
+    return max(1, min(allowed, physical, within_quota))

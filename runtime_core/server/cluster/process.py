@@ -1,4 +1,4 @@
-"""Serves replicas with this process as their front, until a signal comes."""
+"""Serves replicas with this process as their frontend, until a signal comes."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ import runtime_core
 from runtime_core.options import defaults
 from runtime_core.server.cluster import local
 from runtime_core.server.cluster.application import Replicas, model_deployment
-from runtime_core.server.cluster.front import Front
+from runtime_core.server.cluster.frontend import Frontend
 from runtime_core.server.process import run
 from runtime_core.server.settings import Settings
 
@@ -33,8 +33,8 @@ def serve(
     host: str = defaults.HOST,
     port: int = defaults.PORT,
 ) -> None:
-    """On the Ray cluster at that address, or else on a Ray instance of its own. Call it from the main thread."""
-    front = Front(None, settings)
+    """Serve on the Ray cluster at `address`, or else on a private Ray instance. Call this from the main thread."""
+    frontend = Frontend(None, settings)
 
     @contextlib.contextmanager
     def loaded() -> Iterator[str]:
@@ -43,17 +43,17 @@ def serve(
         wanted = _with_accelerators(replicas, options.get("device", "auto"), is_local=not address)
         with _connected(address):
             if not address:
-                wanted = _fitted(wanted, options.get("threads"))
-            with _deployed(model_deployment(model, options, settings, wanted)) as front.replicas:
+                wanted = _fit_to_machine(wanted, options.get("threads"))
+            with _deployed(model_deployment(model, options, settings, wanted)) as frontend.replicas:
                 yield f"{replicas.count} replica{'s' * (replicas.count > 1)}"
 
-    run(front.app, loaded(), front.drain, settings, host, port)
+    run(frontend.app, loaded(), frontend.drain, settings, host, port)
 
 
 @contextlib.contextmanager
 def _connected(address: str | None) -> Iterator[None]:
     is_verbose = logging.getLogger("runtime_core").isEnabledFor(logging.INFO)
-    level = logging.INFO if is_verbose else logging.CRITICAL  # Ray's errors are tracebacks of what we say in a line
+    level = logging.INFO if is_verbose else logging.CRITICAL  # Ray logs tracebacks for errors that we report
     logging.getLogger("ray.serve").setLevel(level)
     try:
         if address:
@@ -70,7 +70,7 @@ def _join(address: str, level: int) -> None:
     if address == "local" or "://" in address:  # an unguarded instance, or Ray Client, which cannot stream
         raise runtime_core.OptionError(f"{address} is no address of a cluster's head", remedy="use HOST:PORT or auto")
     try:
-        ray.init(address, logging_level=level, log_to_driver=level <= logging.INFO)  # it has others' logs too
+        ray.init(address, logging_level=level, log_to_driver=level <= logging.INFO)  # other jobs' logs come too
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise runtime_core.OptionError(
             f"cannot join Ray at {address} ({error})", remedy="run this on one of its nodes"
@@ -82,18 +82,19 @@ def _deployed(application: ray.serve.Application) -> Iterator[DeploymentHandle]:
     name = f"runtime-core-{secrets.token_hex(4)}"  # so that it replaces nobody's application
     try:
         try:
-            handle = ray.serve.run(application, name=name, route_prefix=None)  # no way around the front's guard
+            handle = ray.serve.run(application, name=name, route_prefix=None)  # no way around the frontend's guard
         except RuntimeError as error:
-            raise _why_it_failed(name, error) from None
+            raise _startup_error(name, error) from None
         yield handle
     finally:
         ray.serve.delete(name)
 
 
-def _why_it_failed(name: str, error: RuntimeError) -> runtime_core.Error:
-    """Ray keeps only the text of the replica's traceback."""
+def _startup_error(name: str, error: RuntimeError) -> runtime_core.Error:
+    """Recover the error of a replica that did not start. Ray keeps only the text of its traceback."""
     status = ray.serve.status().applications.get(name)
-    text = "\n".join([str(error), *(each.message for each in (status.deployments.values() if status else ()))])
+    deployments = status.deployments.values() if status else ()
+    text = "\n".join([str(error), *(deployment.message for deployment in deployments)])
     if ours := re.findall(r"runtime_core\.errors\.\w+: (.*)", text):
         return runtime_core.Error(ours[-1])
     return runtime_core.Error(f"a replica did not start ({text.strip().splitlines()[-1]})", remedy="-v shows Ray's log")
@@ -109,8 +110,8 @@ def _with_accelerators(replicas: Replicas, device: str, *, is_local: bool) -> Re
     return dataclasses.replace(replicas, **taken)
 
 
-def _fitted(replicas: Replicas, threads: int | None) -> Replicas:
-    """Shares out this machine's cores. Ray would wait for ever for what the machine lacks."""
+def _fit_to_machine(replicas: Replicas, threads: int | None) -> Replicas:
+    """Share this machine's cores among the replicas, and refuse resources that it lacks: Ray would wait for ever."""
     if replicas.cpus is None:
         share = local.cores() // replicas.count  # with none to spare, they reserve none and get a thread each
         replicas = dataclasses.replace(replicas, cpus=min(share, threads or share))

@@ -1,4 +1,4 @@
-"""One model in one Ray actor, which answers as the single server does."""
+"""A replica: one copy of the model in a Ray actor, which answers with the single server's routes."""
 
 import asyncio
 import logging
@@ -30,10 +30,11 @@ class Replica:
         self._app = create_app(self._service)
 
     async def respond(self, scope: Scope, body: bytes, *, prefixes: list[int]) -> AsyncIterator[Message]:
-        """A receipt at once, and then the reply's ASGI messages. The prefixes are for the router."""
+        """Yield a receipt at once, and then the reply's ASGI messages. Only `PrefixRouter` reads `prefixes`."""
         yield {"type": "receipt"}
         unread: list[Message] = [{"type": "http.request", "body": body}]
-        sent, is_over = asyncio.Queue[Message | None](), asyncio.Event()
+        sent = asyncio.Queue[Message | None]()
+        is_over = asyncio.Event()
 
         async def receive() -> Message:
             if unread:
@@ -47,11 +48,11 @@ class Replica:
             while message := await sent.get():
                 yield message
         finally:
-            is_over.set()  # so a cancelled call is a client that has left
+            is_over.set()  # to the application, a cancelled call looks like a client's disconnect
             await asyncio.gather(task, return_exceptions=True)  # the application has logged its own failure
 
     async def check_health(self) -> None:
-        """Ray replaces a replica for which this keeps raising."""
+        """Raise if /health would fail. Ray replaces a replica for which this keeps raising."""
         await status.health(self._service)
 
     async def stats(self) -> tuple[str, Json]:
@@ -62,15 +63,17 @@ class Replica:
         return self._name, self._service.metrics.render(await self._service.stats()).decode()
 
     def __del__(self) -> None:
-        """Ray calls it after the drain, and also if the model did not load."""
+        """Close the model. Ray calls this after the drain, and also when the model did not load."""
         if hasattr(self, "_service") and self._service.model:
             self._service.model.close()
 
 
 def _start_logging(level: int) -> logging.Logger:
-    handler, log = logging.StreamHandler(), logging.getLogger("runtime_core")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
-    log.handlers, log.propagate = [handler], False
+    log = logging.getLogger("runtime_core")
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(level)
     logging.getLogger("runtime_core.server").setLevel(min(level, logging.INFO))
     return log

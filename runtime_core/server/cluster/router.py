@@ -1,4 +1,4 @@
-"""Affinity as a router for Ray. Ray's consistent hashing has one key for a request, and takes no notice of load."""
+"""A Ray Serve router that uses `Affinity`. Ray's consistent hashing has one key a request, and ignores load."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest
     ) -> list[list[RunningReplica]]:
-        pending_request.routing_context.should_backoff = True  # if none of them takes it
+        pending_request.routing_context.should_backoff = True  # wait before trying again, if no replica takes it
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(name) or 0 for name in replicas}
         return [[replicas[name]] for name in self._affinity.rank(pending_request.kwargs.get("prefixes", ()), loads)]

@@ -1,4 +1,4 @@
-"""The counters of several replicas, as one document."""
+"""Merges the replicas' /stats and /metrics."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,12 +14,12 @@ _ONLY_OF_A_REPLICA = ("node", "pid")
 
 
 def merged_stats(replicas: Mapping[str, Json]) -> Json:
-    """Sums in the single server's form, and each replica's own."""
+    """Return the sums in the single server's form, with each replica's own stats under `replicas`."""
     return _total([*replicas.values()]) | {"replicas": replicas}
 
 
 def merged_metrics(replicas: Mapping[str, str], own: Iterable[Metric]) -> bytes:
-    """Each sample keeps its replica as a label, since a sum would fall when one is replaced."""
+    """Label every sample with its replica. Samples are not summed, since a sum would fall when one is replaced."""
     families = {family.name: family for family in own}
     for replica, text in replicas.items():
         for family in text_string_to_metric_families(text):

@@ -1,4 +1,4 @@
-"""The routes, by the API that they follow."""
+"""The routes, in a module for each API that they follow."""
 
 from typing import Annotated
 
@@ -12,4 +12,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-TheService = Annotated[Service, Depends(_service)]
+ServiceDependency = Annotated[Service, Depends(_service)]

@@ -1,4 +1,7 @@
-"""What requests for answers have in common. The library checks most ranges, so here are mostly types and names."""
+"""The request bodies that routes share. They check types and names, and leave most ranges to the library.
+
+A docstring on a class that a route takes would appear in /openapi.json.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +13,8 @@ from runtime_core import LLM
 from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, OPTIONS, SAMPLING_OPTIONS
 from runtime_core.server.failures import Failure
 
-MOST_ALTERNATIVES = 100  # log-probabilities for one token
-STREAMED_TOO: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+MAX_ALTERNATIVES = 100  # log-probabilities for one token
+STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 # Options of OpenAI, llama-server and OpenVINO Model Server that would change the answer, with the values that do not.
 # Any other unknown field is ignored, as those servers do.
@@ -27,7 +30,7 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "none"),
 }
-_RANDOM_SEEDS = (-1, 2**32 - 1)  # llama-server's
+_RANDOM_SEEDS = (-1, 2**32 - 1)  # the seeds with which llama-server's clients ask for a random one
 
 
 class Body(BaseModel):
@@ -35,8 +38,8 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_json_means_it(cls, given: Any) -> Any:
-        """Null is absent, and 2.0 is a whole number."""
+    def _normalise_json(cls, given: Any) -> Any:
+        """Treat null as an absent field, and a number such as 2.0 as an integer."""
         if not isinstance(given, dict):
             return given
         whole = {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
@@ -102,26 +105,32 @@ class GenerationBody(_DerivedFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_what_would_be_ignored(cls, given: Any) -> Any:
-        for name in given.keys() & _UNSUPPORTED.keys() if isinstance(given, dict) else ():
-            if given[name] and given[name] not in _UNSUPPORTED[name]:
-                raise Failure(400, f"{name} is not supported; leave it out", param=name, code="unsupported_parameter")
+    def _refuse_unsupported(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, neutral_values in _UNSUPPORTED.items():
+            if given.get(name) and given[name] not in neutral_values:
+                raise Failure(
+                    400, f"{name} is not supported", remedy="leave it out", param=name, code="unsupported_parameter"
+                )
         return given
 
     def options(self, llm: LLM, defaults: Mapping[str, Any], **more: Any) -> dict[str, Any]:
+        """Return the keywords for `LLM.submit`: the server's defaults, overridden by the fields and then by `more`."""
         given = {name: getattr(self, name) for name in OPTIONS if hasattr(self, name)}
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         given |= {
             "max_tokens": None if most == -1 else most,
             "top_k": self.top_k and max(0, self.top_k),
             "seed": None if self.seed in _RANDOM_SEEDS else self.seed,
-            "stop": [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if text] or None,
+            "stop": [text for text in stops if text] or None,
             "logit_bias": self._biases(llm) or None,
             "response_format": self.response_format or None,
         }
         if self.json_schema is not None:
             if (self.response_format or {}).get("type", "text") != "text":
-                raise Failure(400, "json_schema and response_format both shape the answer; give one")
+                raise Failure(400, "json_schema and response_format both shape the answer", remedy="give one")
             given["response_format"] = {"type": "json_schema", "schema": self.json_schema}
         given = {name: value for name, value in (given | more).items() if value is not None}
         # A request that fixes the draft's length in either way replaces both defaults, or the two would conflict.
@@ -129,7 +138,7 @@ class GenerationBody(_DerivedFields):
         return {name: value for name, value in defaults.items() if name not in replaced} | given
 
     def _biases(self, llm: LLM) -> dict[Any, Any]:
-        """A key is an id or, as in llama-server, a text for each of its tokens. There, false is a ban."""
+        """Return the biases by token id. As in llama-server, a text stands for all its tokens, and false bans."""
         entries = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias or ()
         biases: dict[int, Any] = {}
         for key, bias in entries:
@@ -138,7 +147,7 @@ class GenerationBody(_DerivedFields):
             elif isinstance(key, str) and len(key) <= 1000:
                 tokens = [int(key)] if key.isascii() and key.isdigit() and len(key) < 10 else llm.tokenize(key)
             else:
-                raise Failure(400, f"logit_bias has {key!r:.40}; use token ids", param="logit_bias")
+                raise Failure(400, f"logit_bias has {key!r:.40}", remedy="use token ids", param="logit_bias")
             biases |= dict.fromkeys(tokens, -math.inf if bias is False else bias)
         return biases
 
@@ -151,7 +160,7 @@ class PromptBody(GenerationBody):
     )
 
     def prompts(self, llm: LLM) -> list[Any]:
-        """As in llama-server, a list with an id in it is one prompt, and may have texts among its ids."""
+        """Return each prompt `n` times. As in llama-server, a list that holds an id is one prompt, texts included."""
         given: Any = self.prompt
         if isinstance(given, str) or not given:
             return self.n * [given]
@@ -161,7 +170,7 @@ class PromptBody(GenerationBody):
         for item in given:
             if isinstance(item, int):
                 tokens.append(item)
-            elif item and len(tokens) <= llm.ctx_size:  # or it will be refused anyway
+            elif item and len(tokens) <= llm.ctx_size:  # a longer prompt is refused anyway
                 tokens += llm.tokenize(item, add_special=not tokens)
         return self.n * [tokens]
 
@@ -193,7 +202,7 @@ class Message(Body):
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
-    def plain(self) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
         return {"content": ""} | message if self.role == "assistant" else message
 
@@ -206,8 +215,8 @@ class Chat(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
     stream_options: StreamOptions = StreamOptions()
     logprobs: bool = False
-    top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
-    n_probs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+    n_probs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     tools: list[dict[str, Any]] | None = Field(None, max_length=1000)
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -217,17 +226,17 @@ class Chat(GenerationBody):
     add_generation_prompt: bool | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
-        return [message.plain() for message in self.messages]
+        return [message.for_template() for message in self.messages]
 
     def options(self, llm: LLM, defaults: Mapping[str, Any], **more: Any) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
-            raise Failure(400, "top_logprobs needs logprobs; set that to true", param="top_logprobs")
+            raise Failure(400, "top_logprobs needs logprobs", remedy="set that to true", param="top_logprobs")
         if self.reasoning_format == "none" and self.tools:
-            raise Failure(
-                400, "reasoning_format none is not supported with tools; leave it out", param="reasoning_format"
-            )
+            cause = "reasoning_format none is not supported with tools"
+            raise Failure(400, cause, remedy="leave it out", param="reasoning_format")
         arguments = self.model_dump(include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True)
-        arguments |= {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        if self.reasoning_effort == "none":
+            arguments["enable_thinking"] = False
         arguments = {**(defaults.get("chat_template_kwargs") or {}), **arguments, **(self.chat_template_kwargs or {})}
         logprobs = (self.top_logprobs or self.n_probs) if self.logprobs or self.n_probs else None
         return super().options(llm, defaults, logprobs=logprobs, chat_template_kwargs=arguments)

@@ -1,4 +1,4 @@
-"""Log-probabilities as the replies list them."""
+"""Log-probabilities in the two forms that replies use."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,19 +6,21 @@ from typing import Any
 from runtime_core import Tokenizer, TokenLogprobs
 
 
-def listed(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs]) -> list[dict[str, Any]]:
-    def described(token: int, logprob: float) -> dict[str, Any]:
+def as_rows(tokenizer: Tokenizer, entries: Iterable[TokenLogprobs]) -> list[dict[str, Any]]:
+    """Return a row for each token, with its alternatives, as chat completions and llama-server list them."""
+
+    def describe(token: int, logprob: float) -> dict[str, Any]:
         spelling = tokenizer.token_bytes(token, special=True)
         return {"id": token, "token": _text(spelling), "bytes": list(spelling), "logprob": max(logprob, -9999.0)}
 
     return [
-        described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top.items()]}
+        describe(entry.token_id, entry.logprob) | {"top_logprobs": [describe(*pair) for pair in entry.top.items()]}
         for entry in entries
     ]
 
 
-def in_columns(rows: list[dict[str, Any]], offsets: list[int]) -> dict[str, Any]:
-    """The older form of OpenAI's completions, beside the rows that llama-server gives."""
+def as_columns(rows: list[dict[str, Any]], offsets: list[int]) -> dict[str, Any]:
+    """Return the form of OpenAI's /v1/completions. The rows are kept under `content`, where llama-server has them."""
     return {
         "tokens": [row["token"] for row in rows],
         "token_logprobs": [row["logprob"] for row in rows],

@@ -13,8 +13,8 @@ from pydantic import Field, field_validator
 
 from runtime_core import Chunk, Reply, Result, ToolCall, __version__
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
-from runtime_core.server.routes import TheService, logprobs
-from runtime_core.server.routes.bodies import MOST_ALTERNATIVES, STREAMED_TOO, Chat, PromptBody, StreamOptions
+from runtime_core.server.routes import ServiceDependency, logprobs
+from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, STREAM_RESPONSES, Chat, PromptBody, StreamOptions
 from runtime_core.server.service import Service
 
 router = APIRouter()
@@ -23,7 +23,7 @@ _STARTED = int(time.time())
 
 class Completion(PromptBody):
     stream_options: StreamOptions = StreamOptions()
-    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -31,29 +31,27 @@ class Completion(PromptBody):
         return (0 if given else None) if isinstance(given, bool) else given
 
 
-@router.post("/chat/completions", responses=STREAMED_TOO)
-def chat_completions(body: Chat, service: TheService) -> Response:
+@router.post("/chat/completions", responses=STREAM_RESPONSES)
+def chat_completions(body: Chat, service: ServiceDependency) -> Response:
     options = body.options(service.llm, service.settings.defaults)
-    return GenerationResponse(
-        service, body.n * [body.conversation()], options, _Chat(service, body), stream=body.stream
-    )
+    prompts = body.n * [body.conversation()]
+    return GenerationResponse(service, prompts, options, _ChatFormatter(service, body), stream=body.stream)
 
 
-@router.post("/completions", responses=STREAMED_TOO)
-def completions(body: Completion, service: TheService) -> Response:
+@router.post("/completions", responses=STREAM_RESPONSES)
+def completions(body: Completion, service: ServiceDependency) -> Response:
     options = body.options(service.llm, service.settings.defaults)
-    return GenerationResponse(
-        service, body.prompts(service.llm), options, _Completion(service, body), stream=body.stream
-    )
+    prompts = body.prompts(service.llm)
+    return GenerationResponse(service, prompts, options, _CompletionFormatter(service, body), stream=body.stream)
 
 
 @router.get("/models")
-async def models(service: TheService) -> Json:
+async def models(service: ServiceDependency) -> Json:
     return {"object": "list", "data": [await model(service.settings.name, service)]}
 
 
 @router.get("/models/{name:path}")
-async def model(name: str, service: TheService) -> Json:
+async def model(name: str, service: ServiceDependency) -> Json:
     """Any name means the one model."""
     meta = {"n_vocab": service.llm.vocab_size, "n_ctx": service.llm.ctx_size}
     return {
@@ -65,62 +63,66 @@ async def model(name: str, service: TheService) -> Json:
     }
 
 
-class _Choices(ResponseFormatter):
-    prefix: str
-    whole_kind: str
-    event_kind: str
+class _OpenAIFormatter(ResponseFormatter):
+    """What the replies of chat completions and of completions have in common."""
+
+    id_prefix: str
+    whole_object: str  # the field `object` of a reply that is not streamed
+    event_object: str  # the same field in a stream
 
     def __init__(self, service: Service, body: Chat | Completion) -> None:
-        self._tokenizer, self._body = service.llm.tokenizer, body
+        self._tokenizer = service.llm.tokenizer
+        self._body = body
         self._common = {
-            "id": f"{self.prefix}-{secrets.token_hex(16)}",
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": service.settings.name,
             "system_fingerprint": f"runtime-core-{__version__}",
         }
 
     @abstractmethod
-    def _choice(self, index: int, made: Chunk | Result) -> Json:
-        """All but its index and finish reason."""
+    def _choice(self, index: int, answer: Chunk | Result) -> Json:
+        """Return the fields of a choice, other than its index and its finish reason."""
 
     def whole(self, results: list[Result]) -> Json:
-        choices = [self._numbered(index, result) for index, result in enumerate(results)]
-        return {**self._common, "object": self.whole_kind, "choices": choices, **self._totals(results)}
+        choices = [self._full_choice(index, result) for index, result in enumerate(results)]
+        return {**self._common, "object": self.whole_object, "choices": choices, **self._totals(results)}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         if chunk.text or chunk.logprobs or chunk.finish_reason:
             timings = {"timings": self.requests[index].result().timings} if chunk.finish_reason else {}
-            yield self._event([self._numbered(index, chunk)]) | timings
+            yield self._event([self._full_choice(index, chunk)]) | timings
 
     def last_events(self, results: list[Result]) -> Iterable[Json | str]:
-        return [
-            *([self._event([]) | self._totals(results)] if self._body.stream_options.include_usage else []),
-            "[DONE]",
-        ]
+        if self._body.stream_options.include_usage:
+            yield self._event([]) | self._totals(results)
+        yield "[DONE]"
 
     def _event(self, choices: list[Json]) -> Json:
         usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return {**self._common, "object": self.event_kind, "choices": choices, **usage}
+        return {**self._common, "object": self.event_object, "choices": choices, **usage}
 
-    def _numbered(self, index: int, made: Chunk | Result) -> Json:
-        return {"index": index, **self._choice(index, made), "finish_reason": made.finish_reason}
+    def _full_choice(self, index: int, answer: Chunk | Result) -> Json:
+        return {"index": index, **self._choice(index, answer), "finish_reason": answer.finish_reason}
 
     def _totals(self, results: list[Result]) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Return the usage and the timings. A prompt counts once, however many choices it has."""
         prompt = sum(request.prompt_tokens for request in self.requests[:: self._body.n])
-        made = sum(len(result.token_ids) for result in results)
+        completion = sum(len(result.token_ids) for result in results)
         cached = {"cached_tokens": sum(result.timings["cache_n"] for result in results[:: self._body.n])}
-        usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {"usage": usage | {"prompt_tokens_details": cached}, "timings": results[0].timings}
 
 
-class _Chat(_Choices):
-    prefix, whole_kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatFormatter(_OpenAIFormatter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: Chat) -> None:
         super().__init__(service, body)
         self._begun: set[int] = set()
-        self._is_raw = body.reasoning_format == "none"
+        self._is_raw = body.reasoning_format == "none"  # thinking then stays in the content
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         if index not in self._begun:
@@ -129,14 +131,16 @@ class _Chat(_Choices):
             yield self._event([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
         yield from super().events(index, chunk)
 
-    def _choice(self, index: int, made: Chunk | Result) -> Json:
-        reply = made.reply if made.reply and not self._is_raw else Reply(content=made.text)
+    def _choice(self, index: int, answer: Chunk | Result) -> Json:
+        reply = answer.reply if answer.reply and not self._is_raw else Reply(content=answer.text)
         parts = {"content": reply.content, "reasoning_content": reply.reasoning}
         message: Json = {name: text for name, text in parts.items() if text}
         if reply.tool_calls:
-            message["tool_calls"] = [_call(call, numbered=isinstance(made, Chunk)) for call in reply.tool_calls]
-        rows = None if made.logprobs is None else {"content": logprobs.listed(self._tokenizer, made.logprobs)}
-        if isinstance(made, Chunk):
+            message["tool_calls"] = [
+                _tool_call(call, with_index=isinstance(answer, Chunk)) for call in reply.tool_calls
+            ]
+        rows = None if answer.logprobs is None else {"content": logprobs.as_rows(self._tokenizer, answer.logprobs)}
+        if isinstance(answer, Chunk):
             return {"delta": message, "logprobs": rows}
         return {
             "message": {"role": "assistant", "content": None if reply.tool_calls else "", **message},
@@ -144,30 +148,31 @@ class _Chat(_Choices):
         }
 
 
-def _call(call: ToolCall, *, numbered: bool) -> Json:
+def _tool_call(call: ToolCall, *, with_index: bool) -> Json:
     named: Json = {"name": call.name} if call.name else {}
     identity = {"id": call.id, "type": "function"} if call.name else {}
     return {
-        **({"index": call.index} if numbered else {}),
+        **({"index": call.index} if with_index else {}),
         **identity,
         "function": named | {"arguments": call.arguments},
     }
 
 
-class _Completion(_Choices):
-    prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
+class _CompletionFormatter(_OpenAIFormatter):
+    id_prefix = "cmpl"
+    whole_object = event_object = "text_completion"
 
     def __init__(self, service: Service, body: Completion) -> None:
         super().__init__(service, body)
         self._decoders: dict[int, Any] = defaultdict(lambda: codecs.getincrementaldecoder("utf-8")("replace"))
-        self._lengths: dict[int, int] = defaultdict(int)
+        self._lengths: dict[int, int] = defaultdict(int)  # the characters so far, by answer, for `text_offset`
 
-    def _choice(self, index: int, made: Chunk | Result) -> Json:
-        if made.logprobs is None:
-            return {"text": made.text, "logprobs": None}
+    def _choice(self, index: int, answer: Chunk | Result) -> Json:
+        if answer.logprobs is None:
+            return {"text": answer.text, "logprobs": None}
         offsets = []
-        for entry in made.logprobs:
+        for entry in answer.logprobs:
             offsets.append(self._lengths[index])
             self._lengths[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(entry.token_id)))
-        rows = logprobs.listed(self._tokenizer, made.logprobs)
-        return {"text": made.text, "logprobs": logprobs.in_columns(rows, offsets)}
+        rows = logprobs.as_rows(self._tokenizer, answer.logprobs)
+        return {"text": answer.text, "logprobs": logprobs.as_columns(rows, offsets)}

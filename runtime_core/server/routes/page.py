@@ -1,4 +1,4 @@
-"""The chat page. It is one response, since no other path but health is open without a key."""
+"""The chat page. Its style and script are inlined, since only it and /health can be fetched without an API key."""
 
 import base64
 import hashlib
@@ -15,12 +15,13 @@ router = APIRouter()
 @router.get("/", response_class=HTMLResponse)
 async def page() -> Response:
     """A chat, beside live figures of the rate, the caches and memory."""
-    html, policy = _assembled()
+    html, policy = _build_page()
     return HTMLResponse(html, headers={"Content-Security-Policy": policy, "Cache-Control": "no-cache"})
 
 
 @cache
-def _assembled() -> tuple[str, str]:
+def _build_page() -> tuple[str, str]:
+    """Return the page's HTML and its Content-Security-Policy."""
     folder = resources.files("runtime_core.server") / "page"
     html, style, script = ((folder / name).read_text("utf-8") for name in ("index.html", "style.css", "script.js"))
     policy = (

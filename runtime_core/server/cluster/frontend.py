@@ -1,4 +1,4 @@
-"""What clients talk to: it guards, speaks for all replicas on their health and counters, and relays the rest."""
+"""The HTTP application that clients reach, in front of the replicas."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from runtime_core.server.app import guarded
+from runtime_core.server.app import add_page_and_guards
 from runtime_core.server.cluster.relay import RAY_ERRORS, RECEIPT_SECONDS, Relay
 from runtime_core.server.cluster.totals import merged_metrics, merged_stats
 from runtime_core.server.drain import Drain
@@ -23,8 +23,11 @@ from runtime_core.server.settings import Settings
 log = logging.getLogger(__name__)
 
 
-class Front:
-    """Any thread may give it its replicas, or drain it."""
+class Frontend:
+    """Guards every request, answers /health, /stats and /metrics for all the replicas, and relays the rest to one.
+
+    Any thread may set `replicas` or call `drain`.
+    """
 
     def __init__(self, replicas: DeploymentHandle | None, settings: Settings) -> None:
         self.replicas = replicas
@@ -34,21 +37,21 @@ class Front:
         own = {"/health": self._health, "/v1/health": self._health, "/stats": self._stats, "/metrics": self._metrics}
         for path, route in own.items():
             self.app.add_api_route(path, route)
-        guarded(self.app, settings).mount("/", self._relay)
+        add_page_and_guards(self.app, settings).mount("/", self._relay)
 
     def drain(self, seconds: float) -> None:
         self._drain.begin(seconds)
 
-    def _open_replicas(self) -> DeploymentHandle:
+    def _ready_replicas(self) -> DeploymentHandle:
         self._drain.refuse_new_work()
         if self.replicas is None:
-            raise Failure(503, "the model is loading; try again shortly")
+            raise Failure(503, "the model is loading", remedy="try again shortly")
         return self.replicas
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        if failure := await Relay(self._open_replicas(), scope, receive, send).run(self._watch):
+        if failure := await Relay(self._ready_replicas(), scope, receive, send).run(self._watch):
             self._failures.inc()
             log.warning("%s", failure)
 
@@ -58,14 +61,14 @@ class Front:
             await anyio.sleep(1)
 
     async def _health(self) -> Json:
-        replicas = self._open_replicas()
+        replicas = self._ready_replicas()
         if not (await _is_one_healthy(replicas) or await _ask_all(replicas, "check_health")):
-            raise Failure(503, "no replica is ready; try again shortly")
+            raise Failure(503, "no replica is ready", remedy="try again shortly")
         return {"status": "ok"}
 
     async def _stats(self) -> Json:
-        if not (replies := await _ask_all(self._open_replicas(), "stats")):
-            raise Failure(503, "no replica is ready; try again shortly")
+        if not (replies := await _ask_all(self._ready_replicas(), "stats")):
+            raise Failure(503, "no replica is ready", remedy="try again shortly")
         return merged_stats(dict(replies))
 
     async def _metrics(self) -> Response:
@@ -76,7 +79,7 @@ class Front:
 
 
 async def _is_one_healthy(replicas: DeploymentHandle) -> bool:
-    """The least busy one is asked first, since a question to all waits for one that has frozen."""
+    """Ask only the least busy replica. This is tried first, since asking all of them waits for any that has frozen."""
     reply = replicas.check_health.remote()
     with contextlib.suppress(*RAY_ERRORS):
         with anyio.move_on_after(1):
@@ -87,7 +90,7 @@ async def _is_one_healthy(replicas: DeploymentHandle) -> bool:
 
 
 async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
-    """The replies of those that do not fail."""
+    """Call a method of every replica, and return the replies of those that succeed."""
     try:
         replies = await replicas.broadcast(method).results_async(timeout_s=RECEIPT_SECONDS, return_exceptions=True)
     except (TimeoutError, *RAY_ERRORS):
