@@ -1,4 +1,8 @@
-"""Tells from headers how a model would serve as a draft: "model", "eagle3", "dflash" or "mtp"."""
+"""Detects a model's draft strategy from its headers: "model", "eagle3", "dflash" or "mtp".
+
+Only the OpenVINO plugin loads OpenVINO IR, but `inspect` must report a draft's strategy even where that plugin is not
+installed. That is why this module, in the core, reads the tail of OpenVINO's XML itself.
+"""
 
 import os
 import re
@@ -7,31 +11,50 @@ from pathlib import Path
 from runtime_core.formats.checkpoint import Checkpoint, damaged
 from runtime_core.formats.files import map_file
 
-_TAIL = 2**20
+_XML_TAIL_BYTES = 2**20
 _MTP_TENSOR = re.compile(r"(^|\.)(mtp\.fc|eh_proj)\.weight$")
+_EXPORT_FILES = ("openvino_model.xml", "openvino_model.bin", "openvino_mtp_model.xml")
 
 
 def strategy_of(checkpoint: Checkpoint) -> str:
-    if checkpoint.format == "openvino" and (found := strategy_of_export(checkpoint.path)):
-        return found
-    return checkpoint.draft_head or ("mtp" if any(map(_MTP_TENSOR.search, checkpoint.tensors)) else "model")
+    """Return the strategy with which this checkpoint would serve as a draft."""
+    if checkpoint.format == "openvino" and (strategy := strategy_of_export(checkpoint.path)):
+        return strategy
+    if head := checkpoint.draft_head:
+        return head
+    return "mtp" if any(map(_MTP_TENSOR.search, checkpoint.tensors)) else "model"
 
 
 def strategy_of_export(model: object) -> str | None:
-    """For OpenVINO IR, by the rules of OpenVINO Model Server. None for anything else."""
-    folder = Path(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) and model else None
-    if folder and folder.name in ("openvino_model.xml", "openvino_model.bin", "openvino_mtp_model.xml"):
-        folder = folder.parent if os.path.lexists(folder) else None
-    if folder and os.path.lexists(folder / "openvino_mtp_model.xml"):
-        return "mtp"
-    if not folder or not os.path.lexists(path := folder / "openvino_model.xml"):
+    """Return an OpenVINO IR export's strategy, by OpenVINO Model Server's rules, or None if `model` is no export."""
+    folder = _export_folder(model)
+    if folder is None:
         return None
-    with map_file(path) as content:
-        tail = content[-_TAIL:]
-    if not tail.rstrip().endswith(b"</net>"):
-        raise damaged(path, "it does not end as an OpenVINO model does")
-    own = re.split(rb"</(?:layers|edges)>", tail)[-1]  # each layer may have an `rt_info` too
+    if os.path.lexists(folder / "openvino_mtp_model.xml"):
+        return "mtp"
+    if not os.path.lexists(xml := folder / "openvino_model.xml"):
+        return None
+    rt_info = _model_rt_info(xml)
     for strategy in ("dflash", "eagle3"):
-        if re.search(rb"<%b_mode\s+value\s*=\s*[\"'](1|[Tt]rue)[\"']" % strategy.encode(), own):
+        if re.search(rb"<%b_mode\s+value\s*=\s*[\"'](1|[Tt]rue)[\"']" % strategy.encode(), rt_info):
             return strategy
     return "model"
+
+
+def _export_folder(model: object) -> Path | None:
+    """The folder in which to look for an export. The user may name the folder or one of the export's files."""
+    if not (isinstance(model, str | os.PathLike) and model):
+        return None
+    path = Path(os.path.expanduser(model))
+    if path.name in _EXPORT_FILES:
+        return path.parent if os.path.lexists(path) else None
+    return path
+
+
+def _model_rt_info(xml: Path) -> bytes:
+    """The XML after the layers and edges, which holds the model's own `rt_info`. Each layer may have one too."""
+    with map_file(xml) as content:
+        tail = content[-_XML_TAIL_BYTES:]
+    if not tail.rstrip().endswith(b"</net>"):
+        raise damaged(xml, "it does not end as an OpenVINO model does")
+    return re.split(rb"</(?:layers|edges)>", tail)[-1]

@@ -1,91 +1,136 @@
-"""What a draft is worth and what it costs, from the latest steps."""
+"""Running estimates of how often a draft is right and of what a step costs. They decide the draft's length."""
 
 from collections import deque
 
-_BINS = 5
-_TRUST, _EARLIER_TRUST = 3.0, 12.0  # the observations that a drafter's word, and earlier requests, count for
-_ODDS_MEMORY, _TRUST_MEMORY, _COST_MEMORY = 0.98, 0.8, 0.95  # of the weight of what came before
-_SURPRISE, _MEMORY_AFTER_SURPRISE = 0.01, 0.3  # a run of outcomes that unlikely means that the text has changed
+_BINS = 5  # of confidence
+
+# How many observations a prior counts for: the drafter's own confidence, or the rate over all requests.
+_CONFIDENCE_PRIOR_WEIGHT = 3.0
+_SHARED_PRIOR_WEIGHT = 12.0
+
+# Each new observation multiplies the weight of what came before by one of these.
+_RATE_DECAY = 0.98
+_PRIOR_DECAY = 0.8
+_COST_DECAY = 0.95
+_DECAY_AFTER_SURPRISE = 0.3
+
+_SURPRISE = 0.01  # a streak of right or wrong guesses that is less likely than this means that the text has changed
 
 
 class AcceptanceRates:
-    """How often guesses of each confidence were right. At first as often as in `earlier`, or as the drafter says."""
+    """Estimates the chance that a guess is right from the drafter's confidence in it.
 
-    def __init__(self, earlier: "AcceptanceRates | None" = None) -> None:
-        self._earlier = earlier
-        self._right, self._seen, self._trust = (
-            [0.0] * _BINS,
-            [0.0] * _BINS,
-            [_EARLIER_TRUST if earlier else _TRUST] * _BINS,
-        )
-        self._latest: deque[float] = deque(earlier._latest if earlier else [0.8], maxlen=12)  # confidences
-        self._outcome, self._run_chance = True, 1.0
+    Each bin of confidence keeps decaying counts of its guesses. Until it has many, the estimate leans on a prior: the
+    estimate of `shared`, which collects the guesses of all requests, or else the confidence itself.
+    """
 
-    def of(self, confidence: float) -> float:
-        index, first = _bin(confidence), self._earlier.of(confidence) if self._earlier else confidence
-        return (self._right[index] + self._trust[index] * first) / (self._seen[index] + self._trust[index])
+    def __init__(self, shared: "AcceptanceRates | None" = None) -> None:
+        self._shared = shared
+        self._right = [0.0] * _BINS
+        self._seen = [0.0] * _BINS
+        self._prior_weight = [_SHARED_PRIOR_WEIGHT if shared else _CONFIDENCE_PRIOR_WEIGHT] * _BINS
+        self._recent_confidences: deque[float] = deque(shared._recent_confidences if shared else [0.8], maxlen=12)
+        self._last_was_right = True
+        self._streak_chance = 1.0
+
+    def chance(self, confidence: float) -> float:
+        """The chance that a guess with this confidence is right."""
+        index = _bin(confidence)
+        prior = self._shared.chance(confidence) if self._shared else confidence
+        weight = self._prior_weight[index]
+        return (self._right[index] + weight * prior) / (self._seen[index] + weight)
 
     def record(self, confidence: float, right: bool) -> None:
-        index, chance, memory = _bin(confidence), self.of(confidence), _ODDS_MEMORY
-        self._run_chance = (self._run_chance if right == self._outcome else 1) * (chance if right else 1 - chance)
-        self._outcome = right
-        if self._run_chance < _SURPRISE:
-            memory, self._run_chance = _MEMORY_AFTER_SURPRISE, 1
-        self._right[index] = memory * self._right[index] + right
-        self._seen[index] = memory * self._seen[index] + 1
-        self._trust[index] *= min(memory, _TRUST_MEMORY)
-        self._latest.append(confidence)
-        if self._earlier:
-            self._earlier.record(confidence, right)
+        """Count one guess, here and in the shared rates. After a surprising streak, forget most of its bin's past."""
+        chance = self.chance(confidence)
+        if right != self._last_was_right:
+            self._streak_chance = 1
+        self._streak_chance *= chance if right else 1 - chance
+        self._last_was_right = right
+        decay = _RATE_DECAY
+        if self._streak_chance < _SURPRISE:
+            decay = _DECAY_AFTER_SURPRISE
+            self._streak_chance = 1
 
-    def worth_of_guesses(self, count: int, *, gain: float, cost: float) -> float:
-        """Before they are made. Each gains if it is right, and costs only if it seems likely enough to be verified."""
-        chances = [self.of(confidence) for confidence in self._latest]
-        total, usual = 0.0, sum(chances) / len(chances)
+        index = _bin(confidence)
+        self._right[index] = decay * self._right[index] + right
+        self._seen[index] = decay * self._seen[index] + 1
+        self._prior_weight[index] *= min(decay, _PRIOR_DECAY)
+        self._recent_confidences.append(confidence)
+        if self._shared:
+            self._shared.record(confidence, right)
+
+    def expected_saving(self, count: int, *, gain: float, cost: float) -> float:
+        """The seconds that the next `count` guesses should save, if their confidences are like the recent ones.
+
+        A guess saves `gain` if it and those before it are right, and verifying it takes `cost`. A guess that is not
+        expected to repay that cost is never verified, so it counts as zero.
+        """
+        chances = [self.chance(confidence) for confidence in self._recent_confidences]
+        mean_chance = sum(chances) / len(chances)
+        total = 0.0
         for _ in range(count):
             total += sum(max(0, chance * gain - cost) for chance in chances) / len(chances)
-            gain *= usual
+            gain *= mean_chance
         return total
 
 
 class StepCosts:
-    """A line through the seconds of the latest decode steps, by their number of tokens."""
+    """Estimates what decoding and drafting cost, in seconds, from moving averages over the latest decode steps.
+
+    A step's time is fitted as a straight line in its number of tokens. The slope is the cost of verifying one more.
+    """
 
     def __init__(self) -> None:
-        self.guessing = 0.0  # seconds for one more guess of every sequence
-        self._slope = self._tokens = self._seconds = self._variance = self._covariance = 0.0
-        self._emitted = self._spent = 0.0
+        self.per_draft_pass = 0.0  # seconds for one pass of the drafter over all sequences
+        self._slope = 0.0
+        self._mean_tokens = 0.0
+        self._mean_seconds = 0.0
+        self._variance = 0.0  # of a step's tokens
+        self._covariance = 0.0  # of its tokens and its seconds
+        self._mean_emitted = 0.0
+        self._mean_seconds_with_drafting = 0.0
 
     @property
     def known(self) -> bool:
-        return self._spent > 0
+        """Whether a step has been recorded. The costs per token are valid only then."""
+        return self._mean_seconds_with_drafting > 0
 
     @property
     def per_token_emitted(self) -> float:
-        return self._spent / self._emitted
+        """The seconds that one token of an answer takes, drafting included. An accepted guess saves this much."""
+        return self._mean_seconds_with_drafting / self._mean_emitted
 
     @property
     def per_token_verified(self) -> float:
-        """The line's slope and a margin, since the guesses that seem likeliest have partly been lucky."""
+        """The seconds that one more token adds to a step, and a margin since the likeliest guesses are overrated."""
         return 1.1 * self._slope
 
-    def record(self, *, tokens: int, seconds: float, emitted: int, guessing: float) -> None:
-        if self.known:  # a compile, or another program's turn, says nothing of the next step
-            seconds = min(seconds, 3 * self._seconds * max(1, tokens / self._tokens))
+    def record_step(self, *, tokens: int, seconds: float, emitted: int, drafting_seconds: float) -> None:
+        """Count a step that computed `tokens` in `seconds`, and added `emitted` tokens to the answers."""
+        if self.known:
+            # Outliers are clipped: a compile, or another program's turn on the device, says nothing of the next step.
+            seconds = min(seconds, 3 * self._mean_seconds * max(1, tokens / self._mean_tokens))
         else:
-            self._slope = 0.15 * seconds / tokens  # a hopeful start
-        rate = 1 - _COST_MEMORY if self.known else 1
-        across, up = tokens - self._tokens, seconds - self._seconds
-        self._tokens, self._seconds = self._tokens + rate * across, self._seconds + rate * up
-        self._variance = (1 - rate) * (self._variance + rate * across * across)
-        self._covariance = (1 - rate) * (self._covariance + rate * across * up)
-        # While the steps do not vary, the slope stays and slowly sinks, so that drafting is tried again.
+            self._slope = 0.15 * seconds / tokens  # optimistic, so that drafting gets tried
+        rate = 1 - _COST_DECAY if self.known else 1
+        extra_tokens = tokens - self._mean_tokens
+        extra_seconds = seconds - self._mean_seconds
+        self._mean_tokens += rate * extra_tokens
+        self._mean_seconds += rate * extra_seconds
+        self._variance = (1 - rate) * (self._variance + rate * extra_tokens * extra_tokens)
+        self._covariance = (1 - rate) * (self._covariance + rate * extra_tokens * extra_seconds)
+        # While all steps have the same size, the old slope stays and slowly sinks, so that drafting is tried again.
         self._slope = max(0, (self._covariance + 0.997 * self._slope) / (self._variance + 1))
-        self._emitted += rate * (emitted - self._emitted)
-        self._spent += rate * (seconds + guessing - self._spent)
+        self._mean_emitted += rate * (emitted - self._mean_emitted)
+        self._mean_seconds_with_drafting += rate * (seconds + drafting_seconds - self._mean_seconds_with_drafting)
 
-    def record_guessing(self, seconds: float) -> None:
-        self.guessing += 0.2 * (min(seconds, 3 * self.guessing) - self.guessing) if self.guessing else seconds
+    def record_draft_pass(self, seconds: float) -> None:
+        if self.per_draft_pass:
+            clipped = min(seconds, 3 * self.per_draft_pass)
+            self.per_draft_pass += 0.2 * (clipped - self.per_draft_pass)
+        else:
+            self.per_draft_pass = seconds
 
 
 def _bin(confidence: float) -> int:

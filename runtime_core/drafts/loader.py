@@ -1,6 +1,4 @@
-"""What the user's `draft` means, checked against the target before either is loaded."""
-
-from functools import cache
+"""Turns the user's `draft` options into a `Speculator`, checking the draft against the target before either loads."""
 
 from runtime_core.backend import DeviceOptions
 from runtime_core.drafts.detection import strategy_of, strategy_of_export
@@ -13,13 +11,21 @@ from runtime_core.graph import LOGITS, Graph, ops
 from runtime_core.models import Model
 from runtime_core.options import checks
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
+from runtime_core.scheduler.choice import Candidates
 from runtime_core.text import Tokenizer
 
 STRATEGIES = ("model", "ngram", *HEADS, "mtp")
 
 
 class DraftLoader:
-    """Making one reads headers alone."""
+    """Loads a draft in three stages, each beside the same stage of the target, so that errors come before downloads.
+
+    1. The constructor checks the options, and reads only the draft's headers and vocabulary.
+    2. `build` makes the draft's graph, which may download its weights.
+    3. `load` puts that graph on its devices.
+
+    With no draft, or with "ngram", there is no file and no graph.
+    """
 
     def __init__(
         self,
@@ -31,50 +37,30 @@ class DraftLoader:
         target: Tokenizer,
     ) -> None:
         checks.known("draft_strategy", filter(None, [strategy]), STRATEGIES)
-        self._device, self.strategy = device, None
+        self.strategy: str | None = None
+        self._device = device
         self._head: Head | None = None
         if source is None:
-            if (device, strategy) != (None, None):
-                raise OptionError(
-                    "draft_device and draft_strategy need a draft", remedy="give one with draft (--draft)"
-                )
-            return
-        if "ngram" in (source, strategy):
-            if source != "ngram" or strategy not in (None, "ngram") or device is not None:
-                raise OptionError(
-                    "ngram is a draft of its own, and runs on no device", remedy="give --draft ngram alone"
-                )
+            _check_no_draft_options(strategy, device)
+        elif "ngram" in (source, strategy):
+            _check_ngram_options(source, strategy, device)
             self.strategy = "ngram"
-            return
-        opened = cache(lambda: open_checkpoint(source))  # once, and not for an export that is refused
-        self.strategy = strategy or strategy_of_export(source) or strategy_of(opened())
-        if self.strategy == "mtp":
-            raise UnsupportedError(
-                f"{source} has an MTP head, which is not supported", remedy="use another kind of draft"
-            )
-        self._checkpoint = checkpoint = opened()
-        if self.strategy == "model":
-            self._model = Model(checkpoint, quantize=None if isinstance(checkpoint, PluginCheckpoint) else quantize)
-            self._layers = self._model.layers
         else:
-            head_config(checkpoint)  # for its refusals
-            self._layers = 1
-        has_vocabulary = self.strategy == "model" or "tokenizer.ggml.tokens" in checkpoint.settings.values
-        if has_vocabulary and (difference := target.difference_from(Tokenizer(checkpoint))):
-            raise ModelError(
-                f"{source} has another vocabulary: {difference}", remedy="use a draft of the target's own family"
-            )
-        if device is not None:
-            candidates_by_layer(device, self._layers)
+            self._checkpoint, self.strategy = _open_draft(source, strategy)
+            self._read_settings(quantize)
+            self._check_vocabulary(source, target)
+            if device is not None:
+                candidates_by_layer(device, self._layers)  # raises if there is no such device
 
     def build(self, target: Model, checkpoint: Checkpoint, graph: Graph) -> Graph:
-        """Makes its own graph, which may download weights. Returns the target's, with the outputs that it reads."""
+        """Build the draft's graph. Returns the target's `graph`, with outputs for the states that a head reads."""
         if self.strategy == "model":
             self._graph = self._model.graph_with_weights(self._checkpoint)
         elif self.strategy in HEADS:
-            lent = Target.of(checkpoint, graph)
-            HEADS[self.strategy](self._checkpoint, lent)  # for its refusals, which need no download
-            self._head = HEADS[self.strategy](self._checkpoint.with_weights(), lent, target.quantize)
+            head_class = HEADS[self.strategy]
+            head_target = Target.of(checkpoint, graph)
+            head_class(self._checkpoint, head_target)  # raises if the head does not fit, before anything is downloaded
+            self._head = head_class(self._checkpoint.with_weights(), head_target, target.quantize)
             self._graph = self._head.graph
             return Graph({**graph.outputs, **self._head.states}, cuts=graph.cuts)
         return graph
@@ -82,27 +68,84 @@ class DraftLoader:
     def load(
         self, target: Scheduler, options: DeviceOptions, vocab_size: int, prefix_cache_tokens: int | None
     ) -> Speculator | None:
-        drafter = self._load_drafter(target, options, vocab_size, prefix_cache_tokens)
-        return Speculator(drafter) if drafter else None
+        """Load the draft beside the target, which is loaded already. Returns None if there is no draft."""
+        if self.strategy is None:
+            return None
+        if self.strategy == "ngram":
+            return Speculator(NgramDrafter())
+        scheduler = self._load_graph(target, options)
+        return Speculator(self._drafter(scheduler, vocab_size, prefix_cache_tokens))
 
-    def _load_drafter(
-        self, target: Scheduler, options: DeviceOptions, vocab_size: int, prefix_cache_tokens: int | None
-    ) -> Drafter | None:
-        """By default on the device of the target's last layer, whose threads, pool and graph cache it shares."""
-        if self.strategy in (None, "ngram"):
-            return NgramDrafter() if self.strategy else None
-        beside, device = target.runners[-1].device.placement, self._device
-        for node in self._graph.find(ops.Opaque):  # which only its own backend runs
-            device = device or (None if node.backend == beside.plugin.name else node.backend)
-        candidates = [(self._layers, [beside])] if device is None else candidates_by_layer(device, self._layers)
+    def _read_settings(self, quantize: str | None) -> None:
+        """Raise if the draft's settings are not supported, and note how many layers it has to place."""
+        if self.strategy == "model":
+            is_export = isinstance(self._checkpoint, PluginCheckpoint)
+            self._model = Model(self._checkpoint, quantize=None if is_export else quantize)
+            self._layers = self._model.layers
+        else:
+            head_config(self._checkpoint)
+            self._layers = 1  # a head is never split over devices
+
+    def _check_vocabulary(self, source: ModelSource, target: Tokenizer) -> None:
+        """Raise if the draft's vocabulary is not the target's. A head has one to compare only in a GGUF file."""
+        has_vocabulary = self.strategy == "model" or "tokenizer.ggml.tokens" in self._checkpoint.settings.values
+        if has_vocabulary and (difference := target.difference_from(Tokenizer(self._checkpoint))):
+            raise ModelError(
+                f"{source} has another vocabulary: {difference}", remedy="use a draft of the target's own family"
+            )
+
+    def _load_graph(self, target: Scheduler, options: DeviceOptions) -> Scheduler:
+        """Load the draft's graph. On one of the target's devices, it shares the threads, pool and graph cache."""
+        candidates = self._candidate_devices(target)
         context = USUAL_CONTEXT if self._head else min(self._model.context, USUAL_CONTEXT)
-        own = Scheduler(self._graph, candidates, options, target.limits, context=context, lent=target.devices)
-        target.attach_draft(own, shares_blocks=self._head is not None)
+        scheduler = Scheduler(self._graph, candidates, options, target.limits, context=context, lent=target.devices)
+        target.attach_draft(scheduler, shares_blocks=self._head is not None)
+        return scheduler
+
+    def _candidate_devices(self, target: Scheduler) -> Candidates:
+        """The user's `draft_device`, or else the device of the target's last layer if that can run the draft."""
+        last_device = target.runners[-1].device.placement
+        device = self._device
+        for node in self._graph.find(ops.Opaque):  # an exported model, which only its own backend runs
+            if not device and node.backend != last_device.plugin.name:
+                device = node.backend
+        if device is None:
+            return [(self._layers, [last_device])]
+        return candidates_by_layer(device, self._layers)
+
+    def _drafter(self, scheduler: Scheduler, vocab_size: int, prefix_cache_tokens: int | None) -> Drafter:
+        if isinstance(self._head, DFlash):
+            return DFlashDrafter(scheduler, self._head)
         if self._head:
-            return DFlashDrafter(own, self._head) if isinstance(self._head, DFlash) else Eagle3Drafter(own, self._head)
+            return Eagle3Drafter(scheduler, self._head)
         return ModelDrafter(
-            own,
+            scheduler,
             vocab_size=min(vocab_size, self._graph.outputs[LOGITS].width),
             trained_context=self._model.context,
             prefix_cache_tokens=prefix_cache_tokens,
         )
+
+
+def _check_no_draft_options(strategy: str | None, device: str | None) -> None:
+    if strategy is not None or device is not None:
+        raise OptionError("draft_device and draft_strategy need a draft", remedy="give one with draft (--draft)")
+
+
+def _check_ngram_options(source: ModelSource, strategy: str | None, device: str | None) -> None:
+    if source != "ngram" or strategy not in (None, "ngram") or device is not None:
+        raise OptionError("ngram is a draft of its own, and runs on no device", remedy="give --draft ngram alone")
+
+
+def _open_draft(source: ModelSource, strategy: str | None) -> tuple[Checkpoint, str]:
+    """Open the draft's files. Returns them with the strategy, which is detected unless the user gave one."""
+    strategy = strategy or strategy_of_export(source)
+    _refuse_mtp(source, strategy)  # before opening, which for an export might fail with a less helpful error
+    checkpoint = open_checkpoint(source)
+    strategy = strategy or strategy_of(checkpoint)
+    _refuse_mtp(source, strategy)
+    return checkpoint, strategy
+
+
+def _refuse_mtp(source: ModelSource, strategy: str | None) -> None:
+    if strategy == "mtp":
+        raise UnsupportedError(f"{source} has an MTP head, which is not supported", remedy="use another kind of draft")

@@ -1,4 +1,4 @@
-"""The ways of guessing the next tokens."""
+"""The drafters, one for each strategy. A drafter guesses tokens, and the speculator decides how many to ask for."""
 
 from runtime_core.drafts.drafters.base import Drafter
 from runtime_core.drafts.drafters.dflash import DFlashDrafter

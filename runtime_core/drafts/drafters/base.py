@@ -1,4 +1,4 @@
-"""What every strategy offers."""
+"""The interface of a drafter, and what the drafters that run on a device have in common."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -19,30 +19,42 @@ Floats = NDArray[np.float32]
 
 
 class DraftToken(NamedTuple):
+    """A guess at the next token."""
+
     token: int
-    confidence: float  # from 0 to 1; the speculator learns what it is worth
+    confidence: float  # from 0 to 1; the speculator learns how often each confidence is right
 
 
 class Drafter(ABC):
-    catching_up = False  # whether the last call also computed many earlier tokens, so that its time is not typical
-    run_length = 1  # the guesses that one pass makes; it writes KV that far ahead, and all but the first are free
-    reads: tuple[str, ...] = ()  # the target's outputs that it must `observe`
-    lookahead = 0  # tokens after a position on which its KV there depends, if that lies in the target's blocks
+    """Guesses the next tokens of running sequences. The speculator asks for one token of each sequence at a time."""
+
+    # Whether the last `guess` also computed many earlier tokens, so that its time was not typical.
+    catching_up = False
+    # How many guesses one pass makes. The pass writes KV that far ahead, and every guess after the first is free.
+    run_length = 1
+    # The names of the target's outputs that `observe` must be given.
+    reads: tuple[str, ...] = ()
+    # How many tokens after a position the draft's KV there depends on, if that KV lies in the target's blocks.
+    lookahead = 0
 
     @abstractmethod
     def guess(self, sequences: list[Sequence]) -> dict[Sequence, DraftToken]:
-        """The token after each one's `tokens` and `draft`. One that it has no guess for is left out."""
+        """Guess the token after each sequence's `tokens` and `draft`. A sequence with no guess is left out."""
 
     @abstractmethod
     def keep_only(self, running: Container[Sequence]) -> None:
-        """Forget the others."""
+        """Forget every sequence that is not in `running`."""
 
     def observe(self, sequence: Sequence, states: Floats) -> int:
-        """Takes [reads, tokens, width] for the last tokens computed. Returns how many the prefix cache may have."""
+        """Take the target's hidden states, [reads, tokens, width], for the last tokens that it computed.
+
+        Returns how many of the sequence's tokens may go into the prefix cache. For a head, they are those with draft
+        KV.
+        """
         return sequence.computed
 
     def reset(self, context: int, tokens: ByGroup) -> None:  # noqa: B027
-        """Called when the target drops its KV, with the room that it leaves for the draft's."""
+        """Called when the target frees its KV. From then on each of the draft's KV groups may hold `tokens`."""
 
     def stats(self) -> dict[str, int]:
         return {"weight_bytes": 0, "steps": 0}
@@ -52,10 +64,11 @@ class Drafter(ABC):
 
 
 class GraphDrafter(Drafter):
-    """One that runs on a device."""
+    """A drafter that runs a graph on a device, through a `Scheduler` of its own."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._warned = scheduler, False
+        self._scheduler = scheduler
+        self._warned = False
 
     def stats(self) -> dict[str, int]:
         nbytes = sum(runner.program.nbytes for runner in self._scheduler.runners)
@@ -65,11 +78,13 @@ class GraphDrafter(Drafter):
         self._scheduler.close()
 
     def _warn(self, error: Error) -> None:
-        level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
+        level = logging.DEBUG if self._warned else logging.WARNING
+        self._warned = True
         log.log(level, "the draft failed (%s), so the request goes on without it", error.cause)
 
 
 def likeliest(logits: Floats) -> DraftToken:
+    """Return the token with the highest logit. Its confidence is its softmax probability."""
     if not np.isfinite(logits).all():
         raise ModelError("it produced NaN or infinite logits")
     best = int(logits.argmax())

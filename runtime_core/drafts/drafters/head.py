@@ -1,6 +1,6 @@
-"""A drafter that reads the target's hidden states.
+"""The base of the drafters for EAGLE-3 and DFlash, whose heads read the target's hidden states.
 
-Its KV lies in the target's own blocks, so that the prefix cache, growth and preemption serve both.
+A head's KV lies in the target's own blocks, so that the prefix cache, growth and preemption serve both.
 """
 
 from abc import abstractmethod
@@ -18,135 +18,169 @@ from runtime_core.graph import Outputs, Step, ops
 from runtime_core.scheduler import Scheduler
 from runtime_core.scheduler.kv_groups import FULL
 
-_MOST_WAITING = 32  # tokens; they wait for the next guess, whose step takes them at little cost
+# Up to this many tokens' states may wait for the next guess, whose step computes their KV at little extra cost.
+_MAX_PENDING = 32
 
 
 @dataclass
-class Track:
-    """How far the draft has followed a sequence."""
+class _Progress:
+    """How much of a sequence the head has computed, and the target's states that it has still to take in."""
 
-    start: int  # its KV is there up to here
-    waiting: Floats  # the states from there on
+    computed: int  # tokens that have the head's KV
+    pending: Floats  # [reads, tokens, width]: the target's states for the tokens after those
     failed: bool = False
 
     @property
-    def end(self) -> int:
-        return self.start + int(self.waiting.shape[1])
+    def observed(self) -> int:
+        """The number of tokens that are computed or pending."""
+        return self.computed + int(self.pending.shape[1])
 
 
 @dataclass(kw_only=True)
-class Rows:
-    """A sequence's share of one of the draft's steps."""
+class HeadInput:
+    """One sequence's rows in a step of the head, a row for each token. An input is zero where it is not given."""
 
     sequence: Sequence
-    start: int
+    start: int  # the position of the first row
     tokens: list[int]
-    states: Floats | None = None  # of the first rows; every input is zero where it is not given
-    last_inputs: dict[str, Floats] = field(default_factory=dict)  # of the last rows
-    wanted: int = 0  # the last rows whose outputs are returned
+    states: Floats | None = None  # the target's states for the first rows
+    last_inputs: dict[str, Floats] = field(default_factory=dict)  # the graph's other inputs, for the last rows
+    output_rows: int = 0  # how many of the last rows return outputs
 
 
 class HeadDrafter(GraphDrafter):
+    """Collects the target's states for each sequence, and runs the head on them. Subclasses make the guesses."""
+
     def __init__(self, scheduler: Scheduler, head: Head) -> None:
         super().__init__(scheduler)
-        self._head, self.reads = head, tuple(head.states)
-        self._inputs = head.graph.find(ops.Input)
-        self._tracks: dict[Sequence, Track] = {}
-        self._most_waiting = max(1, min(_MOST_WAITING, scheduler.limits.tokens // 2))
+        self.reads = tuple(head.states)
+        self._head = head
+        self._input_nodes = head.graph.find(ops.Input)
+        self._progress: dict[Sequence, _Progress] = {}
+        self._max_pending = max(1, min(_MAX_PENDING, scheduler.limits.tokens // 2))
 
     def observe(self, sequence: Sequence, states: Floats) -> int:
-        first, track = sequence.computed - states.shape[1], self._tracks.get(sequence)
-        if track is not None and track.failed:
-            return track.start
-        if track is None or track.end != first:  # it arrives, perhaps with a cached prefix
-            track = self._tracks[sequence] = Track(first, states[:, :0])
-        track.waiting = np.concatenate([track.waiting, states], axis=1)
-        if sequence.finished or track.waiting.shape[1] > self._most_waiting:
-            end = min(sequence.computed, len(sequence.tokens) - self.lookahead) - (not sequence.finished)
-            while not track.failed and track.start < end:  # but for one row, which a guess needs
-                self._run([self._take(sequence, min(end - track.start, self._scheduler.limits.tokens))])
-        return track.start
+        first = sequence.computed - states.shape[1]
+        progress = self._progress.get(sequence)
+        if progress is not None and progress.failed:
+            return progress.computed
+        if progress is None or progress.observed != first:  # the sequence is new or readmitted, perhaps from the cache
+            progress = self._progress[sequence] = _Progress(first, states[:, :0])
+        progress.pending = np.concatenate([progress.pending, states], axis=1)
+        if sequence.finished or progress.pending.shape[1] > self._max_pending:
+            self._catch_up(sequence, progress)
+        return progress.computed
 
     def keep_only(self, running: Container[Sequence]) -> None:
-        self._tracks = {sequence: track for sequence, track in self._tracks.items() if sequence in running}
+        self._progress = {sequence: each for sequence, each in self._progress.items() if sequence in running}
 
     @abstractmethod
     def _read(self, sequence: Sequence, outputs: Outputs) -> DraftToken:
-        """From the sequence's wanted rows, which are valid only during the call."""
+        """Make a guess from the sequence's output rows. The arrays are valid only during the call."""
 
-    def _has_news(self, sequence: Sequence) -> bool:
-        """A track is stale if its sequence was preempted and at once readmitted, with a cached prefix."""
-        track = self._tracks.get(sequence)
-        return track is not None and not track.failed and track.start < track.end == sequence.computed
+    def _catch_up(self, sequence: Sequence, progress: _Progress) -> None:
+        """Compute the head's KV for the pending states, without guessing."""
+        end = min(sequence.computed, len(sequence.tokens) - self.lookahead)
+        if not sequence.finished:
+            end -= 1  # the next guess needs a pending row
+        while not progress.failed and progress.computed < end:
+            count = min(end - progress.computed, self._scheduler.limits.tokens)
+            self._run([self._pending_input(sequence, count)])
 
-    def _take(self, sequence: Sequence, count: int | None = None) -> Rows:
-        """The waiting rows, or the first of them."""
-        track = self._tracks[sequence]
-        states, first = track.waiting[:, :count], track.start + self.lookahead
-        tokens = sequence.tokens[first : first + states.shape[1]]
-        return Rows(sequence=sequence, start=track.start, tokens=tokens, states=states)
+    def _can_start_draft(self, sequence: Sequence) -> bool:
+        """Whether the sequence has pending states that reach its last computed token.
 
-    def _guesses(self, shares: list[Rows]) -> dict[Sequence, DraftToken]:
+        They do not if it was preempted and at once readmitted with a cached prefix, which leaves its progress stale.
+        """
+        progress = self._progress.get(sequence)
+        if progress is None or progress.failed:
+            return False
+        return progress.computed < progress.observed == sequence.computed
+
+    def _pending_input(self, sequence: Sequence, count: int | None = None) -> HeadInput:
+        """The rows for the sequence's pending states, or for the first `count` of them."""
+        progress = self._progress[sequence]
+        states = progress.pending[:, :count]
+        first_token = progress.computed + self.lookahead
+        tokens = sequence.tokens[first_token : first_token + states.shape[1]]
+        return HeadInput(sequence=sequence, start=progress.computed, tokens=tokens, states=states)
+
+    def _guess_from(self, inputs: list[HeadInput]) -> dict[Sequence, DraftToken]:
+        """Run the head on these inputs, and return a guess for each sequence that did not fail."""
         guesses = {}
-        for batch in self._batches(shares):
-            outputs, end = self._run(batch), 0
-            for share in batch if outputs else ():
-                end += share.wanted
-                own = {name: rows[end - share.wanted : end] for name, rows in outputs.items()}
+        for batch in self._batches(inputs):
+            outputs = self._run(batch)
+            if not outputs:
+                continue
+            end = 0
+            for each in batch:
+                end += each.output_rows
+                own_rows = {name: rows[end - each.output_rows : end] for name, rows in outputs.items()}
                 try:
-                    guesses[share.sequence] = self._read(share.sequence, own)
+                    guesses[each.sequence] = self._read(each.sequence, own_rows)
                 except Error as error:
-                    self._give_up([share], error)
+                    self._give_up([each], error)
         return guesses
 
-    def _batches(self, shares: list[Rows]) -> Iterator[list[Rows]]:
-        limits, start, tokens = self._scheduler.limits, 0, 0
-        for index, share in enumerate(shares):
-            if tokens + len(share.tokens) > limits.tokens or index - start == limits.sequences:
-                yield shares[start:index]
-                start, tokens = index, 0
-            tokens += len(share.tokens)
-        if shares:
-            yield shares[start:]
+    def _batches(self, inputs: list[HeadInput]) -> Iterator[list[HeadInput]]:
+        """Divide the inputs into batches that each fit one step."""
+        limits = self._scheduler.limits
+        start = tokens = 0
+        for index, each in enumerate(inputs):
+            if tokens + len(each.tokens) > limits.tokens or index - start == limits.sequences:
+                yield inputs[start:index]
+                start = index
+                tokens = 0
+            tokens += len(each.tokens)
+        if inputs:
+            yield inputs[start:]
 
-    def _run(self, batch: list[Rows]) -> Outputs:
+    def _run(self, batch: list[HeadInput]) -> Outputs:
+        """Run one step, after which its states are no longer pending. If it fails, give up on its sequences."""
         try:
-            outputs = self._scheduler.run(self._step(batch))
+            outputs = self._scheduler.run(self._build_step(batch))
         except Error as error:
             self._give_up(batch, error)
             return {}
-        for share in batch:
-            track, count = self._tracks[share.sequence], 0 if share.states is None else share.states.shape[1]
-            track.start, track.waiting = track.start + count, track.waiting[:, count:]
+        for each in batch:
+            progress = self._progress[each.sequence]
+            count = 0 if each.states is None else each.states.shape[1]
+            progress.computed += count
+            progress.pending = progress.pending[:, count:]
         return outputs
 
-    def _step(self, batch: list[Rows]) -> Step:
-        starts = np.cumsum([0, *(len(share.tokens) for share in batch)], dtype=np.int32)
-        inputs = {node.name: np.zeros((starts[-1], node.width), np.float32) for node in self._inputs}
+    def _build_step(self, batch: list[HeadInput]) -> Step:
+        starts = np.cumsum([0, *(len(each.tokens) for each in batch)], dtype=np.int32)
+        inputs = {node.name: np.zeros((starts[-1], node.width), np.float32) for node in self._input_nodes}
         tokens: list[int] = []
         positions: list[int] = []
         rows: list[int] = []
-        for share in batch:
-            for name, values in zip(self.reads, () if share.states is None else share.states, strict=False):
-                inputs[name][len(tokens) :][: len(values)] = values
-            tokens += (token if token < self._head.table.rows else 0 for token in share.tokens)  # padding aside
-            for name, values in share.last_inputs.items():
-                inputs[name][len(tokens) - len(values) : len(tokens)] = values
-            positions += range(share.start, share.start + len(share.tokens))
-            rows += range(len(tokens) - share.wanted, len(tokens))
-        tables = [share.sequence.tables[FULL].blocks for share in batch]
+        for each in batch:
+            start = len(tokens)
+            end = start + len(each.tokens)
+            # The target's vocabulary may be padded beyond the head's embedding table.
+            tokens += (token if token < self._head.table.rows else 0 for token in each.tokens)
+            positions += range(each.start, each.start + len(each.tokens))
+            rows += range(end - each.output_rows, end)
+            if each.states is not None:
+                for name, values in zip(self.reads, each.states, strict=False):
+                    inputs[name][start : start + len(values)] = values
+            for name, values in each.last_inputs.items():
+                inputs[name][end - len(values) : end] = values
+        tables = [each.sequence.tables[FULL].blocks for each in batch]
         return Step(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
             starts=starts,
-            past_lengths=np.array([share.start for share in batch], np.int32),
+            past_lengths=np.array([each.start for each in batch], np.int32),
             block_tables=pad_tables(tables, max(map(len, tables))),
             rows=np.array(rows, np.int32),
             outputs=tuple(self._head.graph.outputs) if rows else (),
             inputs=inputs,
         )
 
-    def _give_up(self, shares: list[Rows], error: Error) -> None:
+    def _give_up(self, inputs: list[HeadInput], error: Error) -> None:
+        """Stop drafting for these sequences, which go on without a draft."""
         self._warn(error)
-        for share in shares:
-            self._tracks[share.sequence].failed = True
+        for each in inputs:
+            self._progress[each.sequence].failed = True

@@ -1,4 +1,4 @@
-"""Drafts that read their target's hidden states, as graphs."""
+"""The graphs of draft heads: small networks that guess tokens from the hidden states of their target model."""
 
 from runtime_core.drafts.heads.dflash import DFlash
 from runtime_core.drafts.heads.eagle3 import Eagle3

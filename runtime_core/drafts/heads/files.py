@@ -1,4 +1,4 @@
-"""The layouts in which EAGLE-3 and DFlash drafts are saved, under one set of names."""
+"""Translates the settings and tensor names of EAGLE-3 and DFlash heads, which each training tool saves differently."""
 
 import re
 from collections.abc import Callable
@@ -27,7 +27,11 @@ _GGUF_TENSORS = {
 
 
 def head_settings(checkpoint: Checkpoint) -> Settings:
-    """Flat, with `target_states`: the target's layers whose INPUTS the draft reads, if the file names them."""
+    """Return a head's settings with the nested groups flattened, under one set of names.
+
+    `target_states` lists the target's layers whose inputs the head reads, if the file names them. A file that names
+    layers by their outputs is converted.
+    """
     settings = checkpoint.settings
     if checkpoint.format == "gguf":
         names = {name: f"{checkpoint.architecture}.{key}" for name, key in _GGUF_SETTINGS.items()}
@@ -37,13 +41,13 @@ def head_settings(checkpoint: Checkpoint) -> Settings:
         settings = settings.with_values(settings.get(group, dict) or {})
     nested = Settings(settings.path, settings.get("eagle_config", dict) or {})
     key = "eagle_aux_hidden_state_layer_ids"
-    inputs = settings.list_of(key, int) or settings.list_of("aux_hidden_state_layer_ids", int)
-    outputs = settings.list_of("target_layer_ids", int) or nested.list_of(key, int)
-    return settings.with_values({"target_states": inputs or [layer + 1 for layer in outputs]})
+    by_input = settings.list_of(key, int) or settings.list_of("aux_hidden_state_layer_ids", int)
+    by_output = settings.list_of("target_layer_ids", int) or nested.list_of(key, int)
+    return settings.with_values({"target_states": by_input or [layer + 1 for layer in by_output]})
 
 
 def head_names(checkpoint: Checkpoint) -> Callable[[str], str]:
-    """From the names that a whole model of transformers would give the tensors, to the stored ones."""
+    """Return a function from a tensor's name, as transformers would give it in a whole model, to its stored name."""
 
     def in_gguf(name: str) -> str:
         for pattern, replacement in _GGUF_TENSORS.items():

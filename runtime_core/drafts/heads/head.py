@@ -1,10 +1,16 @@
-"""What EAGLE-3 and DFlash share: the target's states as inputs, and its embedding and head where they have none."""
+"""What the graphs of EAGLE-3 and DFlash have in common.
+
+Both take the target's hidden states as inputs. A head that has no embedding table or output matrix of its own borrows
+the target's.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime_core.drafts.heads.files import head_names, head_settings
 from runtime_core.errors import ModelError, UnsupportedError
@@ -21,13 +27,15 @@ _MOST_PADDING = 128  # tokens by which two sizes of one vocabulary may differ
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    states: Sequence[Node]  # every token's row as it enters each layer
+    """What a draft head needs of the model that it drafts for."""
+
+    states: Sequence[Node]  # the hidden states at the input of each layer
     vocab_size: int
-    table_and_head: Callable[[], tuple[Weight, Weight]]
+    table_and_head: Callable[[], tuple[Weight, Weight]]  # returns the embedding table and the output matrix
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, graph: Graph) -> "Target":
-        """Describe the target whose graph this is."""
+        """Describe the target model that has this checkpoint and graph."""
 
         def table_and_head() -> tuple[Weight, Weight]:
             if not isinstance(checkpoint, PluginCheckpoint):
@@ -47,6 +55,7 @@ class Target:
 
 
 def head_config(checkpoint: Checkpoint) -> DecoderConfig:
+    """Read the settings of a head's decoder layers. Raises if the head uses a feature that is not supported."""
     settings = head_settings(checkpoint)
     _refuse_extensions(checkpoint, settings)
     family = Family(
@@ -65,76 +74,97 @@ def _refuse_extensions(checkpoint: Checkpoint, settings: Settings) -> None:
         "RoPE on adjacent pairs": settings.get("rope_is_neox_style", bool) is False,
         "a pickled mask embedding": (checkpoint.path / "mask_embedding.pt").is_file(),
     }
-    for what in filter(extensions.get, extensions):
-        raise unsupported(checkpoint.path, what, "plain EAGLE-3, DFlash or DFlash2")
+    for what, is_used in extensions.items():
+        if is_used:
+            raise unsupported(checkpoint.path, what, "plain EAGLE-3, DFlash or DFlash2")
 
 
 class Head(ABC):
-    """Making one checks it against the target, and builds its graph."""
+    """A draft head's graph. The constructor builds it, and raises `ModelError` if it does not fit the target.
+
+    `states` are the outputs that the target's graph must gain, which are also this graph's inputs of the same names.
+    `table` is the embedding table, and `token_ids` has the target's token for each of the head's logits.
+    """
 
     def __init__(self, checkpoint: Checkpoint, target: Target, quantize: WeightType | None = None) -> None:
-        self._path, self._target = checkpoint.path, target
-        self._settings, self._config = head_settings(checkpoint), head_config(checkpoint)
+        self._path = checkpoint.path
+        self._target = target
+        self._settings = head_settings(checkpoint)
+        self._config = head_config(checkpoint)
         self._tensors = Tensors(checkpoint, head_names(checkpoint))
         self._build = NodeBuilder(self._tensors, self._config.family, epsilon=self._config.epsilon, quantize=quantize)
-        self._tensors.ignore("t2d", "verifier_norm.weight", "verifier_lm_head.weight")  # for training
+        self._tensors.ignore("t2d", "verifier_norm.weight", "verifier_lm_head.weight")  # used only in training
 
-        layers = self._settings.list_of("target_states", int) or self._usual_layers(len(target.states))
+        layers = self._settings.list_of("target_states", int) or self._default_target_layers(len(target.states))
         self._check_fit(layers)
-        # The outputs that the target gains, and this graph's inputs of the same names.
         self.states = {f"state.{index}": target.states[layer] for index, layer in enumerate(layers)}
-        self._features = [ops.Input(name=name, columns=node.width) for name, node in self.states.items()]
+        self._state_inputs = [ops.Input(name=name, columns=node.width) for name, node in self.states.items()]
         self.table = self._tensors.find("model.embed_tokens.weight", None, self._config.width) or self._borrow()[0]
-        self._head = self._tensors.find("lm_head.weight", None, self._config.width) or self._borrow()[1]
-        self.token_ids = np.arange(min(self._head.rows, target.vocab_size))  # the target's token for each logit
-        if "model.d2t" in self._tensors or self._head.rows < target.vocab_size - _MOST_PADDING:
-            stored = self._tensors.integers("model.d2t", self._head.rows)
-            self.token_ids = stored if checkpoint.format == "gguf" else stored + np.arange(len(stored))
-        if self.token_ids.min() < 0 or self.token_ids.max() >= target.vocab_size:
-            raise self._misfit(f"its d2t names tokens outside the target's {target.vocab_size}")
-        self.graph = Graph(self._outputs())
+        self._lm_head = self._tensors.find("lm_head.weight", None, self._config.width) or self._borrow()[1]
+        self.token_ids = self._read_token_ids(checkpoint)
+        self.graph = Graph(self._build_outputs())
         self._tensors.refuse_unused()
 
     @abstractmethod
-    def _usual_layers(self, target_layers: int) -> list[int]: ...
+    def _default_target_layers(self, target_layers: int) -> list[int]:
+        """The target's layers whose inputs the head reads, if its files do not name them."""
 
     @abstractmethod
-    def _outputs(self) -> dict[str, Node]: ...
+    def _build_outputs(self) -> dict[str, Node]:
+        """Build the head's nodes, and return its outputs by name."""
+
+    def _read_token_ids(self, checkpoint: Checkpoint) -> NDArray[np.integer[Any]]:
+        """The target's token for each logit. A head with a smaller vocabulary maps it through the tensor `d2t`."""
+        logits = self._lm_head.rows
+        vocab_size = self._target.vocab_size
+        token_ids: NDArray[np.integer[Any]] = np.arange(min(logits, vocab_size))
+        if "model.d2t" in self._tensors or logits < vocab_size - _MOST_PADDING:
+            # GGUF stores the tokens themselves. Other formats store each token's distance from its logit's index.
+            stored = self._tensors.integers("model.d2t", logits)
+            token_ids = stored if checkpoint.format == "gguf" else stored + np.arange(len(stored))
+        if token_ids.min() < 0 or token_ids.max() >= vocab_size:
+            raise self._mismatch(f"its d2t names tokens outside the target's {vocab_size}")
+        return token_ids
 
     def _fuse(self, joined: Node) -> Node:
-        """Without a bias, so that rows with no states stay zero."""
+        """Project the joined states to the head's width. There is no bias, so that rows with no states stay zero."""
         weight = self._tensors.take("model.fc.weight", self._config.width, joined.width)
         return self._build.product("model.fc", joined, LinearWeights(weight))
 
     def _logits(self, normed: Node) -> Node:
-        return self._build.product("lm_head", normed, LinearWeights(self._head))
+        return self._build.product("lm_head", normed, LinearWeights(self._lm_head))
 
     def _borrow(self) -> tuple[Weight, Weight]:
+        """Return the target's embedding table and output matrix."""
         if (width := self._target.states[0].width) != self._config.width:
-            raise self._misfit(f"it borrows an embedding or a head of width {self._config.width}, and not {width}")
+            raise self._mismatch(f"it borrows an embedding or a head of width {self._config.width}, and not {width}")
         return self._target.table_and_head()
 
     def _check_fit(self, layers: list[int]) -> None:
-        target, count, width = self._target, len(self._target.states), self._target.states[0].width
+        """Raise unless the head was made for a model with the target's layers, width and vocabulary."""
+        target = self._target
+        count = len(target.states)
+        width = target.states[0].width
         if (stated := self._settings.get("num_target_layers", int) or count) != count:
-            raise self._misfit(f"it was made for {stated} layers, and the target has {count}")
+            raise self._mismatch(f"it was made for {stated} layers, and the target has {count}")
         if not 0 <= min(layers) <= max(layers) < count:
-            raise self._misfit(f"it reads the inputs of the layers {layers!r:.80}, and the target has {count} layers")
+            raise self._mismatch(f"it reads the inputs of the layers {layers!r:.80}, and the target has {count} layers")
         if (fc := self._tensors.peek("model.fc.weight")) is None:
             raise damaged(self._path, "it lacks the tensor fc.weight, which every such draft has")
         if fc.columns != len(layers) * width:
-            raise self._misfit(f"it was made for a width of {fc.columns / len(layers):g}, and the target has {width}")
+            raise self._mismatch(f"it was made for a width of {fc.columns / len(layers):g}, and the target has {width}")
         vocab_size = self._settings.get("vocab_size", int) or target.vocab_size
         if abs(vocab_size - target.vocab_size) > _MOST_PADDING:
-            raise self._misfit(f"its vocabulary has {vocab_size} tokens, and the target's {target.vocab_size}")
+            raise self._mismatch(f"its vocabulary has {vocab_size} tokens, and the target's {target.vocab_size}")
 
-    def _misfit(self, reason: str) -> ModelError:
+    def _mismatch(self, reason: str) -> ModelError:
         return ModelError(
             f"{self._path} does not fit the model: {reason}", remedy="use a draft that was trained for this one"
         )
 
 
 def join(nodes: Sequence[Node]) -> Node:
+    """Concatenate the nodes' columns."""
     joined = nodes[0]
     for node in nodes[1:]:
         joined = ops.Concat(name=f"{node.name}.joined", left=joined, right=node)
