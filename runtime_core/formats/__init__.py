@@ -1,4 +1,4 @@
-"""GGUF files, models' folders and hub ids, each opened as one `Checkpoint`."""
+"""Opens a GGUF file, a model's folder or a Hugging Face hub id as a `Checkpoint`."""
 
 from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, JSONVocabulary, Settings
 from runtime_core.formats.locate import ModelSource, open_checkpoint

@@ -1,4 +1,4 @@
-"""A model's files behind one interface. Settings and tensors go by their names in transformers."""
+"""One interface to a model's files in any format. Settings and tensors go by their names in transformers."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -23,13 +23,17 @@ def unsupported(path: Path, what: str, alternatives: str) -> UnsupportedError:
 
 @dataclass(frozen=True)
 class Settings:
-    """Type-checked access to a file's key-value pairs. Errors use the file's own name for a key."""
+    """Type-checked access to a file's key-value pairs. A value of the wrong type raises `ModelError`.
+
+    `stored_names` translates a setting's name to the file's own key for it, which is also what errors show.
+    """
 
     path: Path
     values: Mapping[str, Any]
     stored_names: Mapping[str, str] = field(default_factory=dict)
 
     def get(self, name: str, kind: type[T]) -> T | None:
+        """Return the value, or None if it is absent. An int is accepted as a float."""
         value = self.values.get(self._stored(name))
         if kind is float and type(value) is int and abs(value) < sys.float_info.max:
             value = float(value)
@@ -44,6 +48,7 @@ class Settings:
         return value
 
     def positive(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Return a number that must be positive and not absurdly large. Without a `default` it is required."""
         if default is not None and self.get(name, kind) is None:
             return default
         value: Any = self.require(name, kind)
@@ -52,9 +57,11 @@ class Settings:
         return value  # type: ignore[no-any-return]
 
     def list_of(self, name: str, kind: type[T]) -> list[T]:
-        """Empty if the key is absent; a lone value counts as a list of one."""
+        """Return the value as a list, which is empty if the key is absent. A single value counts as a list of one."""
         value = self.values.get(self._stored(name))
-        items = value if isinstance(value, list) else [] if value is None else [value]
+        if value is None:
+            return []
+        items = value if isinstance(value, list) else [value]
         if set(map(type, items)) - ({int, float} if kind is float else {kind}):
             raise self.wrong(name, f"a list of {kind.__name__}")
         return items
@@ -66,6 +73,7 @@ class Settings:
         return replace(self, values={**self.values, **{self._stored(name): value for name, value in values.items()}})
 
     def wrong(self, name: str, wanted: str) -> ModelError:
+        """Make the error for a setting whose value is not what is `wanted`."""
         stored = self._stored(name)
         return damaged(self.path, f"{stored} is {self.values.get(stored)!r:.60}, and should be {wanted}")
 
@@ -75,7 +83,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class JSONVocabulary:
-    """A `tokenizer.json`, which states the whole pipeline."""
+    """The text of a `tokenizer.json`, which states the tokenizer's whole pipeline."""
 
     path: Path
     text: str
@@ -83,7 +91,7 @@ class JSONVocabulary:
 
 @dataclass(frozen=True, kw_only=True)
 class GGUFVocabulary:
-    """A GGUF's token lists, with the pipeline only named."""
+    """A GGUF file's token lists. The file only names the tokenizer's pipeline, in `kind` and `pre_tokenizer`."""
 
     path: Path
     kind: str
@@ -98,7 +106,11 @@ class GGUFVocabulary:
 
 
 class Checkpoint(ABC):
-    """Opening one reads headers only. Tensors are views of mapped files, or of zeros until those are downloaded."""
+    """A model's settings, tensors and tokenizer files. Opening a checkpoint reads only headers.
+
+    Tensors are views of memory-mapped files. For a model on the hub that is not downloaded yet they read as zeros, and
+    `with_weights` gives the real ones.
+    """
 
     path: Path
     format: str
@@ -112,11 +124,12 @@ class Checkpoint(ABC):
         """Every tensor, by its stored name."""
 
     @abstractmethod
-    def stored_name(self, name: str) -> str: ...
+    def stored_name(self, name: str) -> str:
+        """Translate a tensor's name in transformers to its key in `tensors`."""
 
     @property
     def draft_head(self) -> str | None:
-        """Its kind, "eagle3" or "dflash", if its settings say that it is a draft head, which cannot run alone."""
+        """The kind of draft head that this is, "eagle3" or "dflash", or None for a model that can run alone."""
         values = self.settings.values
         names = f"{self.architecture} {values.get('architectures')} {values.get('speculators_model_type')}".lower()
         if "dflash" in names or "dspark" in names or "dflash_config" in values:  # DSpark extends DFlash
@@ -126,7 +139,7 @@ class Checkpoint(ABC):
         return None
 
     def with_weights(self) -> "Checkpoint":
-        """The same model with its weights on this machine."""
+        """Return this model with its weights on this machine, downloading them if need be."""
         return self
 
     @abstractmethod
@@ -138,15 +151,16 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def adds(self, token: str) -> bool | None:
-        """Whether raw text gets a "bos" or an "eos" token; None if its kind of tokenizer decides."""
+        """Whether tokenizing raw text adds the token "bos" or "eos". None leaves that to the tokenizer."""
 
     @abstractmethod
-    def end_tokens(self) -> set[int]: ...
+    def end_tokens(self) -> set[int]:
+        """The ids of the tokens that end an answer."""
 
     @abstractmethod
     def chat_templates(self) -> dict[str, str]:
-        """By name: "default", and perhaps "tool_use"."""
+        """The Jinja chat templates by name, such as "default" and "tool_use". There may be none."""
 
     @abstractmethod
     def sampling_defaults(self) -> dict[str, Any]:
-        """Only what the model declares, by our names for the options."""
+        """The sampling options that the model's files declare, by their names in `Options`."""

@@ -1,4 +1,4 @@
-"""Reading files, with every failure named."""
+"""Reads a model's files, and turns each failure into a `ModelError` that names the file and a remedy."""
 
 import json
 import mmap
@@ -11,16 +11,17 @@ from runtime_core.formats.checkpoint import damaged
 from runtime_core.graph import Weight
 
 _WEB_PAGE = "a web page", "download the file itself, not the page that shows it"
-# What a failed download leaves in a model's place, by its first bytes, and the remedy.
-_IMPOSTORS = {
+# What a failed download may leave in a model's place: its first bytes, its description, and the remedy.
+_FAILED_DOWNLOADS = {
     b"version https://git-lfs": ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
     b"<!doctype html": _WEB_PAGE,
     b"<html": _WEB_PAGE,
 }
-_MAX_TEXT = 2**28
+_MAX_TEXT_BYTES = 2**28
 
 
 def map_file(path: Path) -> mmap.mmap:
+    """Map a file read-only. Raises if it is missing, empty, or the leftover of a failed download."""
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             problem = "is not a regular file" if path.exists() else "is missing"
@@ -29,7 +30,7 @@ def map_file(path: Path) -> mmap.mmap:
             start = file.read(64)
             if not start:
                 raise damaged(path, "it is empty")
-            for mark, (description, remedy) in _IMPOSTORS.items():
+            for mark, (description, remedy) in _FAILED_DOWNLOADS.items():
                 if start.lstrip().lower().startswith(mark):
                     raise ModelError(f"{path} is {description}", remedy=remedy)
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -40,7 +41,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def zeros(nbytes: int) -> mmap.mmap:
-    """Stands in for a file that is not downloaded, and takes no memory."""
+    """Map zeros that take no memory, to stand in for a file that is not downloaded."""
     if hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, max(1, nbytes), flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     return mmap.mmap(-1, max(1, nbytes))
@@ -48,8 +49,8 @@ def zeros(nbytes: int) -> mmap.mmap:
 
 def read_text(path: Path) -> str:
     with map_file(path) as content:
-        if len(content) > _MAX_TEXT:
-            raise damaged(path, f"it has {len(content):,} bytes, and the limit is {_MAX_TEXT:,}")
+        if len(content) > _MAX_TEXT_BYTES:
+            raise damaged(path, f"it has {len(content):,} bytes, and the limit is {_MAX_TEXT_BYTES:,}")
         try:
             return content[:].decode(json.detect_encoding(content[:4]))  # editors add a BOM, or save UTF-16
         except UnicodeDecodeError as error:
@@ -71,7 +72,10 @@ def parse_json(path: Path, text: str | bytes) -> dict[str, Any]:
 
 
 def check_layout(path: Path, data: mmap.mmap, tensors: Iterable[Weight], *, start: int, alignment: int = 1) -> None:
-    """Tensors must fill the file from `start` on. A gap means a wrong count, offset or type, and so wrong weights."""
+    """Raise unless the tensors fill the file from `start` on, with no overlap and no gap but for alignment.
+
+    A gap means that a count, an offset or a type in the header is wrong, and so would give wrong weights.
+    """
     end = start
     for weight in sorted(tensors, key=lambda weight: (weight.offset, weight.nbytes)):
         name = f"tensor {weight.name!r:.80}"

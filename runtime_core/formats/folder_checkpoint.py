@@ -14,24 +14,27 @@ from runtime_core.graph import Weight
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# Multimodal models whose text part runs alone, with that part's type where its settings leave it out.
+# Multimodal models whose text part runs alone, and the `model_type` of that part if its settings leave it out.
 _MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
-_SHARED_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
+# The settings outside such a model's `text_config` that apply to its text part too.
+_OUTER_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 class FolderCheckpoint(Checkpoint):
+    """A model's folder. `weights` names the safetensors file to use, or one of its shards, if that is known."""
+
     format = "safetensors"
 
     def __init__(self, folder: Path, weights: str | None = None) -> None:
-        """`weights` is the safetensors file that the user named."""
-        self.path, self._named = folder, weights
+        self.path = folder
+        self._named_file = weights
         self.settings = Settings(folder / "config.json", read_json(folder / "config.json"))
         self.settings = self.settings.with_defaults({"model_type": self.settings.values.get("speculators_model_type")})
         text_type = _MULTIMODAL.get(self.settings.require("model_type", str))
         if text_type and (text := self.settings.get("text_config", dict)):
-            shared = {name: value for name, value in self.settings.values.items() if name in _SHARED_SETTINGS}
+            shared = {name: value for name, value in self.settings.values.items() if name in _OUTER_SETTINGS}
             self.settings = Settings(self.settings.path, {"model_type": text_type} | text | shared)
         self.architecture = self.settings.require("model_type", str)
 
@@ -40,14 +43,17 @@ class FolderCheckpoint(Checkpoint):
         return {weight.name: weight for weight in self._stored_tensors() if not _VISION.match(weight.name)}
 
     def shard_names(self) -> list[str]:
-        if self._named and not (self.path / WEIGHTS_INDEX).exists():
-            return [self._named]
-        if self._named or ((self.path / WEIGHTS_INDEX).exists() and not (self.path / "model.safetensors").exists()):
-            names = self._optional(WEIGHTS_INDEX).require("weight_map", dict).values()
+        """List the safetensors files that hold the weights. They need not exist yet."""
+        has_index = (self.path / WEIGHTS_INDEX).exists()
+        has_single_file = (self.path / "model.safetensors").exists()
+        if self._named_file and not has_index:
+            return [self._named_file]
+        if self._named_file or (has_index and not has_single_file):
+            names = self._optional_settings(WEIGHTS_INDEX).require("weight_map", dict).values()
             if not all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in names):
                 raise damaged(self.path / WEIGHTS_INDEX, "it names a shard outside its folder")
-            return [self._named] if self._named and self._named not in names else sorted(set(names))
-        if not (self.path / "model.safetensors").exists() and any(self.path.glob("pytorch_model*.bin")):
+            return [self._named_file] if self._named_file and self._named_file not in names else sorted(set(names))
+        if not has_single_file and any(self.path.glob("pytorch_model*.bin")):
             raise ModelError(
                 f"{self.path} has only pickled weights, which can run code", remedy="save them as safetensors"
             )
@@ -64,7 +70,7 @@ class FolderCheckpoint(Checkpoint):
 
     def special_tokens(self) -> dict[str, str]:
         tokens = {}
-        for source in (self._optional("special_tokens_map.json"), self._tokenizer_config):
+        for source in (self._optional_settings("special_tokens_map.json"), self._tokenizer_config):
             for name, token in source.values.items():
                 text = token.get("content") if isinstance(token, dict) else token
                 if name.endswith("_token") and isinstance(text, str):
@@ -75,7 +81,8 @@ class FolderCheckpoint(Checkpoint):
         return None
 
     def end_tokens(self) -> set[int]:
-        return {token for source in (self.settings, self._generation) for token in source.list_of("eos_token_id", int)}
+        sources = (self.settings, self._generation_config)
+        return {token for source in sources for token in source.list_of("eos_token_id", int)}
 
     def chat_templates(self) -> dict[str, str]:
         files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -85,12 +92,14 @@ class FolderCheckpoint(Checkpoint):
         if isinstance(stated, list):
             named = self._tokenizer_config.list_of("chat_template", dict)
             return {str(each.get("name")): each["template"] for each in named if isinstance(each.get("template"), str)}
-        template = stated or self._optional("chat_template.json").values.get("chat_template")  # a processor's
+        # A multimodal model's processor saves its template in chat_template.json.
+        template = stated or self._optional_settings("chat_template.json").values.get("chat_template")
         return {"default": template} if isinstance(template, str) else {}
 
     def sampling_defaults(self) -> dict[str, Any]:
-        declared = {name: self._generation.values.get(name) for name in (*_SAMPLING, "repetition_penalty")}
-        if not self._generation.get("do_sample", bool):  # transformers then decodes greedily, whatever else is set
+        declared = {name: self._generation_config.values.get(name) for name in (*_SAMPLING, "repetition_penalty")}
+        # Without do_sample, transformers decodes greedily, whatever else is set.
+        if not self._generation_config.get("do_sample", bool):
             declared["temperature"] = None
         elif declared["temperature"] is None:
             declared["temperature"] = 1.0
@@ -105,12 +114,13 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def _tokenizer_config(self) -> Settings:
-        return self._optional("tokenizer_config.json")
+        return self._optional_settings("tokenizer_config.json")
 
     @cached_property
-    def _generation(self) -> Settings:
-        return self._optional("generation_config.json")
+    def _generation_config(self) -> Settings:
+        return self._optional_settings("generation_config.json")
 
-    def _optional(self, name: str) -> Settings:
+    def _optional_settings(self, name: str) -> Settings:
+        """Read a JSON file of the folder. A missing file has no settings."""
         path = self.path / name
         return Settings(path, read_json(path) if path.exists() else {})

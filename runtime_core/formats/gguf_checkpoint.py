@@ -62,25 +62,28 @@ _TENSORS = {
 }
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, _TENSORS)))
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-# A GGUF has room for three end tokens and converters often fill in one, or mark them as plain text. So llama.cpp also
-# knows these by their text.
+# GGUF has keys for three end tokens, but converters often fill in only one, or mark them as plain text. So these are
+# also recognised by their text, as in llama.cpp.
 _END_OF_TURN = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
-_END_IF_CONTROL = {"</s>", "<eos>", "<EOT>"}  # in Gemma the first is an HTML tag
+_END_IF_CONTROL = {"</s>", "<eos>", "<EOT>"}  # only as control tokens: in Gemma, "</s>" is an HTML tag
 _ALWAYS_CONTROL = {*_END_OF_TURN, "<start_of_turn>"}
-_CONTROL = 3
+_CONTROL_TYPE = 3  # in tokenizer.ggml.token_type
 
 
 class GGUFCheckpoint(Checkpoint):
+    """A model in one GGUF file or several parts. `read` parses one file, and the hub's reads only its header."""
+
     format = "gguf"
 
     def __init__(self, path: Path, read: Callable[[Path], GGUF] = read_gguf) -> None:
         self.path = path
         metadata, self._tensors = read_parts(path, read)
         self._tensor_names = dict(_TENSORS)
-        if any(".post_attention_norm." in name for name in self._tensors):  # elsewhere that name means the next norm
+        # In most families, transformers' post_attention_layernorm is the norm before the feed-forward, GGUF's ffn_norm.
+        if any(".post_attention_norm." in name for name in self._tensors):
             self._tensor_names["post_attention_layernorm"] = "post_attention_norm"
         self.architecture = Settings(path, metadata).require("general.architecture", str)
         if self.architecture == "gemma3":
@@ -92,8 +95,8 @@ class GGUFCheckpoint(Checkpoint):
         if isinstance(pattern := metadata.get(names["sliding_window_pattern"]), list):
             kinds = ["sliding_attention" if windowed else "full_attention" for windowed in pattern]
             self.settings = self.settings.with_values({"layer_types": kinds})
-        self.settings = self.settings.with_defaults({"mscale": 1.0})  # YaRN's other rate, for which GGUF has no key
-        if "rope_factors_long.weight" in self._tensors:  # its amplitude is stated, and not implied
+        self.settings = self.settings.with_defaults({"mscale": 1.0})  # a setting of YaRN for which GGUF has no key
+        if "rope_factors_long.weight" in self._tensors:  # GGUF states LongRoPE's amplitude, so none is to be derived
             self.settings = self.settings.with_values({"rope_type": "longrope", "attention_factor": 1.0})
 
     @property
@@ -119,7 +122,8 @@ class GGUFCheckpoint(Checkpoint):
             pre_tokenizer=self.settings.get("tokenizer.ggml.pre", str),
             tokens=tokens,
             token_types=[
-                _CONTROL if text in _ALWAYS_CONTROL else kind for text, kind in zip(tokens, token_types, strict=True)
+                _CONTROL_TYPE if text in _ALWAYS_CONTROL else kind
+                for text, kind in zip(tokens, token_types, strict=True)
             ],
             scores=scores,
             merges=self.settings.list_of("tokenizer.ggml.merges", str),
@@ -142,7 +146,7 @@ class GGUFCheckpoint(Checkpoint):
         return declared | {
             token
             for token, (text, kind) in enumerate(zip(self._tokens, types, strict=False))
-            if text in _END_OF_TURN or (kind == _CONTROL and text in _END_IF_CONTROL)
+            if text in _END_OF_TURN or (kind == _CONTROL_TYPE and text in _END_IF_CONTROL)
         }
 
     def chat_templates(self) -> dict[str, str]:

@@ -42,7 +42,7 @@ GGUF = tuple[dict[str, Any], dict[str, Weight]]  # the metadata and the tensors 
 
 
 class HeaderCutOff(ModelError):
-    """The header goes on beyond the bytes that there are."""
+    """The header is longer than the bytes that were given. A caller that has more of the file may try again."""
 
 
 def read_gguf(path: Path) -> GGUF:
@@ -51,8 +51,8 @@ def read_gguf(path: Path) -> GGUF:
 
 
 def parse_gguf(path: Path, header: mmap.mmap | bytes, data: mmap.mmap) -> GGUF:
-    """`header` is the start of the file, and `data` is all of it."""
-    reader = _Reader(path, header)
+    """Parse `header`, which is the start of the file. The tensors become views of `data`, which is all of it."""
+    reader = _HeaderReader(path, header)
     if header[:4] != b"GGUF":
         raise ModelError(f"{path} is not a GGUF file", remedy="give a GGUF file, a model's folder or a hub id")
     _, version = reader.unpack("II")
@@ -75,9 +75,13 @@ def parse_gguf(path: Path, header: mmap.mmap | bytes, data: mmap.mmap) -> GGUF:
     return metadata, tensors
 
 
-class _Reader:
+class _HeaderReader:
+    """Reads a header's fields in order, and raises `ModelError` for a count or a length that cannot be right."""
+
     def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
-        self.path, self.data, self.position = path, data, 0
+        self.path = path
+        self.data = data
+        self.position = 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         if self.position > MAX_HEADER:
@@ -99,7 +103,10 @@ class _Reader:
         return self.strings(1)[0]
 
     def strings(self, count: int) -> list[str]:
-        data, position, read_length = self.data, self.position, struct.Struct("<Q").unpack_from
+        # Local variables, since this loop runs for every token of the vocabulary.
+        data = self.data
+        position = self.position
+        read_length = struct.Struct("<Q").unpack_from
         strings = []
         try:
             for _ in range(count):
@@ -126,7 +133,8 @@ class _Reader:
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], WeightType, int]:
         name = self.string()
-        *shape, type_id, offset = self.unpack(f"{self.count('dimensions', 4, 'I')}QIQ")
+        dimensions = self.count("dimensions", 4, "I")
+        *shape, type_id, offset = self.unpack(f"{dimensions}QIQ")
         return name, tuple(reversed(shape)) or (1,), self._weight_type(name, type_id), offset
 
     def _values(self, kind: int, count: int) -> list[Any]:

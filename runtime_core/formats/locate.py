@@ -16,8 +16,8 @@ ModelSource = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/\w[\w.-]*)(?::(\w[\w./+-]*))?", re.ASCII)
 _FILE_SUFFIXES = {".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".json", ".xml", ".onnx"}
-_PICKLES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-_BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
+_PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
 def open_checkpoint(model: ModelSource) -> Checkpoint:
@@ -29,7 +29,7 @@ def open_checkpoint(model: ModelSource) -> Checkpoint:
         return _open_folder(path)
     if os.path.lexists(path):
         return _open_file(path)
-    # Anything that could be meant as a path is one, so that a mistyped local name never leaves the machine.
+    # A name that could be a path is treated as one, so that a mistyped local name never leaves the machine.
     hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not hub_id or Path(hub_id[1]).suffix.lower() in _FILE_SUFFIXES or os.path.lexists(Path(hub_id[1]).parent):
         raise ModelError(f"{path} does not exist", remedy="check the path, or give a hub id as owner/name")
@@ -43,23 +43,24 @@ def _open_file(path: Path) -> Checkpoint:
         start = content[:16]
     if start.startswith(b"GGUF"):
         return GGUFCheckpoint(path)
-    if start[4:9] == b"\0\0\0\0{" or (path.suffix == ".safetensors" and not start.startswith(_PICKLES)):
+    has_safetensors_header = start[4:9] == b"\0\0\0\0{"  # the top of a 64-bit length, and then JSON
+    if has_safetensors_header or (path.suffix == ".safetensors" and not start.startswith(_PICKLE_MAGICS)):
         if not os.path.lexists(path.with_name("config.json")):
             raise ModelError(
                 f"{path} is a safetensors file with no config.json beside it", remedy="download the whole model"
             )
         return FolderCheckpoint(path.parent, weights=path.name)
-    if start.startswith(_PICKLES):
+    if start.startswith(_PICKLE_MAGICS):
         raise UnsupportedError(
             f"{path} is a zip or a pickle, which can run code", remedy="save the model as safetensors"
         )
-    if start.startswith(_BEFORE_GGUF):
+    if start.startswith(_OLD_GGML_MAGICS):
         raise UnsupportedError(
             f"{path} is in the GGML format that came before GGUF", remedy="download the model as GGUF"
         )
     if path.name in ("config.json", WEIGHTS_INDEX, "openvino_model.xml", "openvino_model.bin"):
         return _open_folder(path.parent)
-    return GGUFCheckpoint(path)  # which says that it is none
+    return GGUFCheckpoint(path)  # raises, saying that this is not a GGUF file
 
 
 def _open_folder(folder: Path) -> Checkpoint:
@@ -67,16 +68,17 @@ def _open_folder(folder: Path) -> Checkpoint:
         names = os.listdir(folder)
     except OSError as error:
         raise ModelError(f"cannot read {folder}: {error.strerror}", remedy="check its permissions") from error
-    configured, ggufs = "config.json" in names, list(gguf_models(names).values())
+    has_config = "config.json" in names
+    ggufs = list(gguf_models(names).values())
     tensors = [name for name in names if name.endswith(".safetensors")]
-    if configured and (tensors or WEIGHTS_INDEX in names):
+    if has_config and (tensors or WEIGHTS_INDEX in names):
         alone = len(tensors) == 1 and WEIGHTS_INDEX not in names
         return FolderCheckpoint(folder, weights=tensors[0] if alone else None)
     if len(ggufs) == 1:
         return GGUFCheckpoint(folder / ggufs[0][0])
     if ggufs:
         raise ModelError(f"{folder} holds {len(ggufs)} GGUF models", remedy=f"name one, such as {folder / ggufs[0][0]}")
-    if not configured:
+    if not has_config:
         raise ModelError(
             f"{folder} has no config.json and no GGUF file", remedy="give a GGUF file or a whole model's folder"
         )
@@ -90,4 +92,4 @@ def _open_folder(folder: Path) -> Checkpoint:
         raise UnsupportedError(
             f"{folder} is a multimodal OpenVINO export", remedy="use a text model's, or its safetensors"
         )
-    return FolderCheckpoint(folder)  # it has a tokenizer, and says what it lacks
+    return FolderCheckpoint(folder)  # its tokenizer can be used, and reading its tensors names the missing file

@@ -11,9 +11,12 @@ from runtime_core.graph import Weight
 
 
 class PluginCheckpoint(FolderCheckpoint):
+    """A model that a plugin's `read_model` hook has described. The tokenizer is read from the folder as usual."""
+
     def __init__(self, folder: Path, info: ModelInfo) -> None:
         super().__init__(folder)
-        self.info, self.format = info, info.format
+        self.info = info
+        self.format = info.format
         self.settings = self.settings.with_values(info.settings)
 
     def _stored_tensors(self) -> Iterable[Weight]:
@@ -21,6 +24,7 @@ class PluginCheckpoint(FolderCheckpoint):
 
 
 def ask_plugins(folder: Path) -> PluginCheckpoint | None:
+    """Open the folder through the first plugin that recognises it, or return None if none does."""
     for plugin in load_plugins():
         try:
             info = plugin.hooks and plugin.hooks.read_model(path=folder)

@@ -1,6 +1,7 @@
-"""The safetensors container. Its own library copies each tensor, and we want views of the mapped file."""
+"""Reads a safetensors file as views of its mapped bytes. The `safetensors` library would copy each tensor."""
 
 import math
+import mmap
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +19,27 @@ def read_safetensors(path: Path) -> dict[str, Weight]:
         raise damaged(path, f"its header claims {start:,} bytes, in a file of {len(data):,}")
     tensors = {}
     for name, entry in parse_json(path, data[8:start]).items():
-        if name == "__metadata__":
-            continue
-        match entry:
-            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if _sizes(
-                *shape, begin, end - begin
-            ):
-                weight_type = element_type(dtype, shape, end - begin)
-                weight = Weight(
-                    name=name, type=weight_type, shape=(*shape,) or (1,), storage=data, offset=start + begin
-                )
-                if weight.nbytes == end - begin:
-                    tensors[name] = weight
-                    continue
-        raise damaged(path, f"the entry of tensor {name!r:.80} has a wrong shape, type or offsets")
+        if name != "__metadata__":
+            tensors[name] = _tensor(path, name, entry, data, start)
     check_layout(path, data, tensors.values(), start=start)
     return tensors
 
 
 def element_type(dtype: str, shape: list[int], nbytes: int) -> WeightType:
-    """A type that we do not run still gets its name and size, for `inspect` and for the refusal."""
+    """Return a tensor's `WeightType`. An unsupported one still gets a name and a size, for `inspect` and errors."""
     if dtype in ("F32", "F16", "BF16"):
         return WEIGHT_TYPES[dtype]
     return WeightType(dtype, 1, nbytes // max(1, math.prod(shape)))
 
 
-def _sizes(*values: Any) -> bool:
-    return all(type(value) is int and value >= 0 for value in values)
+def _tensor(path: Path, name: str, entry: Any, data: mmap.mmap, start: int) -> Weight:
+    """Check one entry of the header, and view its tensor. The entry's offsets count from `start`."""
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
+            nbytes = end - begin
+            if all(type(size) is int and size >= 0 for size in (*shape, begin, nbytes)):
+                kind = element_type(dtype, shape, nbytes)
+                weight = Weight(name=name, type=kind, shape=(*shape,) or (1,), storage=data, offset=start + begin)
+                if weight.nbytes == nbytes:
+                    return weight
+    raise damaged(path, f"the entry of tensor {name!r:.80} has a wrong shape, type or offsets")

@@ -1,1 +1,1 @@
-"""What is kept so as not to compile again: executables in memory, and compiled models on disk."""
+"""The caches that avoid compiling again: executables in memory, and compiled models on disk."""

@@ -1,4 +1,4 @@
-"""Compiled models on disk. They are disposable: trouble here costs time, and never an answer."""
+"""The cache of compiled models on disk. A damaged or unwritable cache costs time, but never fails a request."""
 
 import contextlib
 import logging
@@ -20,34 +20,38 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_BYTES = 16 * 2**30
 _LOCK_SECONDS = 5
-_ENTRY = re.compile(r"(?P<key>.+-[0-9a-f]{32})-[0-9a-f]{32}\.compiled")
+_ENTRY_NAME = re.compile(r"(?P<key>.+-[0-9a-f]{32})-[0-9a-f]{32}\.compiled")
 
 
 class DiskCache:
-    """An entry is one file, named by its key and checksum, which appears whole through a rename and never changes.
+    """Keeps compiled models between runs, within a bound in bytes. Several processes may use it at once.
 
-    Writers take turns under a lock that dies with its process. Readers need none.
+    An entry is one file, named by its key and checksum. It appears whole, through a rename, and never changes, so
+    readers need no lock. Writers take turns under a file lock, which is released if its process dies.
     """
 
     def __init__(self) -> None:
-        import platformdirs  # here and below, to spare the backends that have no disk cache the time
+        import platformdirs  # late, like filelock below, so that backends with no disk cache start faster
 
         home = os.environ.get("RUNTIME_CORE_CACHE_DIR") or platformdirs.user_cache_path("runtime-core")
         self.folder = Path(os.path.expanduser(home)) / "compiled-models"
         limit = os.environ.get("RUNTIME_CORE_CACHE_BYTES") or _DEFAULT_BYTES
         self.max_bytes = checks.integer("RUNTIME_CORE_CACHE_BYTES", checks.from_text(limit), least=0)
-        self._scratch = self.folder / "unfinished"
+        self._work_folder = self.folder / "unfinished"
 
     @staticmethod
     def key(label: str, *facts: object) -> str:
-        """The label is shown to users. The facts, by their `repr`, are all that the entry depends on."""
+        """Make a key from a label, which users see, and the `repr` of every fact that the entry depends on."""
         return f"{re.sub(r'[^A-Za-z0-9.]+', '-', label)}-{xxhash.xxh3_128_hexdigest(repr(facts).encode())}"
 
     def fetch(self, key: str) -> mmap.mmap | None:
-        """The entry, mapped copy-on-write. It stays valid if another process evicts it."""
+        """Return the key's entry, mapped copy-on-write, or None if it is missing or damaged.
+
+        The mapping stays valid if another process evicts the entry.
+        """
         for path in self._paths(key):
             with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-                if path.name == _name(key, file):
+                if path.name == _entry_name(key, file):
                     with contextlib.suppress(OSError):  # a read-only cache still serves
                         os.utime(path)
                     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -56,18 +60,21 @@ class DiskCache:
         return None
 
     def store(self, key: str, nbytes: int, write: Callable[[Path], Path]) -> bool:
-        """`write` makes a file of about `nbytes` in the empty folder that it is given, and returns its path."""
+        """Save an entry, evicting others if need be, and return whether the cache now has it.
+
+        `write` makes a file of about `nbytes` in the empty folder that it is given, and returns the file's path.
+        """
         try:
-            with self._writing():
+            with self._write_lock():
                 if self._paths(key):  # another process was quicker
                     return True
-                if not self._make_room(nbytes, on_disk=False):
+                if not self._make_room(nbytes, already_written=False):
                     return False
-                self._scratch.mkdir()
-                written = write(self._scratch)
+                self._work_folder.mkdir()
+                written = write(self._work_folder)
                 with written.open("rb") as file:
-                    name = _name(key, file)
-                kept = self._make_room(written.stat().st_size, on_disk=True)
+                    name = _entry_name(key, file)
+                kept = self._make_room(written.stat().st_size, already_written=True)
                 if kept:
                     written.replace(self.folder / name)
                 return kept
@@ -77,15 +84,16 @@ class DiskCache:
             log.warning(
                 "the compiled model is not saved in %s (%s); set RUNTIME_CORE_CACHE_DIR to another folder, "
                 "or RUNTIME_CORE_CACHE_BYTES to 0",
-                *(self.folder, error.strerror or error),
+                self.folder,
+                error.strerror or error,
             )
         return False
 
     def trim(self) -> None:
-        """Obey a bound that was lowered. A bound of 0 turns the cache off, and leaves it as it is."""
+        """Evict entries until `max_bytes` holds. A bound of 0 turns the cache off, and evicts nothing."""
         if 0 < self.max_bytes < sum(status.st_size for status in self.entries().values()):
-            with contextlib.suppress(OSError), self._writing():
-                self._make_room(0, on_disk=True)
+            with contextlib.suppress(OSError), self._write_lock():
+                self._make_room(0, already_written=True)
 
     def discard(self, key: str) -> None:
         for path in self._paths(key):
@@ -93,7 +101,7 @@ class DiskCache:
                 path.unlink()
 
     def entries(self) -> dict[Path, os.stat_result]:
-        """Longest unused first. Other files are not ours, and are left alone."""
+        """List the entries, least recently used first. Other files in the folder are ignored."""
         found = {}
         for path in self._paths():
             with contextlib.suppress(OSError):
@@ -103,7 +111,7 @@ class DiskCache:
     def clear(self) -> None:
         try:
             if self.folder.exists():
-                with self._writing():
+                with self._write_lock():
                     for path in self._paths():
                         path.unlink(missing_ok=True)
         except TimeoutError:
@@ -113,27 +121,32 @@ class DiskCache:
 
     def _paths(self, key: str | None = None) -> list[Path]:
         try:
-            matches = map(_ENTRY.fullmatch, os.listdir(self.folder))
+            matches = map(_ENTRY_NAME.fullmatch, os.listdir(self.folder))
         except OSError:
             return []
         return [self.folder / match[0] for match in matches if match and key in (None, match["key"])]
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write_lock(self) -> Iterator[None]:
         import filelock
 
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # entries hold weights, which may be private
         with filelock.FileLock(self.folder / "lock", timeout=_LOCK_SECONDS):
-            shutil.rmtree(self._scratch, ignore_errors=True)  # what a killed writer left
+            shutil.rmtree(self._work_folder, ignore_errors=True)  # what a killed writer left
             try:
                 yield
             finally:
-                shutil.rmtree(self._scratch, ignore_errors=True)
+                shutil.rmtree(self._work_folder, ignore_errors=True)
 
-    def _make_room(self, nbytes: int, *, on_disk: bool) -> bool:
+    def _make_room(self, nbytes: int, *, already_written: bool) -> bool:
+        """Evict entries so that a new one of `nbytes` fits, or return False if it is too large.
+
+        The cache takes at most `max_bytes`, and at most half of the disk space that would be free without it.
+        """
         sizes = {path: status.st_size for path, status in self.entries().items()}
         held = sum(sizes.values())
-        bound = min(self.max_bytes, (held + on_disk * nbytes + shutil.disk_usage(self.folder).free) // 2)
+        free_without_cache = shutil.disk_usage(self.folder).free + held + (nbytes if already_written else 0)
+        bound = min(self.max_bytes, free_without_cache // 2)
         if nbytes > bound:
             log.info("the compiled model of %s is not saved: the bound is %s", *map(format_bytes, (nbytes, bound)))
             return False
@@ -145,16 +158,17 @@ class DiskCache:
 
 
 def label_of(entry: Path) -> str:
+    """Return the label that was given to `DiskCache.key` for this entry."""
     return entry.name.rsplit("-", 2)[0]
 
 
 def source_digest(*packages: ModuleType) -> str:
-    """A fact for a key: these packages' Python source, which can change while their version stays the same."""
+    """Hash these packages' Python source, for a key. The source can change while the version stays the same."""
     files = [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
     return xxhash.xxh3_128_hexdigest(b"\0".join(path.read_bytes() for path in files))
 
 
-def _name(key: str, file: BinaryIO) -> str:
+def _entry_name(key: str, file: BinaryIO) -> str:
     checksum = xxhash.xxh3_128()
     while piece := file.read(2**18):
         checksum.update(piece)

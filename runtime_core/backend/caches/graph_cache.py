@@ -1,4 +1,4 @@
-"""The cache of executables. A plugin chooses the bounds, the key and the reuse rule; the rest is here."""
+"""The cache of executables. A plugin chooses its bounds, keys and reuse rule, and the core does the rest."""
 
 import sys
 from collections.abc import Callable, Hashable
@@ -12,9 +12,10 @@ from runtime_core.options import checks
 
 
 class GraphCache:
-    """Bounded by entries and by bytes: `max_bytes`, or else `share` of the device's free memory.
+    """Holds one device's executables by key, within a bound on entries and a bound on bytes.
 
-    The scheduler changes it only between runs, so an executable is closed as it leaves and never while it runs.
+    The bound on bytes is `max_bytes`, or else `share` of the device's free memory. The scheduler changes the cache only
+    between runs, so an executable is closed as soon as it is evicted, and never while it runs.
     """
 
     def __init__(
@@ -25,18 +26,19 @@ class GraphCache:
         self.max_bytes = sys.maxsize if max_bytes is None else max_bytes
         self.on_eviction: Callable[[Hashable, str], None] = lambda key, reason: None
         self._share = share if max_bytes is None else None
-        self._eviction, self._policy = eviction, POLICIES[eviction]()
+        self._default_eviction = eviction
+        self._policy = POLICIES[eviction]()
         self._free_bytes: Callable[[], int] = lambda: sys.maxsize
         self._entries: dict[Hashable, Executable] = {}
         self._counts = dict.fromkeys(("hits", "misses", "rebinds", "compiles", "evictions", "uncached"), 0)
 
     def configure(self, options: DeviceOptions, free_bytes: Callable[[], int]) -> None:
-        """The scheduler's call, once: the user's options overrule the plugin's."""
+        """Apply the user's options, which overrule the plugin's defaults. The scheduler calls this once."""
         self._free_bytes = free_bytes
         default_bytes = self.max_bytes if self._share is None else int(self._share * free_bytes())
         self.max_bytes = options.integer("graph_cache_bytes", default_bytes, least=0)
         self.max_entries = options.integer("graph_cache_entries", self.max_entries, least=1)
-        self._policy = POLICIES[options.choose("eviction", list(POLICIES), self._eviction)]()
+        self._policy = POLICIES[options.choose("eviction", list(POLICIES), self._default_eviction)]()
 
     @property
     def nbytes(self) -> int:
@@ -52,11 +54,14 @@ class GraphCache:
         return executable
 
     def has_room_for(self, nbytes: int) -> bool:
-        """Whether an executable that has just taken this much would be kept, if need be in place of all others."""
+        """Whether a new executable, which already holds `nbytes`, would be kept, even at the cost of all others."""
         return nbytes <= self._byte_bound(nbytes)
 
     def put(self, key: Hashable, executable: Executable) -> bool:
-        """False if it is not kept, because it asks not to be or is over the bound alone. The caller then closes it."""
+        """Store the executable, evicting others if need be.
+
+        Returns False if it is not `cacheable` or is over the bound by itself. The caller must then close it.
+        """
         self.discard(key)
         self._counts["compiles"] += executable.cacheable
         if not executable.cacheable or (room := self._byte_bound(executable.nbytes) - executable.nbytes) < 0:
@@ -70,6 +75,7 @@ class GraphCache:
         return True
 
     def rebind(self, key: Hashable, state: State) -> None:
+        """Bind the key's executable to new KV buffers. If that fails, discard it."""
         self._counts["rebinds"] += 1
         try:
             self._entries[key].bind(state)
@@ -78,13 +84,13 @@ class GraphCache:
             raise
 
     def release(self, buffer: Buffer) -> None:
-        """The buffer is about to be freed, so whatever is bound to it lets go or is closed."""
+        """Unbind the executables that use this buffer, which is about to be freed. Evict those that cannot unbind."""
         for key, executable in list(self._entries.items()):
             if buffer in executable.state.buffers.values() and not executable.unbind():
                 self._evict(key, "its KV buffer is being freed")
 
     def shrink(self) -> None:
-        """Obey the bound as it is now, after others have taken memory."""
+        """Evict until the bound on bytes holds again. It falls when something else takes the device's memory."""
         self._evict_down_to(self._byte_bound(0))
 
     def evict_all(self, reason: str) -> None:
@@ -102,14 +108,14 @@ class GraphCache:
     def stats(self) -> dict[str, int]:
         return {"entries": len(self._entries), "bytes": self.nbytes, **self._counts}
 
-    def _byte_bound(self, arriving: int) -> int:
-        """Under pressure the cache leaves at least as much free as it holds."""
-        return min(self.max_bytes, (self._free_bytes() + self.nbytes + arriving) // 2)
+    def _byte_bound(self, new_bytes: int) -> int:
+        """The bound on bytes now: `max_bytes`, and at most half of what would be free without any executable."""
+        return min(self.max_bytes, (self._free_bytes() + self.nbytes + new_bytes) // 2)
 
     def _evict_down_to(self, nbytes: int) -> None:
         while self.nbytes > nbytes:
-            heavy = [key for key, executable in self._entries.items() if executable.nbytes]
-            self._evict(self._policy.victim(heavy), f"there is room for only {format_bytes(nbytes)} of others")
+            holding_memory = [key for key, executable in self._entries.items() if executable.nbytes]
+            self._evict(self._policy.victim(holding_memory), f"there is room for only {format_bytes(nbytes)} of others")
 
     def _evict(self, key: Hashable, reason: str) -> None:
         self._counts["evictions"] += 1

@@ -1,1 +1,1 @@
-"""Device memory: the raw calls that a plugin provides, and the pool and strategies over them."""
+"""Device memory. A plugin provides an `Allocator`, and the core builds a `MemoryPool` and its strategies on that."""

@@ -1,4 +1,8 @@
-"""The host's memory, through mmap. A handle is a mapping, so a view that outlives its buffer is stale but safe."""
+"""The allocator for the host's memory, through mmap.
+
+A handle is an `mmap` object, which NumPy views keep alive. So a view that outlives its buffer reads stale bytes, but
+cannot crash the process.
+"""
 
 import mmap
 import sys
@@ -15,17 +19,20 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 
 
 
 def host_allocator() -> Allocator:
-    """It has virtual memory on Linux, where dropped pages read as zero and reserved ones cost nothing."""
+    """Return an allocator for the host.
+
+    On Linux it is a `VirtualAllocator`, since there dropped pages read as zero and reserved ones cost nothing.
+    """
     return _LinuxAllocator() if sys.platform == "linux" else _HostAllocator()
 
 
 def host_view(buffer: Buffer) -> NDArray[np.uint8]:
-    """The bytes of a buffer from `host_allocator`."""
+    """View the bytes of a buffer from `host_allocator` as an array."""
     return np.frombuffer(buffer.handle, np.uint8, buffer.nbytes, buffer.offset)
 
 
 def map_memory(nbytes: int) -> mmap.mmap:
-    """Zeroed pages that cost nothing until written, and go back to the system with the last reference."""
+    """Map zeroed pages, which cost nothing until written, and go back to the system with the last reference."""
     return _map(nbytes, access=mmap.ACCESS_COPY)
 
 
@@ -37,7 +44,7 @@ class _HostAllocator(Allocator):
         return map_memory(nbytes)
 
     def free(self, handle: mmap.mmap) -> None:
-        """The mapping goes with its last view."""
+        """Do nothing: Python unmaps the memory when its last view is gone."""
 
     def copy(self, source: Buffer, target: Buffer) -> None:
         host_view(target)[: source.nbytes] = host_view(source)
@@ -67,10 +74,10 @@ class _LinuxAllocator(_HostAllocator, VirtualAllocator):
         return _map(nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
     def release(self, handle: mmap.mmap, nbytes: int) -> None:
-        """The mapping goes with its last view."""
+        """Do nothing: Python unmaps the addresses when their last view is gone."""
 
     def map(self, handle: mmap.mmap, offset: int, nbytes: int) -> None:
-        """The kernel does it, as each page is first written."""
+        """Do nothing: the kernel maps each page when it is first written."""
 
     def unmap(self, handle: mmap.mmap, offset: int, nbytes: int) -> None:
         handle.madvise(mmap.MADV_DONTNEED, offset, nbytes)

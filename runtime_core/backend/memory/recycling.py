@@ -1,4 +1,4 @@
-"""The strategies `buffer` and `priority`: each buffer is one raw allocation, which is kept for another when freed."""
+"""The strategies `buffer` and `priority`. Each buffer is one raw allocation, which is kept for reuse once freed."""
 
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from runtime_core.backend.memory.allocator import Buffer
 from runtime_core.backend.memory.strategy import Strategy
 
-_MOST_IDLE = 256
+_MAX_IDLE_ALLOCATIONS = 256
 _IDLE_SECONDS = 1.0  # longer than a step, so that what every step uses is never given back
 
 
@@ -21,16 +21,16 @@ class _Allocation:
 
 
 class PlainList(Strategy):
-    """Takes the first idle allocation that fits."""
+    """The strategy `buffer`: it reuses the first idle allocation that fits."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._idle: list[_Allocation] = []  # oldest first
-        self._lent: dict[Buffer, _Allocation] = {}
+        self._in_use: dict[Buffer, _Allocation] = {}
 
     def allocate(self, nbytes: int, may_grow_to: int, layout: Hashable) -> Buffer:
         size = self._padded(nbytes)
-        most = size + size // 8  # a larger one would be better kept for a larger buffer
+        most = size + size // 8  # a larger allocation is better kept for a larger buffer
         allocation = self._choose(each for each in self._idle if size <= each.nbytes <= most and each.layout == layout)
         if allocation:
             self._idle.remove(allocation)
@@ -40,28 +40,30 @@ class PlainList(Strategy):
             allocation = _Allocation(self._allocator.allocate_as(size, layout), size, layout)
             self._ledger.reserve(size)
         buffer = Buffer(handle=allocation.handle, nbytes=nbytes)
-        self._lent[buffer] = allocation
+        self._in_use[buffer] = allocation
         return buffer
 
     def grow(self, buffer: Buffer, nbytes: int) -> bool:
-        return self._padded(nbytes) <= self._lent[buffer].nbytes
+        return self._padded(nbytes) <= self._in_use[buffer].nbytes
 
     def free(self, buffer: Buffer) -> None:
-        self._idle.append(self._lent.pop(buffer))
-        self._idle[-1].idle_since = time.monotonic()
-        self._give_back(len(self._idle) - _MOST_IDLE)
+        allocation = self._in_use.pop(buffer)
+        allocation.idle_since = time.monotonic()
+        self._idle.append(allocation)
+        self._give_back(len(self._idle) - _MAX_IDLE_ALLOCATIONS)
 
     def trim(self) -> None:
         self._give_back(len(self._idle))
 
     def footprint(self, sizes: Sequence[int]) -> int:
         padded = list(map(self._padded, sizes))
-        return sum(padded) + max(padded, default=0)  # one buffer is there twice while it moves
+        return sum(padded) + max(padded, default=0)  # a buffer exists twice while it moves
 
     def _choose(self, fitting: Iterator[_Allocation]) -> _Allocation | None:
         return next(fitting, None)
 
     def _give_back(self, count: int) -> None:
+        """Free the `count` allocations that have been idle longest."""
         if count > 0:
             self._allocator.synchronize()
         for _ in range(count):
@@ -71,7 +73,7 @@ class PlainList(Strategy):
 
 
 class Priority(PlainList):
-    """Takes the smallest idle allocation that fits, and gives back those that stay idle."""
+    """The strategy `priority`: it reuses the smallest idle allocation that fits, and frees those that stay idle."""
 
     def allocate(self, nbytes: int, may_grow_to: int, layout: Hashable) -> Buffer:
         buffer = super().allocate(nbytes, may_grow_to, layout)

@@ -1,4 +1,4 @@
-"""What the pool's strategies have in common."""
+"""The interface of a pool's strategy, and the accounts that the strategies of one pool share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runtime_core.backend.memory.allocator import Allocator, Buffer
 
-_SLACK = 1.1
+_SLACK = 1.1  # a pool may reserve this many times the most that its buffers have used
 
 
 def round_up(nbytes: int, unit: int) -> int:
@@ -15,22 +15,28 @@ def round_up(nbytes: int, unit: int) -> int:
 
 @dataclass
 class Ledger:
-    used: int = 0  # in buffers, counting one that is being placed
-    most_used: int = 0
+    """A pool's accounts, in bytes."""
+
+    used: int = 0  # by live buffers, counting one that is being placed
+    most_used: int = 0  # the highest `used` so far
     reserved: int = 0  # taken from the device
-    peak: int = 0
+    peak: int = 0  # the highest `reserved` so far
 
     def reserve(self, nbytes: int) -> None:
+        """Count bytes that were taken from the device, or given back if `nbytes` is negative."""
         self.reserved += nbytes
         self.peak = max(self.peak, self.reserved)
 
     def would_hoard(self, nbytes: int) -> bool:
-        """Whether to give idle memory back before taking this much. Below an earlier peak, keeping it is free."""
+        """Whether taking `nbytes` more would pass both the earlier peak and what buffers have needed, with slack.
+
+        A strategy then gives its idle memory back first. Below the earlier peak, keeping that memory costs nothing.
+        """
         return self.reserved + nbytes > max(self.peak, _SLACK * max(self.used, self.most_used))
 
 
 class Strategy(ABC):
-    """Decides where buffers lie. A call that fails leaves every buffer as it was."""
+    """Decides where a pool's buffers lie. A call that fails leaves every buffer as it was."""
 
     def __init__(self, allocator: Allocator, ledger: Ledger) -> None:
         self._allocator, self._ledger = allocator, ledger
@@ -49,7 +55,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def footprint(self, sizes: Sequence[int]) -> int:
-        """The most that is reserved while buffers grow to these sizes, one after another."""
+        """The most bytes that are taken from the device while buffers grow to these sizes, one after another."""
 
     def _padded(self, nbytes: int) -> int:
         return round_up(max(nbytes, 1) + self._allocator.tail, self._allocator.alignment)

@@ -1,1 +1,1 @@
-"""From a graph to a flat list of steps: which nodes run as one, and where their values lie."""
+"""Optional helpers that turn a graph into a list of kernel launches: fusing nodes, and laying out their values."""

@@ -1,4 +1,4 @@
-"""Gathers each `Linear` with the cheap nodes around it, so that a backend's kernel can do them in passing."""
+"""Fuses each `Linear` with the cheap nodes around it, so that a backend can run them in one kernel."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,20 +9,20 @@ from runtime_core.graph import Graph, Node, ops
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Product:
-    """A `Linear`, and at most one of three endings: a rotation, a gate or a residual."""
+    """A `Linear` with at most one epilogue: RoPE, a gate or a residual."""
 
     linear: ops.Linear
-    result: Node  # whose value it yields
+    result: Node  # the last of the fused nodes, whose value the product computes
     rope: ops.RoPE | None = None
     gate: ops.Linear | None = None  # the result is `activation(gate) * linear`
     activation: ops.SiLU | ops.GELU | None = None
     residual: Node | None = None  # added to the product
-    cache: ops.KVWrite | None = None  # if set, the result goes there alone, as its keys or its values
+    cache: ops.KVWrite | None = None  # if set, the result is written only there, as the keys or the values
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Projection:
-    """Products of one source, which `norm` first normalises by whole rows."""
+    """The products that read one `source`. If there is a `norm`, it first normalises the source's whole rows."""
 
     source: Node
     norm: ops.RMSNorm | None
@@ -30,12 +30,18 @@ class Projection:
 
 
 def fuse(graph: Graph, *, pairs: Callable[[ops.Linear, ops.Linear], bool]) -> list[Node | Projection]:
-    """The graph in running order, with every `Linear` inside a `Projection`. `pairs` allows a gate and its partner."""
+    """Return the graph's nodes in running order, with every `Linear` and its fused nodes inside a `Projection`.
+
+    `pairs(gate, up)` says whether the backend can compute those two as one gated `Product`.
+    """
     return _Fusion(graph, pairs).steps()
 
 
 def values_used(step: Node | Projection) -> list[Node]:
-    """The nodes whose values it reads or writes, for `plan_scratch`. A `KVWrite` has no value outside its cache."""
+    """List the nodes whose values a step of `fuse` reads or writes, for `plan_scratch`.
+
+    A `KVWrite` is left out, since its value lies in the KV cache.
+    """
     if isinstance(step, Projection):
         used = [step.source, *(node for p in step.products for node in (p.residual, p.cache or p.result) if node)]
     else:
@@ -44,14 +50,17 @@ def values_used(step: Node | Projection) -> list[Node]:
 
 
 class _Fusion:
+    """The state of one call of `fuse`. Nodes are fused only if nothing else reads the values between them."""
+
     def __init__(self, graph: Graph, pairs: Callable[[ops.Linear, ops.Linear], bool]) -> None:
-        self._graph, self._pairs = graph, pairs
+        self._graph = graph
+        self._can_pair = pairs
         self._readers: dict[Node, list[Node | None]] = defaultdict(list)
         for node in graph.nodes:
             for source in node.inputs:
                 self._readers[source].append(node)
         for node in graph.outputs.values():
-            self._readers[node].append(None)  # the caller
+            self._readers[node].append(None)  # None stands for the graph's caller
         self._absorbed: set[Node | None] = set()
 
     def steps(self) -> list[Node | Projection]:
@@ -62,18 +71,21 @@ class _Fusion:
         return [placed.get(node, node) for node in self._graph.nodes if node in placed or node not in self._absorbed]
 
     def _projection(self, source: Node, linears: list[ops.Linear]) -> tuple[Node, Projection]:
-        """With the node in whose place it runs."""
-        gated = [product for linear in linears if (product := self._gated(linear))]
+        """Fuse the `Linear` nodes that read `source`. Returns the node in whose place they run, and the projection."""
+        gated = [product for linear in linears if (product := self._gated_product(linear))]
         plain = [linear for linear in linears if not any(linear in (p.linear, p.gate) for p in gated)]
-        products = self._cached([*gated, *(self._ended(linear, alone=len(linears) == 1) for linear in plain)])
-        only_for_these = len(self._readers[source]) == len(linears)
-        norm = source if isinstance(source, ops.RMSNorm) and source.gain.columns == source.width else None
-        norm = norm if only_for_these else None
+        alone = len(linears) == 1
+        products = self._with_kv_writes([*gated, *(self._ungated_product(linear, alone=alone) for linear in plain)])
+        norm = None
+        only_these_read_it = len(self._readers[source]) == len(linears)
+        if only_these_read_it and isinstance(source, ops.RMSNorm) and source.gain.columns == source.width:
+            norm = source
         self._absorbed.update([norm], *((p.linear, p.gate, p.activation, p.result, p.cache) for p in products))
         place = products[0].result if products[0].residual else linears[0]
         return place, Projection(source=norm.x if norm else source, norm=norm, products=tuple(products))
 
-    def _gated(self, gate: ops.Linear) -> Product | None:
+    def _gated_product(self, gate: ops.Linear) -> Product | None:
+        """Match `activation(gate) * up`, where `up` is a `Linear` of the same source."""
         activation = self._sole_reader(gate)
         if not isinstance(activation, ops.SiLU | ops.GELU):
             return None
@@ -81,23 +93,26 @@ class _Fusion:
         if not isinstance(result, ops.Multiply):
             return None
         up = result.right if result.left is activation else result.left
-        if isinstance(up, ops.Linear) and up.x is gate.x and self._sole_reader(up) and self._pairs(gate, up):
+        if isinstance(up, ops.Linear) and up.x is gate.x and self._sole_reader(up) and self._can_pair(gate, up):
             return Product(linear=up, gate=gate, activation=activation, result=result)
         return None
 
-    def _ended(self, linear: ops.Linear, *, alone: bool) -> Product:
-        """A residual may come later than a sibling's readers, so only a product with no siblings waits for one."""
+    def _ungated_product(self, linear: ops.Linear, *, alone: bool) -> Product:
+        """Fuse the RoPE or the residual that follows a `Linear`, if there is one.
+
+        A residual is fused only if no other `Linear` reads the same source (`alone`). The projection has to wait for
+        the residual, which could be too late for the readers of its other products.
+        """
         reader = self._sole_reader(linear)
         if isinstance(reader, ops.RoPE):
             return Product(linear=linear, rope=reader, result=reader)
         if isinstance(reader, ops.Add) and alone and reader not in self._absorbed:
-            return Product(
-                linear=linear, residual=reader.right if reader.left is linear else reader.left, result=reader
-            )
+            residual = reader.right if reader.left is linear else reader.left
+            return Product(linear=linear, residual=residual, result=reader)
         return Product(linear=linear, result=linear)
 
-    def _cached(self, products: list[Product]) -> list[Product]:
-        """Keys and values go straight to the cache if both are made here."""
+    def _with_kv_writes(self, products: list[Product]) -> list[Product]:
+        """Send keys and values straight to the KV cache, if both are among these products."""
         readers = [self._sole_reader(product.result) for product in products]
         return [
             replace(product, cache=reader)

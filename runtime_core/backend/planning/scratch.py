@@ -13,10 +13,11 @@ V = TypeVar("V", bound=Hashable)
 def plan_scratch(
     uses: Sequence[Iterable[V]], nbytes: Callable[[V], int], *, alignment: int
 ) -> tuple[dict[V, int], int]:
-    """Each value's offset, and the buffer's size.
+    """Return each value's offset in the scratch buffer, and the buffer's size.
 
-    `uses` has the values that each step reads or writes. A value lives from its first use to its last, so list a
-    graph's inputs in a step at the start, and its outputs in one at the end. No two values of one step overlap.
+    `uses` lists, for each kernel launch in order, the values that it reads or writes. A value lives from its first use
+    to its last, and values that are alive together never overlap. So list a graph's inputs in an entry at the start,
+    and its outputs in one at the end.
     """
     steps = [list(dict.fromkeys(values)) for values in uses]
     last_use = {value: index for index, values in enumerate(steps) for value in values}
@@ -32,4 +33,5 @@ def plan_scratch(
         for value in values:
             if last_use[value] == index:
                 taken.remove(*places[value])
-    return {value: start for value, (start, _) in places.items()}, max((stop for _, stop in places.values()), default=0)
+    offsets = {value: start for value, (start, _) in places.items()}
+    return offsets, max((stop for _, stop in places.values()), default=0)

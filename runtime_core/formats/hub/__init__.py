@@ -1,6 +1,6 @@
-"""Models on the Hugging Face hub. What is cached is used without asking the hub again.
+"""Opens models on the Hugging Face hub. Files in the local cache are used without asking the hub again.
 
-Weights are downloaded last, by `with_weights`, so that a model that we cannot run is refused first.
+Weights are downloaded last, by `with_weights`, so that a model that cannot run is refused before that.
 """
 
 from runtime_core.formats.checkpoint import Checkpoint
@@ -9,4 +9,5 @@ from runtime_core.formats.hub.gguf import open_gguf
 
 
 def open_on_hub(repository: str, tag: str) -> Checkpoint:
+    """Open the repository's GGUF model that `tag` names, or its safetensors model if there is no tag."""
     return open_gguf(repository, tag) if tag else HubFolder(repository)

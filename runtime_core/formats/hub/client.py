@@ -1,4 +1,4 @@
-"""The calls to the hub, with every failure explained."""
+"""The calls to the hub. Each failure becomes a `ModelError` with a remedy."""
 
 import contextlib
 import glob
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def cached(repository: str, files: list[str]) -> Path | None:
-    """The repository's folder in the cache, which may lack any file."""
+    """Return the repository's folder in the local cache, or None. The folder may lack any of the files."""
     with explained(repository):
         try:
             return Path(huggingface_hub.snapshot_download(repository, allow_patterns=files, local_files_only=True))
@@ -25,6 +25,7 @@ def cached(repository: str, files: list[str]) -> Path | None:
 
 
 def download(repository: str, files: list[str], revision: str | None = None) -> Path:
+    """Download those of the files that the repository has, and return its folder in the local cache."""
     log.info("fetching %s from %s", ", ".join(files), repository)
     with explained(repository):
         patterns = list(map(glob.escape, files))
@@ -38,10 +39,12 @@ def file_sizes(repository: str) -> dict[str, int]:
 
 
 def read_range(repository: str, file: str, start: int, stop: int) -> bytes:
-    """Those bytes, even from a mirror that ignores the range and sends the whole file."""
-    url, headers = huggingface_hub.hf_hub_url(repository, file), {"Range": f"bytes={start}-{stop - 1}"}
+    """Fetch a file's bytes from `start` to `stop`, even from a mirror that ignores ranges and sends the whole file."""
+    url = huggingface_hub.hf_hub_url(repository, file)
+    headers = {"Range": f"bytes={start}-{stop - 1}"}
     with explained(repository):
-        session, content = huggingface_hub.get_session(), bytearray()
+        session = huggingface_hub.get_session()
+        content = bytearray()
         with session.stream(
             "GET", url, headers=build_hf_headers() | headers, follow_redirects=True, timeout=30
         ) as reply:
@@ -56,6 +59,7 @@ def read_range(repository: str, file: str, start: int, stop: int) -> bytes:
 
 @contextlib.contextmanager
 def explained(repository: str) -> Iterator[None]:
+    """Turn any exception from the hub's client into a `ModelError`."""
     try:
         yield
     except GatedRepoError as error:

@@ -24,19 +24,23 @@ _SMALL_FILES = [
 
 
 class HubFolder(FolderCheckpoint):
+    """A repository of which only the small files are downloaded. The tensors' shapes come from remote headers."""
+
     def __init__(self, repository: str) -> None:
-        self._repository, folder = repository, client.cached(repository, _SMALL_FILES)
-        if folder is None or _missing(folder):
+        self._repository = repository
+        folder = client.cached(repository, _SMALL_FILES)
+        if folder is None or _missing_file(folder):
             folder = client.download(repository, _SMALL_FILES)
-        if missing := _missing(folder):
+        if missing := _missing_file(folder):
             raise self._lacks(missing)
         super().__init__(folder)
 
     def with_weights(self) -> Checkpoint:
+        revision = self.path.name  # the cache names a snapshot's folder by its commit
         if not self._has_weights():
-            client.download(self._repository, [WEIGHTS_INDEX, "model.safetensors"], self.path.name)
+            client.download(self._repository, [WEIGHTS_INDEX, "model.safetensors"], revision)
         if not self._has_weights():
-            client.download(self._repository, self.shard_names(), self.path.name)
+            client.download(self._repository, self.shard_names(), revision)
         if not self._has_weights():
             raise self._lacks("safetensors weights")
         return FolderCheckpoint(self.path)
@@ -68,7 +72,8 @@ class HubFolder(FolderCheckpoint):
         return ModelError(f"{self._repository} has no {what}", remedy=remedy or otherwise)
 
 
-def _missing(folder: Path) -> str | None:
+def _missing_file(folder: Path) -> str | None:
+    """Name a required file that the folder lacks, if there is one. A draft head needs no tokenizer."""
     if not (folder / "config.json").exists():
         return "config.json"
     return None if (folder / "tokenizer.json").exists() or FolderCheckpoint(folder).draft_head else "tokenizer.json"

@@ -1,4 +1,4 @@
-"""One model of a repository of GGUF files, named by its type or its file: `owner/name:Q4_K_M`."""
+"""Opens one model of a repository of GGUF files. A tag names it by type or by file, as in `owner/name:Q4_K_M`."""
 
 import re
 from collections.abc import Iterable
@@ -12,17 +12,19 @@ from runtime_core.formats.gguf_file import GGUF, HeaderCutOff, parse_gguf
 from runtime_core.formats.gguf_parts import gguf_models
 from runtime_core.formats.hub import client
 
-_FIRST_READ = 2**21
+_FIRST_READ_BYTES = 2**21
 
 
 def open_gguf(repository: str, tag: str) -> Checkpoint:
+    """Open the model from the local cache if all its parts are there, and else from its headers on the hub."""
     latest = client.cached(repository, [])
-    for folder in (latest, *latest.parent.iterdir()) if latest else ():  # it may have come with an earlier revision
-        found = _matching((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag)
-        if len(found) == 1 and _is_whole(found[0]):
+    snapshots = (latest, *latest.parent.iterdir()) if latest else ()  # the model may be in an earlier revision
+    for folder in snapshots:
+        found = _models_matching((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag)
+        if len(found) == 1 and _has_all_parts(found[0]):
             return GGUFCheckpoint(folder / found[0][0])
     sizes = client.file_sizes(repository)
-    found = _matching(sizes, tag)
+    found = _models_matching(sizes, tag)
     if len(found) > 1:
         raise ModelError(
             f"{repository} has {len(found)} files for {tag}", remedy=f"name one, as in {repository}:{found[0][0]}"
@@ -34,15 +36,19 @@ def open_gguf(repository: str, tag: str) -> Checkpoint:
 
 
 def how_to_choose(repository: str, files: Iterable[str]) -> str | None:
+    """Make a remedy that lists the tags of the GGUF models among these files, or None if there are none."""
     tags = list(dict.fromkeys(re.split(r"[-./]", re.sub("-imat(rix)?", "", name))[-2] for name in gguf_models(files)))
     return f"name a GGUF file by its type, as in {repository}:{tags[0]}, from: {', '.join(tags)}" if tags else None
 
 
 class _RemoteGGUF(GGUFCheckpoint):
+    """A GGUF model that is not downloaded. Its headers are fetched by range requests, and its tensors are zeros."""
+
     has_only_headers = True
 
     def __init__(self, repository: str, sizes: dict[str, int]) -> None:
-        self._repository, self._sizes = repository, sizes
+        self._repository = repository
+        self._sizes = sizes
         super().__init__(Path(repository, next(iter(sizes))), self._read_header)
 
     def with_weights(self) -> Checkpoint:
@@ -50,26 +56,29 @@ class _RemoteGGUF(GGUFCheckpoint):
         return GGUFCheckpoint(client.download(self._repository, files) / files[0])
 
     def _read_header(self, path: Path) -> GGUF:
-        name, header = path.relative_to(self._repository).as_posix(), b""
+        """Fetch more and more of the file's start, until that holds the whole header."""
+        name = path.relative_to(self._repository).as_posix()
+        header = b""
         if not (size := self._sizes.get(name)):
             raise ModelError(f"{path} is missing or empty on the hub", remedy="choose another file")
         while True:
-            wanted = min(size, max(_FIRST_READ, 4 * len(header)))
+            wanted = min(size, max(_FIRST_READ_BYTES, 4 * len(header)))
             header += client.read_range(self._repository, name, len(header), wanted)
             try:
                 return parse_gguf(path, header, zeros(size))
             except HeaderCutOff:
-                if not wanted == len(header) < size:
+                if len(header) != wanted or wanted == size:  # there is no more to fetch
                     raise
 
 
-def _matching(files: Iterable[str], tag: str) -> list[list[str]]:
-    """The files of each model that the tag may mean."""
-    models, ending = gguf_models(files), re.compile(rf"(^|[-./]){re.escape(tag)}(-imat(rix)?)?\.gguf$", re.IGNORECASE)
+def _models_matching(files: Iterable[str], tag: str) -> list[list[str]]:
+    """Return the files of each model that the tag may mean. A match of a whole file name comes before any other."""
+    models = gguf_models(files)
+    ending = re.compile(rf"(^|[-./]){re.escape(tag)}(-imat(rix)?)?\.gguf$", re.IGNORECASE)
     named = [parts for name, parts in models.items() if tag in (name, *parts)]
     return named or [parts for name, parts in models.items() if ending.search(name)]
 
 
-def _is_whole(parts: list[str]) -> bool:
+def _has_all_parts(parts: list[str]) -> bool:
     stated = re.search(r"-of-(\d{5})\.gguf$", parts[0])
     return len(parts) == (int(stated[1]) if stated else 1)

@@ -1,4 +1,4 @@
-"""The types whose stored codes are proportional to the weights: Q4_0 to Q8_0, and the K types."""
+"""Unpacks the types whose weights are a linear function of their stored codes: Q4_0 to Q8_0, and the K types."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ def _five_bit_codes(blocks: Bytes, start: int) -> Bytes:
 
 
 def _six_bit_scales(blocks: Bytes) -> tuple[Floats, Floats]:
-    """The scales and offsets of Q4_K and Q5_K: sixteen 6-bit factors in twelve bytes."""
+    """Unpack the scales and offsets of Q4_K and Q5_K, which are sixteen 6-bit factors in twelve bytes."""
     scales, minima, rest = (take(blocks, start, start + 4) for start in (4, 8, 12))
     scales = np.hstack([scales & 63, (rest & 15) | (scales >> 6 << 4)])
     minima = np.hstack([minima & 63, (rest >> 4) | (minima >> 6 << 4)])

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-Unpacked = tuple[Bytes, Floats, Floats | None]
+Unpacked = tuple[Bytes, Floats, Floats | None]  # the codes, scales and offsets of some blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +35,11 @@ class WeightType:
     """A GGML tensor type. A row is a whole number of blocks."""
 
     name: str
-    block_size: int  # weights
+    block_size: int  # weights in a block
     block_bytes: int
     bits: int = 0  # of one code; 0 for a type that does not unpack to `Groups`
     group_size: int = 0  # codes that share a scale
-    zero: int = 0
+    zero: int = 0  # the code that is subtracted before scaling
     has_offsets: bool = False
     is_codebook: bool = False  # whether its codes are stored as indexes, and so grow as they are unpacked
     unpack_blocks: Callable[[Bytes], Unpacked] | None = None
