@@ -95,6 +95,7 @@ def test_a_value_that_could_go_on_ends_with_an_end_token_and_spaces_are_bounded(
     assert (result.text, result.token_ids[-1]) == ("12", 1)
     follow(monkeypatch, llm, "{" + 60 * " ")
     result = llm.generate("a", temperature=1, max_tokens=9, response_format={"type": "json_object"})
+    assert result.text.startswith("{")
     assert not result.text.startswith("{  ")
 
 

@@ -148,7 +148,9 @@ def test_a_head_on_the_hub_is_fetched_only_if_it_can_run(settings, weights, erro
     hub.folder = save_folder(tmp_path / "served", CONFIGS["eagle3"] | settings, draft_tensors("eagle3"))
     (hub.folder / "model.safetensors").rename(hub.folder / weights)
     load = f"from runtime_core import LLM; LLM({str(target)!r}, draft='owner/tiny', device='numpy').close()"
-    assert error in python("-c", load, status=int(bool(error))).stderr
+    stderr = python("-c", load, status=1 if error else 0).stderr
+    if error:
+        assert error in stderr
     assert (f"GET /owner/tiny/resolve/{COMMIT}/{weights}" in hub.requests) == (not error)
 
 

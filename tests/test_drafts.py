@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -48,7 +49,8 @@ def tokens_of(results):
 
 
 @pytest.mark.parametrize(
-    ("name", "least", "most"), [("perfect", 1, 1), ("half right", 0.1, 0.7), ("random", 0, 0.05), ("ngram", 0, 1)]
+    ("name", "least", "most"),
+    [("perfect", 1, 1), ("half right", 0.1, 0.7), ("random", 0, 0.05), ("ngram", 0.01, 0.03)],  # n-grams: 3 of 180
 )
 def test_greedy_output_equals_plain_decoding(name, least, most, drafts, tiny, exact):
     with LLM(tiny, **exact) as plain, LLM(tiny, draft=drafts[name], **exact) as llm:
@@ -88,6 +90,32 @@ def test_a_draft_model_forgets_wrong_guesses_however_long_ago(tiny, tiny_referen
         assert found == (expected.argmax(), pytest.approx(np.exp(expected.max()), abs=1e-4))
 
 
+def look_up(tokens, count):
+    """Prompt lookup by brute force: continue the latest earlier copy of the last 8, 4, 2 or 1 tokens."""
+    for length in (8, 4, 2, 1):
+        for end in reversed(range(length, len(tokens))):
+            if tokens[end - length : end] == tokens[-length:]:
+                return list(islice(cycle(tokens[end:]), count))
+    return []
+
+
+def test_ngram_guesses_and_keeps_as_many_tokens_as_a_plain_search_does(tiny):
+    few_tokens = dict.fromkeys([7, 8, 9], 99)  # so that the answer often repeats itself
+    with LLM(tiny, draft="ngram", device="numpy") as llm:
+        results = llm.generate_batch(PROMPTS, **GREEDY, logit_bias=few_tokens, num_assistant_tokens=4)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        answer = result.token_ids
+        made, drafted, accepted = 1, 0, 0
+        while made < len(answer):
+            guesses = look_up(prompt + answer[:made], min(4, len(answer) - made - 1))
+            right = next((i for i, guess in enumerate(guesses) if guess != answer[made + i]), len(guesses))
+            drafted += len(guesses)
+            accepted += right
+            made += right + 1
+        assert (result.timings["draft_n"], result.timings["draft_n_accepted"]) == (drafted, accepted)
+        assert 10 < accepted < drafted
+
+
 def test_ngram_copies_what_followed_the_longest_match(tiny, probe):
     with LLM(tiny, draft="ngram", device="probe") as llm:
         llm.generate([5, 6, 7, 8, 9, 10, 4, 7, 11, 5, 6], logit_bias={7: 99}, max_tokens=5, num_assistant_tokens=3)
@@ -111,7 +139,9 @@ def test_a_run_of_accepted_tokens_obeys_every_option_and_the_context(options, ti
             expected, found = plain.generate(prompt, **options), llm.generate(prompt, num_assistant_tokens=7, **options)
             assert (found.token_ids, found.text) == (expected.token_ids, expected.text)
             assert found.finish_reason == expected.finish_reason
-            assert len(found.logprobs or []) == len(expected.logprobs or [])
+            if "logprobs" in options:
+                logprobs = [[entry.logprob for entry in result.logprobs] for result in (found, expected)]
+                np.testing.assert_allclose(*logprobs, atol=1e-4)
 
 
 def _prefers_the_guess(sample):
@@ -183,7 +213,7 @@ def test_cancelling_and_resetting_leave_nothing_behind(tiny, probe):
         held = []
         for _ in range(12):
             stream = llm.stream(random_tokens(100), ignore_eos=True, max_tokens=50, num_assistant_tokens=3)
-            assert [next(stream) for _ in range(10)]
+            assert len(list(islice(stream, 10))) == 10
             stream.close()
             held.append(llm.stats()["pool"]["used_bytes"])
         assert len(set(held)) == 1

@@ -21,9 +21,8 @@ def test_a_step_runs_again_after_the_cache_is_cleared(raised, tiny, probe):
 
     with LLM(tiny, device="probe") as llm:
         probe.before_run = fail_once
-        assert (
-            llm.generate([5], max_tokens=6, **GREEDY).token_ids == llm.generate([5], max_tokens=6, **GREEDY).token_ids
-        )
+        interrupted = llm.generate([5], max_tokens=6, **GREEDY).token_ids
+        assert interrupted == llm.generate([5], max_tokens=6, **GREEDY).token_ids
     assert probe.calls[9:14] == ["run", "close executable", "graph_key", "compile_graph", "run"]
 
 
@@ -66,6 +65,7 @@ def test_a_short_soak_with_failing_allocations(pool, tiny, tiny_reference, probe
     probe.before_run, budget = fail_now_and_then, 600_000
     with LLM(tiny, device="probe", kv_cache_bytes=budget, ctx_size=300, max_step_tokens=64) as llm:
         workload = Workload(llm)
+        compared = 0
         for wave in range(16):
             if wave % 4 == 3:  # so that KV has to grow again
                 llm.reset()
@@ -73,10 +73,12 @@ def test_a_short_soak_with_failing_allocations(pool, tiny, tiny_reference, probe
             for prompt, tokens in filter(lambda pair: pair[1], workload.greedy):
                 logits = reference_logits(tiny_reference, prompt + tokens)[len(prompt) - 1 : -1]
                 np.testing.assert_allclose(logits[range(len(tokens)), tokens], logits.max(axis=1), atol=5e-4)
+                compared += 1
             assert llm.stats()["kv"]["used_blocks"] == 0
         assert llm.stats()["pool"]["peak_bytes"] <= budget
     assert set(workload.outcomes) <= {"length", "cancelled", "failed", "OutOfMemory"}
     assert workload.outcomes["length"] > 90
+    assert compared > 40
     assert probe.pool.stats()["reserved_bytes"] == 0
     assert probe.calls.count("compile_graph") == probe.calls.count("close executable") > 20
 

@@ -76,6 +76,7 @@ def test_new_kv_is_zero_whatever_the_device_hands_out(tiny, probe):
     with LLM(tiny, device="probe", backend_options={"pool": "buffer"}) as llm:
         llm.generate(random_tokens(250), max_tokens=11, **GREEDY)
         state = llm._worker.post(lambda engine: engine.scheduler.runners[0].kv.state).result()
+        assert len(state) == 2
         for buffer in state.values():
             slots = host_view(buffer).reshape(state.blocks * 16, -1)
             assert slots.any(axis=1).sum() == 260
@@ -109,7 +110,7 @@ def test_an_unsupported_node_is_named(tiny, probe):
 
 @pytest.mark.parametrize("options", [{}, {"pool": "slab"}, {"turbo": 1}], ids=str)
 def test_an_opened_device_is_closed_once_however_the_load_ends(options, tiny, probe):
-    with contextlib.suppress(OptionError):
+    with pytest.raises(OptionError) if options else contextlib.nullcontext():
         LLM(tiny, device="probe", backend_options=options).close()
     assert probe.closes == 1
 

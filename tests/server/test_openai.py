@@ -47,6 +47,7 @@ def test_a_stream_says_what_a_whole_reply_says(stop, client):
     chunks = list(client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}))
     for chunk in chunks:
         openai.types.chat.ChatCompletionChunk.model_validate(chunk.model_dump())
+    assert [choice.index for choice in whole.choices] == [0, 1, 2]
     for choice in whole.choices:
         own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
         assert "".join(each.delta.content or "" for each in own) == choice.message.content

@@ -17,6 +17,8 @@ from tests.support.head_files import CONFIGS, VOCAB_SIZE, draft_tensors, save_fo
 RECORDED = Path(__file__).with_suffix(".npz")
 TEXT = [(37 * index**2 + 11 * index + 5) % VOCAB_SIZE for index in range(90)]
 ANCHORS = (70, 73)  # after prefill, and after a partly rejected round
+# DFlash2's selector scores its second guess 4.3688 for the token 174 and 4.3684 for 24, so 16 bits may give either.
+NEAR_TIES = {"dflash2": (1, 24)}  # the guess's index, and the token that comes second
 
 
 def save_draft(folder, case, container="folder"):
@@ -29,12 +31,21 @@ def assert_heads_match_their_references(device, folder, tolerance):
     target = save_target(folder / "target")
     for case in ("eagle3", "dflash2"):
         with LLM(target, draft=save_draft(folder, case), device=device) as llm:
-            assert_matches(llm, case, tolerance)
+            assert_matches(llm, case, tolerance, near_tie=NEAR_TIES.get(case))
 
 
-def assert_matches(llm, case, tolerance):
-    """Alone; then in a batch, from a prefix cache that also has a prompt which differs just after a block's end."""
-    prompt, recorded = TEXT[: ANCHORS[0]], np.load(RECORDED)
+def assert_matches(llm, case, tolerance, *, near_tie=None):
+    """Assert that the head's logits and guesses are the recorded ones. Only the guess in `near_tie` may differ.
+
+    The prompt runs alone, and then in a batch, from a prefix cache that also has a prompt which differs just after a
+    block's end.
+    """
+    prompt = TEXT[: ANCHORS[0]]
+    recorded = np.load(RECORDED)
+    right_picks = [recorded[f"{case} picks"].tolist()]
+    if near_tie:
+        index, runner_up = near_tie
+        right_picks.append([*right_picks[0][:index], runner_up, *right_picks[0][index + 1 :]])
     other = [*prompt[:64], 0, 1, 2]
     for prompts, cleared in (([prompt], True), ([other], True), ([other, prompt], False)):
         if cleared:
@@ -43,7 +54,7 @@ def assert_matches(llm, case, tolerance):
         if prompt in prompts:
             expected = recorded[f"{case} logits"]
             assert abs(np.stack(logits) - expected).max() < tolerance * abs(expected).max()
-            assert tolerance > 1e-3 or picks == recorded[f"{case} picks"].tolist()
+            assert picks in right_picks
 
 
 def _follow_the_script(llm, prompts):

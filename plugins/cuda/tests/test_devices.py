@@ -111,7 +111,8 @@ def test_a_failure_at_any_point_ends_in_the_answer_or_an_error_and_leaks_nothing
         with LLM(narrow, device="cuda", backend_options={"pool": pool}) as llm:
             return llm.generate(PROMPT, **GREEDY).token_ids
 
-    ask()
+    assert ask() == answer
+    assert machine.calls[call] > 0  # or no failure below would ever happen
     for after in np.unique(np.linspace(0, machine.calls[call] - 1, 4).astype(int)).tolist():
         for times in (1, 1000):
             machine.fail(call, after=after, times=times)

@@ -124,7 +124,9 @@ def test_a_thousand_varied_requests_stay_within_the_bound(machine, narrow):
             most = max(most, sum(graph.nbytes for graph in machine.held("graph")))
             assert most <= bound
             assert llm.stats()["graph_cache"]["bytes"] <= bound
-        for prompt, tokens in filter(lambda asked: asked[1], workload.greedy):
+        answered = [(prompt, tokens) for prompt, tokens in workload.greedy if tokens]
+        assert len(answered) > 10
+        for prompt, tokens in answered:
             logits = alone.logits(prompt + tokens[:-1], last=len(tokens))
             assert (logits.max(axis=1) - logits[range(len(tokens)), tokens]).max() < 0.02
         stats = llm.stats()["graph_cache"]
