@@ -9,9 +9,11 @@ from runtime_core import LLM
 from runtime_core.backend import REUSE, Reuse, Verdict, hookimpl, host_view
 from runtime_core.graph import ops
 from runtime_core.reference.operations import OPERATIONS
+from runtime_core.scheduler import Scheduler
 from runtime_core.testing import CHECKS, Subject, run_checks, write_tiny_model
 from runtime_core.testing.tiny import random_tokens
 from tests.support.capturing import Captured, Capturing
+from tests.support.conformance import NATIVE_OPERATIONS, assert_passes
 from tests.support.reference import load_reference, reference_logits
 from tests.support.sweeps import sweep
 
@@ -19,7 +21,7 @@ from tests.support.sweeps import sweep
 @pytest.mark.parametrize("check", sweep(CHECKS, usually=[c for c in CHECKS if "weights:" not in c.name]), ids=str)
 def test_a_sound_backend_that_pads_and_captures(check, install_plugin):
     install_plugin("capturing", **Capturing.plugin())
-    check(Subject("capturing", tolerance=1e-4))
+    assert_passes(check, "capturing", native=OPERATIONS, tolerance=1e-4)
 
 
 def test_the_suites_own_model_is_a_real_llama(tmp_path):
@@ -28,9 +30,27 @@ def test_the_suites_own_model_is_a_real_llama(tmp_path):
         np.testing.assert_allclose(llm.logits(tokens), reference_logits(load_reference(path), tokens), atol=1e-3)
 
 
-def test_every_operation_has_a_check():
-    names = " ".join(map(str, CHECKS))
-    assert [kind for kind in OPERATIONS if kind.__name__ not in names] == [ops.KVWrite]  # attention's checks cover it
+def test_every_operation_is_in_the_graph_of_an_operations_check(monkeypatch):
+    class Seen(Exception):
+        pass
+
+    def record(self, graph, *arguments):
+        checked.update(map(type, graph.nodes))
+        raise Seen
+
+    checked = set()
+    monkeypatch.setattr(Scheduler, "__init__", record)
+    for check in CHECKS:
+        if check.name.startswith("operation"):
+            with pytest.raises(Seen):
+                check(Subject("numpy"))
+    declared = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Node)}
+    assert checked == set(OPERATIONS) == declared - {ops.Node, ops.Opaque}
+
+
+def test_an_operation_that_plugins_need_not_run_natively_has_a_decomposition():
+    decomposable = {kind for kind in OPERATIONS if kind.decompose is not ops.Node.decompose}
+    assert set(OPERATIONS) - set(NATIVE_OPERATIONS) <= decomposable
 
 
 def edits(kind, change):
@@ -179,6 +199,6 @@ BROKEN = {
 def test_a_broken_backend_is_caught(fault, install_plugin):
     device, check = BROKEN[fault]
     install_plugin("broken", **device.plugin())
-    for outcome in run_checks(Subject("broken"), check):
+    for outcome in run_checks(Subject("broken"), check):  # it raises if no check has such a name
         assert outcome.status == "failed"
         assert "Error" not in outcome.reason  # not by a slip in this file

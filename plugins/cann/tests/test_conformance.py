@@ -2,13 +2,11 @@
 
 from functools import cache
 from itertools import product
-from unittest import SkipTest
 
 import pytest
 
 from runtime_core.scheduler import choice
-from runtime_core.testing import CHECKS, Subject
-from tests.support.sweeps import sweep
+from tests.support.conformance import assert_passes, cases
 
 OPTIONS = {
     "pool": ["vmm", "priority", "buffer"],
@@ -16,19 +14,20 @@ OPTIONS = {
     "binding": ["pyacl", "ctypes"],
     "precision": ["f16", "bf16"],
 }
-SETTINGS = sweep(
-    product(*OPTIONS.values()),
-    usually=[("vmm", "on", "pyacl", "f16"), ("priority", "off", "ctypes", "f16"), ("buffer", "on", "ctypes", "bf16")],
-)
+# The first two have both bindings and both precisions. With the third they have every value of every option.
+USUAL_SETTINGS = ["vmm-on-pyacl-f16", "buffer-on-ctypes-bf16", "priority-off-ctypes-f16"]
 
 load_plugin_once = cache(choice.load_plugin)  # the devices are the same for every check
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids="-".join)
-@pytest.mark.parametrize("check", CHECKS, ids=str)
-def test_conformance(check, settings, pyacl, monkeypatch):
+def repeats(name, setting):
+    """The pool and graphs make no difference to how a weight type is read."""
+    return setting not in (USUAL_SETTINGS[:2] if name.startswith("weights") else USUAL_SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("check", "setting"), cases(map("-".join, product(*OPTIONS.values())), repeats=repeats), ids=str
+)
+def test_conformance(check, setting, pyacl, monkeypatch):
     monkeypatch.setattr(choice, "load_plugin", load_plugin_once)
-    try:
-        check(Subject("cann", backend_options=dict(zip(OPTIONS, settings, strict=True))))
-    except SkipTest as refusal:
-        pytest.fail(f"nothing in the suite is to be refused: {refusal}")
+    assert_passes(check, "cann", backend_options=dict(zip(OPTIONS, setting.split("-"), strict=True)))

@@ -1,29 +1,57 @@
-"""On every instruction set that this CPU has."""
+"""The conformance suite and the odd shapes, on every instruction set that this CPU has."""
+
+from itertools import product
 
 import pytest
 
 from plugins.cpu.tests.test_arithmetic import WIDENED_BITS
-from runtime_core.testing import CHECKS, Subject
+from runtime_core.testing import Subject
 from runtime_core_cpu.library import instruction_sets
-from tests.support.shapes import SHAPES
+from tests.support.conformance import assert_passes, cases
+from tests.support.shapes import KERNEL_TYPES, SHAPES
 
-pytestmark = pytest.mark.parametrize("instructions", instruction_sets())
+pytestmark = pytest.mark.all_threads
+
+BEST = next(iter(instruction_sets()))
+# Checks of the caches and of bookkeeping, which is Python that every instruction set shares.
+BOOKKEEPING = ("model: lookalikes", "stale buffers", "eviction", "keys", "leaks")
 
 
-@pytest.mark.all_threads
-@pytest.mark.parametrize("check", CHECKS, ids=str)
-def test_conformance(check, instructions):
-    check(Subject("cpu", backend_options={"instructions": instructions}))
+def repeats(name, setting):
+    instructions, numbers = setting
+    if not name.startswith(("operation", "weights")):
+        return instructions != BEST and name.startswith(BOOKKEEPING)
+    if name.startswith("weights") and name.rpartition(" ")[2] not in KERNEL_TYPES and instructions != BEST:
+        return True  # Python converts such a type to one of `KERNEL_TYPES`
+    # Only products round their input, and only KV is stored in 16 bits. The exact run of the rest is the stricter.
+    return numbers == "rounded" and "Linear" not in name and "Attention" not in name
 
 
-@pytest.mark.all_threads
+def has_a_tolerance(check, setting):
+    """Five digits are promised for one operation, and not for a whole model."""
+    return setting[1] == "rounded" or check.name.startswith(("operation", "weights"))
+
+
+CASES = cases(list(product(instruction_sets(), ["rounded", "exact"])), repeats=repeats)
+
+
+@pytest.mark.parametrize(
+    ("check", "instructions", "numbers"),
+    [(check, *setting) for check, setting in CASES if has_a_tolerance(check, setting)],
+    ids=str,
+)
+def test_conformance(check, instructions, numbers):
+    """With rounding turned off, an operation gives NumPy's result to five digits."""
+    options = {"instructions": instructions}
+    if numbers == "rounded":
+        assert_passes(check, "cpu", backend_options=options)
+    else:
+        options |= {"activations": "f32", "kv_type": "f32"}
+        rounds_scales = check.name.rpartition(" ")[2] in WIDENED_BITS
+        assert_passes(check, "cpu", backend_options=options, tolerance=2e-3 if rounds_scales else 1e-5)
+
+
+@pytest.mark.parametrize("instructions", instruction_sets())
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_shape(name, instructions):
     SHAPES[name](Subject("cpu", backend_options={"instructions": instructions}))
-
-
-@pytest.mark.parametrize("check", [check for check in CHECKS if check.name.startswith(("op", "weights"))], ids=str)
-def test_without_rounding_it_is_numpys_to_five_digits(check, instructions):
-    options = {"instructions": instructions, "activations": "f32", "kv_type": "f32"}
-    rounds_scales = check.name.rpartition(" ")[2] in WIDENED_BITS
-    check(Subject("cpu", backend_options=options, tolerance=2e-3 if rounds_scales else 1e-5))

@@ -14,6 +14,7 @@ from plugins.cpu.tests.remote import Remote
 from runtime_core.testing import CHECKS, Subject
 from runtime_core_cpu.library import instruction_sets
 from runtime_core_cpu.structs import Isa
+from tests.support.conformance import assert_passes
 from tests.support.shapes import KERNEL_TYPES, SHAPES
 
 TESTS = Path(__file__).parent
@@ -44,7 +45,7 @@ def check_the_kernels():
     )
     for check in CHECKS:
         if check.name.startswith(wanted) and "long context" not in check.name:
-            check(Subject("cpu"))
+            assert_passes(check, "cpu")
     for name, compare in SHAPES.items():
         if "long context" not in name or "300" in name:
             compare(Subject("cpu"))

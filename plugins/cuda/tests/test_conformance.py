@@ -1,15 +1,19 @@
-from unittest import SkipTest
+"""The conformance suite on the emulation, with CUDA graphs and without."""
 
 import pytest
 
-from runtime_core.testing import CHECKS, Subject
+from tests.support.conformance import assert_passes, cases
+
+OPTIONS = {"replayed": {"graphs": "on"}, "not replayed": {"graphs": "off", "pool": "buffer"}}
 
 
-@pytest.mark.parametrize("options", [{"graphs": "on"}, {"graphs": "off", "pool": "buffer"}], ids=["replayed", "not"])
-@pytest.mark.parametrize("check", CHECKS, ids=str)
-def test_conformance(check, options, machine):
-    try:
-        check(Subject("cuda", backend_options=options, tolerance=0.002))
-    except SkipTest as refusal:
-        pytest.fail(f"the plugin is to refuse nothing, but {refusal}")
-    assert options["graphs"] == "on" or not machine.calls["streamBeginCapture"]
+def repeats(name, setting):
+    """Weights are packed and read in one way, whatever the pool and whether or not a step is replayed."""
+    return name.startswith("weights") and setting == "not replayed"
+
+
+@pytest.mark.parametrize(("check", "setting"), cases(OPTIONS, repeats=repeats), ids=str)
+def test_conformance(check, setting, machine):
+    assert_passes(check, "cuda", backend_options=OPTIONS[setting], tolerance=0.002)
+    if setting == "not replayed":
+        assert machine.calls["streamBeginCapture"] == 0

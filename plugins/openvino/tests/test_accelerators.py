@@ -1,6 +1,7 @@
 """The GPU's and the NPU's code, against stand-ins for their drivers. The CPU does the computing."""
 
 import weakref
+from unittest import SkipTest
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from runtime_core import LLM, DeviceError, OutOfMemory, devices
 from runtime_core.testing import CHECKS, Subject
 from runtime_core_openvino import hardware
 from runtime_core_openvino.vendor import ov
+from tests.support.conformance import assert_passes
 from tests.support.shapes import attention, compare
 from tests.support.tiny import random_tokens
 
@@ -107,7 +109,11 @@ def test_auto_goes_by_what_a_device_is_and_not_by_its_name(driver, caplog):
 @pytest.mark.usefixtures("driver")
 @pytest.mark.parametrize("check", [c for c in CHECKS if c.name.startswith(("stale", "growth", "leaks"))], ids=str)
 def test_kv_in_remote_tensors(check):
-    check(Subject("openvino:GPU"))
+    if check.name.endswith("vmm"):
+        with pytest.raises(SkipTest, match="has no virtual memory"):
+            check(Subject("openvino:GPU"))
+    else:
+        assert_passes(check, "openvino:GPU")
     assert not Remote.live
 
 

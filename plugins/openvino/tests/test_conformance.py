@@ -1,13 +1,15 @@
+"""The conformance suite on the CPU device, by the dynamic route and by the static one."""
+
 import pytest
 
-from runtime_core.testing import CHECKS, Subject
-
-# Both routes take weights in the same way.
-STATIC = [check for check in CHECKS if not check.name.startswith("weights")]
+from tests.support.conformance import assert_passes, cases
 
 
-@pytest.mark.parametrize(
-    ("check", "shapes"), [*((c, "dynamic") for c in CHECKS), *((c, "static") for c in STATIC)], ids=str
-)
+def repeats(name, shapes):
+    """Both routes take weights in the same way."""
+    return name.startswith("weights") and shapes == "static"
+
+
+@pytest.mark.parametrize(("check", "shapes"), cases(["dynamic", "static"], repeats=repeats), ids=str)
 def test_conformance(check, shapes):
-    check(Subject("openvino:CPU", backend_options={"shapes": shapes}))
+    assert_passes(check, "openvino:CPU", backend_options={"shapes": shapes})

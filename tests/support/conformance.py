@@ -1,0 +1,39 @@
+"""Runs the conformance suite on this project's own backends, which may refuse none of it."""
+
+import sys
+from itertools import product
+from unittest import SkipTest
+
+import pytest
+
+from runtime_core.graph import ops
+from runtime_core.testing import CHECKS, Subject
+from tests.support.sweeps import sweep
+
+# Every plugin has kernels for these. ScaleColumns and ScaleByPosition are decomposed everywhere but on NumPy.
+NATIVE_OPERATIONS = (
+    *(ops.Embed, ops.Input, ops.Linear, ops.RMSNorm, ops.RoPE, ops.KVWrite, ops.Attention),
+    *(ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap),
+    *(ops.Concat, ops.PreviousRow, ops.SelectRows, ops.Argmax),
+)
+
+
+def assert_passes(check, device, *, native=NATIVE_OPERATIONS, **settings):
+    """Run one check on a `Subject` with these settings. A check that skips itself fails the test."""
+    try:
+        check(Subject(device, native=native, **settings))
+    except SkipTest as skip:
+        if sys.platform != "linux" and "has no virtual memory" in str(skip):  # the host has it only on Linux
+            raise
+        pytest.fail(f"{check} was skipped: {skip}")
+
+
+def cases(settings, *, repeats):
+    """Pair each check with each setting, but leave the pairs for which `repeats` is true to the full sweep.
+
+    `repeats(name, setting)` says that the setting cannot affect the check of that name, which another one runs.
+    """
+    pairs = list(product(CHECKS, settings))
+    usually = [(check, setting) for check, setting in pairs if not repeats(check.name, setting)]
+    assert {check for check, _ in usually} == set(CHECKS)
+    return sweep(pairs, usually=usually)
