@@ -3,6 +3,7 @@ import itertools
 import json
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -204,7 +205,12 @@ def test_in_a_terminal_ctrl_c_stops_the_answer_and_escapes_are_only_shown(tiny, 
         f"{END}=-99",
     ]
     chat = pexpect.spawn(
-        sys.executable, ["-m", "runtime_core", "chat", str(tiny), *options], encoding="utf-8", timeout=60
+        sys.executable,
+        ["-m", "runtime_core", "chat", str(tiny), *options],
+        encoding="utf-8",
+        timeout=60,
+        # A shell's background job ignores SIGINT, and so would every process that it starts.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     for _ in range(2):
         chat.expect_exact("> ")

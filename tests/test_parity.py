@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import cycle
 
 import numpy as np
@@ -43,16 +44,27 @@ def assert_matches(model, reference, **options):
         np.testing.assert_allclose(llm.logits(TOKENS), reference_logits(reference, TOKENS), atol=5e-4)
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A function that gives a variant's folder and transformers' model. Each is made once, for all backends."""
+
+    @cache
+    def save(variant):
+        folder = save_tiny(tmp_path_factory.mktemp("variant"), **FOLDER_VARIANTS[variant])
+        return folder, load_reference(folder)
+
+    return save
+
+
 @pytest.mark.parametrize("variant", FOLDER_VARIANTS)
-def test_a_folder(variant, exact, tmp_path):
-    folder = save_tiny(tmp_path, **FOLDER_VARIANTS[variant])
-    assert_matches(folder, load_reference(folder), **exact)
+def test_a_folder(variant, saved, exact):
+    assert_matches(*saved(variant), **exact)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_gguf_file(variant, exact, tmp_path):
-    folder = save_tiny(tmp_path, **VARIANTS[variant])
-    assert_matches(write_gguf(folder, tmp_path / "model.gguf"), load_reference(folder), **exact)
+def test_a_gguf_file(variant, saved, exact, tmp_path):
+    folder, reference = saved(variant)
+    assert_matches(write_gguf(folder, tmp_path / "model.gguf"), reference, **exact)
 
 
 @pytest.fixture(scope="module", params=sweep([*PLAIN_TYPES, "mixed"], usually=["Q8_0", "Q4_0", "mixed"]))
@@ -100,12 +112,17 @@ def test_what_quantize_cannot_take_is_said(tiny, tmp_path, caplog):
         LLM(tiny, quantize="q5_k")
 
 
-@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "Q2_K"])
-def test_wide_matrices(type_name, exact, tmp_path):
-    """Backends cut these up, and 17 blocks of 256 columns make unequal parts."""
-    folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=17 * 256, num_hidden_layers=1)
-    path = write_gguf(folder, tmp_path / "model.gguf", encode=lambda name, values: encode_any(values, type_name))
-    assert_matches(path, load_reference(path), **exact)
+@pytest.fixture(scope="module", params=["Q4_0", "Q4_K", "Q2_K"])
+def wide_file(request, tmp_path_factory):
+    """Backends cut wide matrices up, and 17 blocks of 256 columns make unequal parts."""
+    folder = tmp_path_factory.mktemp("wide")
+    save_tiny(folder, hidden_size=256, intermediate_size=17 * 256, num_hidden_layers=1)
+    path = write_gguf(folder, folder / "model.gguf", encode=lambda name, values: encode_any(values, request.param))
+    return path, load_reference(path)
+
+
+def test_wide_matrices(wide_file, exact):
+    assert_matches(*wide_file, **exact)
 
 
 def test_each_weight_type_with_the_default_rounding(quantised_file, backend):

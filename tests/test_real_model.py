@@ -53,7 +53,8 @@ def hub_case(folder, source):
 @pytest.mark.all_threads
 def test_the_hub_model_answers_as_in_transformers(hub_case, backend):
     prompt, answer, tokens, expected = hub_case
-    with LLM(MODEL, device=backend) as llm:
+    threads = 1 if backend == "numpy:CPU" else None  # the threads of BLAS spin for the core that another test holds
+    with LLM(MODEL, device=backend, threads=threads) as llm:
         result = llm.chat(QUESTION, max_tokens=20)
         assert mean_kl(expected, llm.logits(tokens)) < 1e-4
     assert (result.token_ids, result.timings["prompt_n"]) == (answer, len(prompt))

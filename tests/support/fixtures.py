@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 from runtime_core import LLM
-from runtime_core.backend import DiskCache, discovery
+from runtime_core.backend import DiskCache, discovery, host
 from tests.support.probe import Probe
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -22,6 +22,7 @@ BACKENDS = sorted(entry_points(group="runtime_core.backends").names - ACCELERATO
 # The options that turn a backend's deliberate rounding off, so that a test can tell a fault from rounding.
 EXACT = {name: {"activations": "f32", "kv_type": "f32"} for name in ("cpu", "openvino")}
 _entry_points_once = cache(entry_points)
+_CGROUP_MEMORY = list(host._cgroup_memory())
 
 
 @pytest.hookimpl(wrapper=True)
@@ -37,7 +38,12 @@ def pytest_collection():
 
 @pytest.fixture(autouse=True)
 def _without_wasted_work(request, monkeypatch):
-    """Plugins are listed once. Models get one thread, since a second spins while other tests hold its core."""
+    """Plugins and the cgroup's limits are read once, except by their own tests.
+
+    Models get one thread, since a second spins while other tests hold its core.
+    """
+    if "cgroup" not in request.fixturenames:
+        monkeypatch.setattr(host, "_cgroup_memory", lambda: _CGROUP_MEMORY)
     if "install_plugin" not in request.fixturenames:
         monkeypatch.setattr(discovery, "entry_points", _entry_points_once)
     if not request.node.get_closest_marker("all_threads"):
@@ -48,8 +54,8 @@ def _without_wasted_work(request, monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def _apart_from_the_users_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in os.environ.keys() - {"RUNTIME_CORE_TEST_VOCABULARIES"}:
-            if name.startswith("RUNTIME_CORE_"):
+        for name in list(os.environ):
+            if name.startswith("RUNTIME_CORE_") and not name.startswith("RUNTIME_CORE_TEST_"):
                 patch.delenv(name)
         patch.setenv("RUNTIME_CORE_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
         yield
