@@ -1,1 +1,2 @@
-pytest_plugins = ["tests.support.fixtures"]  # at the root, so that the plugins' tests have them too
+# At the root, so that the plugins' tests have them too.
+pytest_plugins = ["tests.support.fixtures", "tests.support.selection"]

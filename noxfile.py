@@ -1,5 +1,6 @@
 """`nox` runs every check on this Python. The matrix and the benchmarks run only when named."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -14,32 +15,43 @@ nox.options.allow_parallel = True
 # Bytecode is made as modules are imported. Most of torch never is, and compiling all of it takes a minute.
 os.environ.setdefault("PIP_COMPILE", "0")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-os.environ.setdefault("UV_NO_CACHE", "1")  # a cached build of the CPU plugin would miss a change to C
 if links := os.environ.get("PIP_FIND_LINKS"):  # such as a CPU build of torch
     os.environ.setdefault("UV_FIND_LINKS", ",".join(links.split()))
 QUICK = "uv|virtualenv"  # for the sessions that need not install as a user would
 # Tests fill the cores already, and a thread that waits for a core makes its fellows spin.
 QUIET_THREADS = {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# Otherwise pytest imports every package that has a plugin for it, and compiles each anew to rewrite its asserts.
+PYTEST = ["pytest", "--disable-plugin-autoload", "-p", "xdist", "-p", "hypothesispytest"]
 
 ROOT = Path(__file__).parent.resolve()
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 ACCELERATORS = ("cann", "cuda")  # tested on stand-ins
 ON_THE_CPU = [plugin for plugin in PLUGINS if plugin not in ACCELERATORS]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 CUDA_13 = ["runtime-core-cuda[cuda13]", "cuda-toolkit==13.0.*"]  # the oldest NVRTC of 13
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@nox.session(venv_backend=QUICK)
+@nox.session
+def cpu_wheel(session: nox.Session) -> None:
+    """Compile the CPU plugin, unless its source is unchanged. Its one wheel serves every Python and every session."""
+    folder = _cpu_wheel_folder(session)
+    if not any(folder.glob("*.whl")):
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = _copy_source(ROOT / "plugins/cpu", scratch)
+            session.run_install("pip", "wheel", "--no-deps", "--wheel-dir", folder, copy, silent=True)
+
+
+@nox.session(venv_backend=QUICK, requires=["cpu_wheel"])
 def tests(session: nox.Session) -> None:
     """The tests, on every CPU backend and on CUDA's emulation. Arguments after -- go to pytest.
 
-    The longest session, so it starts first. Its serial parts come early, while other sessions fill the other cores.
+    This is the longest session, so it starts as early as it can.
     """
-    session.install(*_group("test"), *_editable(PLUGINS), *(CUDA_13 if sys.platform == "linux" else []))
+    plugins = [_plugin(session, name) for name in PLUGINS]
+    session.install(*_group("test"), "--editable=.", *plugins, *(CUDA_13 if sys.platform == "linux" else []))
     session.env["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would choose a real GPU
-    if not session.posargs:
-        _follow_the_tutorial(session)
     _pytest(session)
 
 
@@ -96,19 +108,25 @@ def cann(session: nox.Session) -> None:
 def serving(session: nox.Session) -> None:
     """The page in Chromium, and replicas on a local Ray instance. One process, since each starts a large one."""
     session.install(*_group("pytest"), *_group("browser"), "--editable=.[ray]")
-    session.run("pytest", "tests/page", "tests/cluster", *session.posargs, env=QUIET_THREADS)
+    session.run(*PYTEST, "tests/page", "tests/cluster", *session.posargs, env=QUIET_THREADS)
 
 
-@nox.session(reuse_venv=False)
+@nox.session(reuse_venv=False, requires=["cpu_wheel"])
 def install(session: nox.Session) -> None:
-    """Install from built wheels as a user would, and run a real model away from the checkout."""
-    with tempfile.TemporaryDirectory() as wheels:
-        leftovers = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info")
-        copy = shutil.copytree(ROOT, Path(wheels, "source"), ignore=leftovers)  # a build writes into its tree
-        folders = [copy, *(copy / "plugins" / plugin for plugin in PLUGINS)]
-        session.run("pip", "wheel", "--quiet", "--no-deps", "-w", wheels, *folders)
-        session.install(*Path(wheels).glob("*.whl"))
+    """Install from built wheels as a user would, run a real model away from the checkout, and follow the tutorial."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = _copy_source(ROOT, scratch)
+        folders = [copy / "plugins" / name for name in PLUGINS if name != "cpu"]
+        session.install(copy, *folders, _plugin(session, "cpu"))  # pip builds a wheel from each folder
     _ask_elsewhere(session)
+    _follow_the_tutorial(session, "numpy_backend", "example")
+
+
+@nox.session(venv_backend=QUICK, default=False)
+def torch_example(session: nox.Session) -> None:
+    """Install the example backend on torch, check it, and run a real model on it."""
+    session.install(*_group("reference"), *_editable([]))
+    _follow_the_tutorial(session, "torch_backend", "torch")
 
 
 @nox.session(default=False, reuse_venv=False)
@@ -119,19 +137,38 @@ def install_git(session: nox.Session) -> None:
     _ask_elsewhere(session)
 
 
-@nox.session(python=["3.10", "3.11", "3.12", "3.13"], default=False, allow_parallel=False)
-@nox.parametrize("plugin", ["none", *ON_THE_CPU], ids=["none", *ON_THE_CPU])
-def matrix(session: nox.Session, plugin: str) -> None:
-    """The tests on each Python, with each plugin alone and with none, and every sweep in full."""
-    plugins = [name for name in PLUGINS if name == plugin]
-    session.install(*_group("test"), *_editable(plugins))
+@nox.session(
+    python=PYTHONS, reuse_venv=False, venv_backend=QUICK, default=False, allow_parallel=False, requires=["cpu_wheel"]
+)
+def matrix(session: nox.Session) -> None:
+    """The tests on each Python, with every sweep in full. Arguments after -- go to pytest.
+
+    All of the core's tests run with no plugin. Then each CPU plugin is installed alone, for the tests it can affect.
+    """
+    uninstall = ["python", "-m", "pip", "uninstall", "--quiet", "--yes"]
     session.env["RUNTIME_CORE_TEST_EVERYTHING"] = "1"
-    _pytest(session, "tests", *(f"plugins/{name}/tests" for name in plugins))
+    session.install(*_group("test"), "--editable=.")
+    failed = []
+    for plugin in [None, *ON_THE_CPU]:
+        if plugin:
+            session.install("--editable=.", _plugin(session, plugin))
+        try:
+            _pytest(session, "tests", *([f"plugins/{plugin}/tests", f"--plugin={plugin}"] if plugin else []))
+        except nox.command.CommandFailed:  # the other plugins still get their turn
+            failed.append(plugin or "no plugin")
+        finally:
+            if plugin:
+                session.run(*uninstall, f"runtime-core-{plugin}")
+    if failed:
+        session.error(f"tests failed with {' and with '.join(failed)}")
 
 
 @nox.session(default=False)
 def llama_cpp(session: nox.Session) -> None:
-    """Every family's logits and every pre-tokenizer's ids beside llama.cpp's, which pip compiles."""
+    """Every family's logits and every pre-tokenizer's ids beside llama.cpp's, which pip compiles.
+
+    If RUNTIME_CORE_TEST_LLAMA_CPP names a folder of llama.cpp's source, its own converter runs too.
+    """
     session.install(*_group("test"), *_group("llama-cpp"), *_editable([]))
     _pytest(session, "tests/test_llama_cpp.py")
 
@@ -211,17 +248,13 @@ def mechanisms(session: nox.Session) -> None:
 def _pytest(session: nox.Session, *folders: str) -> None:
     # Each worker gets a run of neighbouring tests, so a module's fixtures are seldom built twice.
     workers = ["--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal"]
-    session.run("pytest", *workers, *folders, *session.posargs, env=QUIET_THREADS)
+    session.run(*PYTEST, *workers, *folders, *session.posargs, env=QUIET_THREADS)
 
 
-def _follow_the_tutorial(session: nox.Session) -> None:
-    """Here, since this environment has torch already."""
-    session.install("./examples/torch_backend")
-    try:
-        session.run("runtime-core", "check", "--device", "torch", env=QUIET_THREADS)
-        _ask(session, "torch")
-    finally:
-        session.run("pip", "uninstall", "--quiet", "--yes", "runtime-core-torch")
+def _follow_the_tutorial(session: nox.Session, example: str, device: str) -> None:
+    session.install(f"./examples/{example}")
+    session.run("runtime-core", "check", "--device", device, env=QUIET_THREADS)
+    _ask(session, device)
 
 
 def _ask_elsewhere(session: nox.Session) -> None:
@@ -229,6 +262,7 @@ def _ask_elsewhere(session: nox.Session) -> None:
         session.env["RUNTIME_CORE_CACHE_DIR"] = elsewhere
         for device in ("numpy", *ON_THE_CPU):
             _ask(session, device)
+    del session.env["RUNTIME_CORE_CACHE_DIR"]
 
 
 def _ask(session: nox.Session, device: str) -> None:
@@ -236,6 +270,30 @@ def _ask(session: nox.Session, device: str) -> None:
     answer = session.run("runtime-core", "run", MODEL, *question, env=QUIET_THREADS, silent=True)
     if "Paris" not in str(answer):
         session.error(f"{device} answered {answer!r}")
+
+
+def _copy_source(folder: Path, scratch: str) -> Path:
+    """Copy a folder without the products of earlier builds, since a build writes into its tree."""
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "*.so", "*.egg-info")
+    return shutil.copytree(folder, Path(scratch, "source"), ignore=leftovers)
+
+
+def _cpu_wheel_folder(session: nox.Session) -> Path:
+    """The folder for the CPU plugin's wheel. It is named by a digest of the source, so no wheel is ever stale."""
+    digest = hashlib.sha256()
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = _copy_source(ROOT / "plugins/cpu", scratch)
+        for path in sorted(path for path in copy.rglob("*") if path.is_file()):
+            digest.update(bytes(path.relative_to(copy)) + path.read_bytes())
+    return session.cache_dir.resolve() / f"cpu-{digest.hexdigest()[:16]}"
+
+
+def _plugin(session: nox.Session, name: str) -> str:
+    """The argument that installs a plugin: the CPU plugin's wheel, which `cpu_wheel` built, or another's folder."""
+    if name == "cpu":
+        (wheel,) = _cpu_wheel_folder(session).glob("*.whl")
+        return str(wheel)
+    return f"--editable=plugins/{name}"
 
 
 def _group(name: str) -> tuple[str, ...]:

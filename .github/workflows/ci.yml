@@ -12,12 +12,12 @@ jobs:
   nox:
     name: ${{ matrix.sessions }}
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", sessions: lint types layers install serving }
+          - { python: "3.11", sessions: lint types layers install torch_example serving }
           - { python: "3.11", sessions: cuda cuda12 cann }
           - { python: "3.10", sessions: matrix-3.10 }
           - { python: "3.11", sessions: matrix-3.11 }
@@ -31,5 +31,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install --yes gcc-aarch64-linux-gnu qemu-user
-      - run: pip install nox
+      - run: pip install 'nox[uv]'
       - run: nox --sessions ${{ matrix.sessions }}
