@@ -1,4 +1,5 @@
-// The kernels, compiled for one instruction set. Each file in isa/ defines a vector layer and includes kernels/all.h.
+// The table of kernels for one instruction set (ISA). Each .c file in isa/ fills one in: it defines the vector
+// primitives that kernels/vector.h lists, and then includes kernels/all.h.
 #pragma once
 
 #include <math.h>
@@ -13,9 +14,9 @@
 
 typedef struct {
   const char* name;
-  int lanes;  // rows in a panel
-  int block_tokens;
-  int (*type_named)(const char* name);  // -1 for an unknown one
+  int lanes;                            // the floats in a vector, which is also the number of rows in a panel
+  int block_tokens;                     // the tokens in a KV block
+  int (*type_named)(const char* name);  // a weight type's number, or -1 if it has no kernel
   size_t (*packed_bytes)(const Matrix* matrix);
   size_t (*prepared_bytes)(const Matrix* matrix, int tokens);
   void (*pack)(Threads* threads, const Matrix* matrix, const uint8_t* stored, const int64_t* row_order);

@@ -1,4 +1,4 @@
-// What Python calls.
+// The functions that the library exports to Python.
 #include "isa.h"
 
 #if defined(__x86_64__)
@@ -9,7 +9,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// The instruction sets that this CPU has, best first; null after the last.
+// Returns one of the instruction sets that this CPU has. Rank 0 is the best, and a rank past the last gives null.
 EXPORT const Isa* usable_isa(int rank) {
   const Isa* usable[4] = {0};
   int count = 0;

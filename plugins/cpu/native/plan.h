@@ -1,4 +1,4 @@
-// A graph as a flat list of operations, and a step to run through it. structs.py mirrors these.
+// A plan is a graph as a flat array of `Op`, which plan.py builds. structs.py mirrors these types for ctypes.
 #pragma once
 
 #include <stdbool.h>
@@ -9,7 +9,7 @@ typedef enum { EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, 
 typedef enum { SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP } Function;
 
 typedef struct {
-  uint8_t* panels;    // see kernels/types.h
+  uint8_t* panels;    // the packed weights, which kernels/types.h describes
   const float* bias;  // may be null
   int type;
   int rows, columns;
@@ -17,25 +17,25 @@ typedef struct {
 } Matrix;
 
 typedef struct {
-  int index;  // among the step's caches
+  int index;  // into `Step.caches`
   int heads, head_size;
-  int wide;      // float32, and not float16
-  int windowed;  // whether it is found by the step's `window_tables`
+  int wide;      // whether it stores float32 in place of float16
+  int windowed;  // whether its blocks are listed in `Step.window_tables` in place of `Step.block_tables`
 } Cache;
 
-// Values are dense float32 matrices, with a row for each token or for each selected one.
+// One operation. Its operands are dense float32 matrices, with a row for each token or for each selected token.
 typedef struct {
   Kind kind;
-  int selected;
+  int selected;  // whether there are rows only for the tokens in `Step.rows`
   const float* x;
-  const float* y;  // a second operand, a residual, a gain, frequencies, or their angles
+  const float* y;  // by kind: a second operand, a residual, a norm's gain, or RoPE's frequencies or angles
   float* out;
-  int width;       // of `out`; of `x` where the output is no matrix
-  int size;        // of a norm's run, a rotated head, or the left side of a join
-  float constant;  // an epsilon, a factor or a cap
+  int width;       // the columns of `out`, or of `x` for PREPARE, STORE_KV and ARGMAX
+  int size;        // by kind: the values normalised together, a head's size, or the columns of a join's `x`
+  float constant;  // by kind: a norm's epsilon, a scale factor, or a soft cap
   Function function;
   Matrix matrix, gate;
-  int siblings;  // the products that follow and run together with this one
+  int siblings;  // the number of products after this one that run in the same job
   Cache cache;
   int is_values, causal, window;
   float* partials;  // attention's scratch, of `size` floats

@@ -1,5 +1,6 @@
-// A job ends when its items are done, not when every thread has come by. So a thread that the system has set aside
-// delays nobody unless it holds items, and a waiting thread gives up its core to one that does.
+// A job ends when its items are done, without a barrier that every thread must reach. A thread that the system has
+// descheduled therefore delays the job only if it holds items, and waiting threads yield their cores so that it can
+// run.
 #include "threads.h"
 
 #include <pthread.h>
@@ -15,9 +16,9 @@ enum { SPINS_BEFORE_YIELDING = 256, STACK_BYTES = 1 << 20 };
 static const double SECONDS_BEFORE_SLEEPING = 0.002;  // longer than Python takes between two steps
 
 struct Threads {
-  alignas(64) atomic_int unclaimed;  // not above zero between jobs
+  alignas(64) atomic_int unclaimed;  // the items that no thread has taken; zero or less between jobs
   atomic_int grain;
-  Work* work;  // these three hold still while any item is not done
+  Work* work;  // `work`, `job` and `items` do not change until every item is done
   const void* job;
   int items;
   alignas(64) atomic_int done;
@@ -47,7 +48,8 @@ static void relax(int spins) {
 #endif
 }
 
-// Runs are long at first, for streaming through memory, and short at the end, so that all finish together.
+// Claims and does a range of items, or returns false if none is left. Ranges are long at first, for streaming through
+// memory, and short at the end, so that all threads finish together.
 static bool take_a_run(Threads* threads) {
   const int seen = atomic_load_explicit(&threads->unclaimed, memory_order_relaxed);
   if (seen <= 0) return false;

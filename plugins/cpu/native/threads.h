@@ -4,9 +4,10 @@
 typedef struct Threads Threads;
 typedef void Work(const void* job, int first, int end);
 
-Threads* threads_start(int count);  // the caller counts as one; null if the system refuses
+// Starts a pool of `count` threads, of which the caller is one. Returns null if the system refuses.
+Threads* threads_start(int count);
 void threads_stop(Threads* threads);
 int threads_count(const Threads* threads);
 
-// Calls `work` on runs of at least `grain` items until all are done.
+// Calls `work` on ranges of items, and returns when all are done. Each range but the last has at least `grain` items.
 void threads_run(Threads* threads, Work* work, const void* job, int items, int grain);

@@ -11,7 +11,7 @@ API_VERSION = 1
 
 @hookimpl
 def list_devices() -> list[Device]:
-    """Without vector instructions of its own, it gives way to OpenVINO."""
+    """List the CPU. If only the `plain` kernels run on it, its priority is below that of OpenVINO's CPU device."""
     best = next(iter(instruction_sets()))
     device = host_device(priority=5 if best == "plain" else 20)
     return [replace(device, name=f"{device.name} ({best})")]

@@ -1,4 +1,4 @@
-"""The hooks of the opened CPU."""
+"""The hooks that the core calls once the CPU device is open."""
 
 from runtime_core.backend import (
     Buffer,
@@ -23,6 +23,8 @@ _LARGEST_HEAD = 512
 
 
 class CpuDevice:
+    """The open CPU: its options, its memory pool and its threads. One executable serves steps of every shape."""
+
     def __init__(self, options: DeviceOptions) -> None:
         usable = instruction_sets()
         self._settings = Settings(
@@ -49,7 +51,7 @@ class CpuDevice:
 
     @hookimpl
     def graph_cache(self) -> GraphCache:
-        return GraphCache(share=0)  # an executable is a few addresses
+        return GraphCache(share=0)  # an executable holds only a few addresses, so it needs no memory budget
 
     @hookimpl
     def kv_layout(self) -> KVLayout:

@@ -1,4 +1,4 @@
-"""The compiled kernels. ctypes releases the GIL for each call."""
+"""Loads the compiled kernels. They are called through ctypes, which releases the GIL for each call."""
 
 import ctypes
 from functools import cache
@@ -13,7 +13,8 @@ def load_library(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     library.usable_isa.restype = ctypes.POINTER(Isa)
     library.start_threads.restype = ctypes.c_void_p
-    library.stop_threads.argtypes, library.stop_threads.restype = [ctypes.c_void_p], None
+    library.stop_threads.argtypes = [ctypes.c_void_p]
+    library.stop_threads.restype = None
     return library
 
 
@@ -28,15 +29,17 @@ def _library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> dict[str, Isa]:
-    """Those that this CPU has, best first."""
-    return {isa[0].name.decode(): isa[0] for isa in takewhile(bool, map(_library().usable_isa, count()))}
+    """The kernels of each instruction set that this CPU has, by name, best first."""
+    pointers = takewhile(bool, map(_library().usable_isa, count()))  # a null pointer follows the last
+    return {pointer[0].name.decode(): pointer[0] for pointer in pointers}
 
 
 class Threads:
-    """The native pool. Its threads sleep when there is no work."""
+    """The native thread pool. Its threads sleep when there is no work."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.handle = count, _library().start_threads(count)
+        self.count = count
+        self.handle = _library().start_threads(count)
         if not self.handle:
             raise DeviceError(f"the system refused to start {count} threads", remedy="ask for fewer")
 

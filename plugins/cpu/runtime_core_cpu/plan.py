@@ -1,4 +1,4 @@
-"""Turns a graph into the native operations that run it, with every value's place in one scratch buffer."""
+"""Turns a graph into the native operations that run it, and gives every value a place in one scratch buffer."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -15,52 +15,65 @@ _OTHERS = (ops.Embed, ops.Input, ops.Linear, ops.RMSNorm, ops.RoPE, ops.KVWrite,
 OPERATIONS = (*_FUNCTIONS, *_OTHERS, ops.PreviousRow, ops.SelectRows, ops.Argmax)
 
 _NO_WINDOW = 2**30
-_PARTIAL_FLOATS = 2**20
+_ATTENTION_SCRATCH_FLOATS = 2**20
 
 
 @dataclass(frozen=True)
-class _Value:
-    """Something in scratch that is no node's value."""
+class _Temporary:
+    """A region of scratch that belongs to no node: a prepared input, RoPE's angles or attention's partial sums."""
 
     name: Hashable
     nbytes: int
 
 
-Place = Node | _Value
+Place = Node | _Temporary
 
 
 class Plan:
+    """The native operations of a graph, for steps of up to `tokens` tokens. Creating it packs the weights.
+
+    The graph is first fused into stages, each of which is a node or a `Projection`. `offsets` gives each value's place
+    in a scratch buffer of `nbytes`, and `caches` lists the KV caches in the order in which the kernels index them.
+    """
+
     def __init__(self, graph: Graph, tokens: int, settings: Settings, storage: Storage) -> None:
-        self._graph, self._tokens, self._settings, self._storage = graph, tokens, settings, storage
+        self._graph = graph
+        self._tokens = tokens
+        self._settings = settings
+        self._storage = storage
         self.caches = graph.find(ops.KVWrite)
-        self._steps: list[list[dict[str, Any]]] = []  # the fields of each operation, by the step that it came from
-        self._angles: set[_Value] = set()
-        steps = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
-        storage.pack([weight for step in steps for weight in _matrices(step)])
-        for step in steps:
-            self._steps.append([])
-            self._project(step) if isinstance(step, Projection) else self._lower(step)
-        self.offsets, self.nbytes = self._lay_out()
+        self._stages: list[list[dict[str, Any]]] = []  # for each stage, the fields of each of its operations
+        self._planned_angles: set[_Temporary] = set()
+        stages = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
+        storage.pack([weight for stage in stages for weight in _matrices(stage)])
+        for stage in stages:
+            self._stages.append([])
+            if isinstance(stage, Projection):
+                self._project(stage)
+            else:
+                self._lower(stage)
+        self.offsets, self.nbytes = self._plan_scratch()
 
     def operations(self, scratch: int) -> Any:
-        """As an array of `structs.Op`, for scratch at that address."""
+        """Build the array of `structs.Op` for a scratch buffer at the address `scratch`."""
         placed = [
             {name: scratch + self.offsets[value] if isinstance(value, Place) else value for name, value in op.items()}
-            for step in self._steps
-            for op in step
+            for stage in self._stages
+            for op in stage
         ]
         return (structs.Op * len(placed))(*(structs.Op(**fields) for fields in placed))
 
-    def _lay_out(self) -> tuple[dict[Place, int], int]:
-        uses = [[value for op in step for value in op.values() if isinstance(value, Place)] for step in self._steps]
+    def _plan_scratch(self) -> tuple[dict[Place, int], int]:
+        uses = [[value for op in stage for value in op.values() if isinstance(value, Place)] for stage in self._stages]
         return backend.plan_scratch(
             [self._graph.find(ops.Input), *uses, self._graph.outputs.values()],
-            lambda value: value.nbytes if isinstance(value, _Value) else 4 * self._tokens * value.width,
+            lambda value: value.nbytes if isinstance(value, _Temporary) else 4 * self._tokens * value.width,
             alignment=64,
         )
 
     def _add(self, kind: int, like: Node, **fields: object) -> None:
-        self._steps[-1].append({"kind": kind, "selected": like.selected, "width": like.width} | fields)
+        """Append an operation to the current stage. It has the rows and, by default, the width of the node `like`."""
+        self._stages[-1].append({"kind": kind, "selected": like.selected, "width": like.width} | fields)
 
     def _lower(self, node: Node) -> None:
         match node:
@@ -69,12 +82,12 @@ class Plan:
             case ops.Embed():
                 self._add(structs.EMBED, node, matrix=self._storage.matrix(node.table), out=node)
             case ops.RMSNorm():
-                self._add(structs.NORM, node, x=node.x, out=node, size=node.gain.columns, **self._norm(node))
+                self._add(structs.NORM, node, x=node.x, out=node, size=node.gain.columns, **self._norm_fields(node))
             case ops.RoPE():
                 self._rotate(node, node.x)
             case ops.KVWrite():
-                self._store(node, node.keys, is_values=False)
-                self._store(node, node.values, is_values=True)
+                self._store_kv(node, node.keys, is_values=False)
+                self._store_kv(node, node.values, is_values=True)
             case ops.Attention():
                 self._attend(node)
             case ops.Concat():
@@ -91,12 +104,15 @@ class Plan:
                 self._add(structs.MAP, node, out=node, function=_FUNCTIONS.index(type(node)), **operands)
 
     def _project(self, projection: Projection) -> None:
-        """The source is prepared once for each weight type, and then all the products run as one job."""
-        source, products, prepared = projection.source, projection.products, {}
-        for kind, weight in {product.linear.weight.type: product.linear.weight for product in products}.items():
+        """Add a projection: its input is prepared once for each weight type, and all its products run as one job."""
+        source = projection.source
+        products = projection.products
+        prepared = {}
+        weight_of_each_type = {product.linear.weight.type: product.linear.weight for product in products}
+        for kind, weight in weight_of_each_type.items():
             matrix = self._storage.matrix(weight)
-            prepared[kind] = _Value((projection, kind), self._settings.isa.prepared_bytes(matrix, self._tokens))
-            norm = self._norm(projection.norm) if projection.norm else {}
+            prepared[kind] = _Temporary((projection, kind), self._settings.isa.prepared_bytes(matrix, self._tokens))
+            norm = self._norm_fields(projection.norm) if projection.norm else {}
             self._add(structs.PREPARE, source, x=source, out=prepared[kind], matrix=matrix, **norm)
         for product in products:
             siblings = len(products) - 1 if product is products[0] else 0
@@ -105,9 +121,9 @@ class Plan:
             if product.rope:
                 self._rotate(product.rope, product.result)
             if product.cache:
-                self._store(product.cache, product.result, is_values=product.result is product.cache.values)
+                self._store_kv(product.cache, product.result, is_values=product.result is product.cache.values)
 
-    def _multiply(self, product: Product, prepared: _Value, siblings: int) -> None:
+    def _multiply(self, product: Product, prepared: _Temporary, siblings: int) -> None:
         fields: dict[str, object] = {"matrix": self._storage.matrix(product.linear.weight, product.linear.bias)}
         if product.gate and product.activation:
             fields["gate"] = self._storage.matrix(product.gate.weight, product.gate.bias)
@@ -117,29 +133,43 @@ class Plan:
 
     def _rotate(self, node: ops.RoPE, x: Node) -> None:
         frequencies = self._storage.constant(node.frequencies)
-        angles = _Value(frequencies, 4 * self._tokens * node.head_size)
-        if angles not in self._angles:
-            self._angles.add(angles)
+        angles = _Temporary(frequencies, 4 * self._tokens * node.head_size)
+        if angles not in self._planned_angles:
+            self._planned_angles.add(angles)
             self._add(structs.ANGLES, node, y=frequencies, out=angles, width=node.head_size)
         self._add(structs.ROTATE, node, x=x, y=angles, out=node, size=node.head_size)
 
-    def _store(self, cache: ops.KVWrite, x: Node, *, is_values: bool) -> None:
-        self._add(structs.STORE_KV, x, x=x, cache=self._cache(cache), is_values=is_values)
+    def _store_kv(self, cache: ops.KVWrite, x: Node, *, is_values: bool) -> None:
+        self._add(structs.STORE_KV, x, x=x, cache=self._describe_cache(cache), is_values=is_values)
 
     def _attend(self, node: ops.Attention) -> None:
-        mask = {"causal": node.causal, "window": min(node.window or _NO_WINDOW, _NO_WINDOW), "constant": node.scale}
-        scratch = {"partials": _Value(node, 4 * _PARTIAL_FLOATS), "size": _PARTIAL_FLOATS}
-        self._add(structs.ATTEND, node, x=node.queries, out=node, cache=self._cache(node.cache), **mask, **scratch)
+        self._add(
+            structs.ATTEND,
+            node,
+            x=node.queries,
+            out=node,
+            cache=self._describe_cache(node.cache),
+            causal=node.causal,
+            window=min(node.window or _NO_WINDOW, _NO_WINDOW),
+            constant=node.scale,
+            partials=_Temporary(node, 4 * _ATTENTION_SCRATCH_FLOATS),
+            size=_ATTENTION_SCRATCH_FLOATS,
+        )
 
-    def _norm(self, node: ops.RMSNorm) -> dict[str, object]:
+    def _norm_fields(self, node: ops.RMSNorm) -> dict[str, object]:
         return {"y": self._storage.constant(node.gain.to_float()), "constant": node.epsilon}
 
-    def _cache(self, node: ops.KVWrite) -> structs.Cache:
-        layout = node.heads, node.head_size, self._settings.float_kv, node in self._graph.windows
-        return structs.Cache(self.caches.index(node), *layout)
+    def _describe_cache(self, node: ops.KVWrite) -> structs.Cache:
+        return structs.Cache(
+            index=self.caches.index(node),
+            heads=node.heads,
+            head_size=node.head_size,
+            wide=self._settings.float_kv,
+            windowed=node in self._graph.windows,
+        )
 
 
-def _matrices(step: Node | Projection) -> list[Weight]:
-    if isinstance(step, Projection):
-        return [linear.weight for product in step.products for linear in (product.gate, product.linear) if linear]
-    return [step.table] if isinstance(step, ops.Embed) else []
+def _matrices(stage: Node | Projection) -> list[Weight]:
+    if isinstance(stage, Projection):
+        return [linear.weight for product in stage.products for linear in (product.gate, product.linear) if linear]
+    return [stage.table] if isinstance(stage, ops.Embed) else []

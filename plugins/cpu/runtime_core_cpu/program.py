@@ -1,4 +1,4 @@
-"""A plan with its memory, and the executable that runs a whole step in one native call."""
+"""A graph loaded on the CPU, and the executable that runs a whole step in one native call."""
 
 import ctypes
 from typing import Any
@@ -16,19 +16,25 @@ from runtime_core_cpu.storage import Settings, Storage, address_of
 
 
 class CpuProgram(backend.Program):
+    """A graph's packed weights, its scratch buffer and the native operations that run it."""
+
     def __init__(self, graph: Graph, limits: Limits, settings: Settings, pool: MemoryPool, threads: Threads) -> None:
         self.limits = limits
         self.block_size = settings.kv_layout.block_size
-        self._run, self._threads, self._storage = settings.isa.run, threads, Storage(settings, pool, threads)
+        self._run_native = settings.isa.run
+        self._threads = threads
+        self._storage = Storage(settings, pool, threads)
         try:
             plan = Plan(graph, limits.tokens, settings, self._storage)
             scratch = self._storage.allocate(plan.nbytes)
         except BaseException:
             self.close()
             raise
-        for weight in graph.weights:  # once more, since reading a weight maps its neighbours' pages too
+        # Packing released each weight's pages, but reading a later weight maps its neighbours' pages again.
+        for weight in graph.weights:
             weight.release_pages()
-        self.nbytes, self._operations = self._storage.nbytes, plan.operations(address_of(scratch))
+        self.nbytes = self._storage.nbytes
+        self._operations = plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
         self.block_bytes = {cache.name: settings.kv_layout.block_bytes(cache) for cache in plan.caches}
 
@@ -41,13 +47,17 @@ class CpuProgram(backend.Program):
         self._outputs = {name: (view(node), node.selected) for name, node in graph.outputs.items()}
 
     def run(self, step: Step, caches: int) -> Outputs:
+        """Run a step. `caches` is the address of an array of the KV buffers' addresses.
+
+        The outputs are views of scratch, which the next step overwrites.
+        """
         for name, rows in self._inputs.items():
             rows[: len(step.inputs[name])] = step.inputs[name]
         tables = step.block_tables, step.tables(windowed=True)
         arrays = (step.tokens, step.positions, step.starts, step.past_lengths, *tables, step.rows)
         sizes = (len(step.tokens), len(step.past_lengths), len(step.rows), step.block_tables.shape[1])
         native = structs.Step(*(array.ctypes.data for array in arrays), caches, *sizes)
-        self._run(self._threads.handle, self._operations, len(self._operations), native)
+        self._run_native(self._threads.handle, self._operations, len(self._operations), native)
         outputs = {}
         for name in step.outputs:
             rows, selected = self._outputs[name]
@@ -55,18 +65,22 @@ class CpuProgram(backend.Program):
         return outputs
 
     def close(self) -> None:
-        self._inputs, self._outputs = {}, {}
+        self._inputs = {}
+        self._outputs = {}
         self._storage.close()
 
 
 class CpuExecutable(backend.Executable):
+    """A program with the addresses of its KV buffers. It runs steps of any shape."""
+
     def __init__(self, program: CpuProgram, state: State) -> None:
         self._program = program
         self.bind(state)
 
     def bind(self, state: State) -> None:
         addresses = [address_of(state[name]) for name in self._program.block_bytes]
-        self.state, self._caches = state, (ctypes.c_void_p * len(addresses))(*addresses)
+        self.state = state
+        self._caches = (ctypes.c_void_p * len(addresses))(*addresses)
 
     def unbind(self) -> bool:
         return True  # it holds only addresses, which the next `bind` replaces

@@ -14,15 +14,17 @@ from runtime_core.graph import WEIGHT_TYPES, Converted, Weight, WeightType
 from runtime_core_cpu import structs
 from runtime_core_cpu.library import Threads
 
-_BYTES_AT_ONCE = 2**25  # of the file, which are in memory twice while they are packed
+_BYTES_AT_ONCE = 2**25  # a weight is packed in parts of about this size, since a part is in memory twice meanwhile
 
-# Ours alone: Q8_0 with a scale for every 16 weights.
+# This type exists only in this backend. It is Q8_0 with a scale for every 16 weights.
 Q8_16 = WeightType("Q8_16", 32, 36, bits=8, group_size=16, zero=128)
 _NARROWEST_FIRST = [*(WEIGHT_TYPES[name] for name in ("Q4_0", "Q4_1", "Q5_0", "Q8_0")), Q8_16]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The device's backend options, and the weight types and KV layout that follow from them."""
+
     isa: structs.Isa
     float_activations: bool
     float_kv: bool
@@ -37,13 +39,17 @@ class Settings:
         )
 
     def native_type(self, kind: WeightType) -> WeightType:
-        """For a type without a kernel, the narrowest that holds its codes. One that none holds stays as it is."""
+        """The type in which weights of type `kind` are kept in memory.
+
+        A type without a kernel becomes the narrowest type that holds its codes. If none does, `kind` is returned.
+        """
         if not kind.bits or self.isa.type_named(kind.name.encode()) >= 0:
             return kind
         alike = [x for x in _NARROWEST_FIRST if (x.group_size, x.has_offsets) == (kind.group_size, kind.has_offsets)]
         return next((other for other in alike if other.bits >= kind.bits), kind)
 
     def describe(self, weight: Weight) -> structs.Matrix:
+        """The weight's native struct, without addresses. Its `type` is -1 if no kernel can read the weight."""
         kind = self.isa.type_named(self.native_type(weight.type).name.encode())
         return structs.Matrix(type=kind, rows=weight.rows, columns=weight.columns, expanded=self.float_activations)
 
@@ -53,10 +59,12 @@ def address_of(buffer: Buffer) -> int:
 
 
 class Storage:
-    """What is asked for twice, such as tied embeddings, is there once."""
+    """Owns a program's buffers. A weight or constant that is used twice, as tied embeddings are, is stored once."""
 
     def __init__(self, settings: Settings, pool: MemoryPool, threads: Threads) -> None:
-        self._settings, self._pool, self._threads = settings, pool, threads
+        self._settings = settings
+        self._pool = pool
+        self._threads = threads
         self._buffers: list[Buffer] = []
         self._addresses: dict[Weight | bytes, int] = {}
 
@@ -69,22 +77,28 @@ class Storage:
         return self._buffers[-1]
 
     def pack(self, weights: list[Weight]) -> None:
-        """End to end in one buffer, in the order of use, so that huge pages can hold them and reading never pauses."""
+        """Pack the weights end to end in one buffer, in the order of use.
+
+        Huge pages can then hold them, and a step reads through memory without a jump.
+        """
         sizes = {weight: self._settings.isa.packed_bytes(self._settings.describe(weight)) for weight in weights}
         buffer = self.allocate(sum(size + -size % 64 for size in sizes.values()))
         _ask_for_huge_pages(buffer)
         address = address_of(buffer)
         for weight, size in sizes.items():
             self._addresses[weight] = address
-            self._pack(weight, address)
+            self._pack_weight(weight, address)
             address += size + -size % 64
 
     def matrix(self, weight: Weight, bias: Weight | None = None) -> structs.Matrix:
+        """The native struct of a weight that `pack` has packed."""
         matrix = self._settings.describe(weight)
-        matrix.panels, matrix.bias = self._addresses[weight], bias and self.constant(bias.to_float())
+        matrix.panels = self._addresses[weight]
+        matrix.bias = bias and self.constant(bias.to_float())
         return matrix
 
     def constant(self, values: NDArray[Any]) -> int:
+        """Store the values as float32, and return their address."""
         content = values.astype(np.float32).tobytes()
         if content not in self._addresses:
             buffer = self.allocate(len(content))
@@ -96,20 +110,26 @@ class Storage:
         while self._buffers:
             self._pool.free(self._buffers.pop())
 
-    def _pack(self, weight: Weight, address: int) -> None:
-        isa, kind = self._settings.isa, self._settings.native_type(weight.type)
+    def _pack_weight(self, weight: Weight, address: int) -> None:
+        isa = self._settings.isa
+        kind = self._settings.native_type(weight.type)
         weight = weight if kind is weight.type else Converted.of(weight, kind)
-        most = isa.lanes * (1 + _BYTES_AT_ONCE // (isa.lanes * kind.row_bytes(weight.columns)))
-        for first in range(0, weight.rows, most):
+        rows_at_once = isa.lanes * (1 + _BYTES_AT_ONCE // (isa.lanes * kind.row_bytes(weight.columns)))
+        for first in range(0, weight.rows, rows_at_once):
             part = self._settings.describe(weight)
-            part.panels, part.rows = address, min(most, weight.rows - first)
-            stored, order = self._read(weight, first, first + part.rows)
+            part.panels = address
+            part.rows = min(rows_at_once, weight.rows - first)
+            stored, order = self._read_rows(weight, first, first + part.rows)
             isa.pack(self._threads.handle, part, stored.ctypes.data, None if order is None else order.ctypes.data)
             address += isa.packed_bytes(part)
             weight.release_pages()
 
-    def _read(self, weight: Weight, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Those rows; or all that are stored, and which of them those are."""
+    def _read_rows(self, weight: Weight, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """Return stored bytes for the rows from `start` to `stop`, and an index into them or None.
+
+        With None, the bytes are just those rows. For a weight with a `row_order`, they are the whole stored matrix, and
+        the index picks the rows out of it, which saves a copy.
+        """
         if isinstance(weight, Converted):
             with ThreadPoolExecutor(self._threads.count) as converters:
                 shares = np.array_split(np.arange(start, stop), self._threads.count)
@@ -120,5 +140,5 @@ class Storage:
 
 
 def _ask_for_huge_pages(buffer: Buffer) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not in every kernel
         buffer.handle.madvise(mmap.MADV_HUGEPAGE, buffer.offset - buffer.offset % mmap.PAGESIZE, buffer.nbytes)

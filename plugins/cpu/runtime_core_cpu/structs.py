@@ -1,4 +1,4 @@
-"""The structs and enums of native/plan.h and native/isa.h, where each is documented."""
+"""ctypes mirrors of the structs and enums of native/plan.h and native/isa.h, which document their fields."""
 
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_size_t, c_void_p
 

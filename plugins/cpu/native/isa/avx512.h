@@ -1,4 +1,4 @@
-// The vector layer of AVX-512, all but `dot`.
+// The vector primitives that both AVX-512 builds share. Each build adds its own `dot`.
 
 enum { LANES = 16, REGISTERS = 32, SIGNED_CODES = false, COPIES = 1 };
 #include "../kernels/vector.h"

@@ -13,7 +13,7 @@
 enum { SATURATES = false };
 #include "avx512.h"
 
-// Two chains, since each instruction waits for the one before.
+// Two separate sums let the instructions overlap, since each one waits for the last result in its own sum.
 INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
   __m512i sums[2] = {_mm512_setzero_si512(), _mm512_setzero_si512()};
   UNROLL for (int i = 0; i < count; ++i) {

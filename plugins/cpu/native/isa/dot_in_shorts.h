@@ -1,8 +1,8 @@
-// `dot` for x86 without VNNI. INTRINSIC names an instruction at the vector's width.
+// `dot` for x86 without VNNI. The including file defines INTRINSIC(name), which picks an intrinsic of its own width.
 
-typedef long long Integers __attribute__((vector_size(4 * LANES)));  // as the intrinsics take them
+typedef long long Integers __attribute__((vector_size(4 * LANES)));  // the type that the intrinsics take
 
-// Products are added in 16 bits for as long as they are sure to fit.
+// Adds products in 16 bits for as long as they are sure to fit, which depends on `bits`, and then widens the sum.
 INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
   const int run = bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1;
   Ints total = {0};
@@ -10,7 +10,7 @@ INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
     Integers sum = {0};
     UNROLL for (int i = first, end = least(first + run, count); i < end; ++i) {
       sum = INTRINSIC(add_epi16)(sum, INTRINSIC(maddubs_epi16)((Integers)codes[i], (Integers)input(x, i)));
-      __asm__("" : "+v"(sum));  // or GCC adds them as a tree, and runs out of registers
+      __asm__("" : "+v"(sum));  // without this, GCC adds the products as a tree and runs out of registers
     }
     total += (Ints)INTRINSIC(madd_epi16)(sum, INTRINSIC(set1_epi16)(1));
   }

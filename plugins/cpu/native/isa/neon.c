@@ -1,6 +1,6 @@
 #if defined(__aarch64__)
 #if defined(__clang__) && __clang_major__ < 16 && !defined(__ARM_FEATURE_DOTPROD)
-#define __ARM_FEATURE_DOTPROD 1  // or its header leaves the dot products out
+#define __ARM_FEATURE_DOTPROD 1  // without this, an older Clang's arm_neon.h leaves the dot products out
 #endif
 #include <arm_neon.h>
 

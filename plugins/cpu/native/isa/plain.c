@@ -1,4 +1,4 @@
-// For any little-endian CPU: no intrinsics, and whatever the compiler makes of its generic vectors.
+// The fallback for any little-endian CPU. It uses the compiler's generic vectors and no intrinsics.
 #include "../isa.h"
 
 #define ISA plain
@@ -9,7 +9,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// With its exponent moved into a float's, a half is 2^112 too small, subnormal or not.
+// A float16's bits, shifted into a float32's places, give a value that is 2^112 times too small, even for a subnormal.
 INLINE Floats load_halves(const void* halves) {
   Halves stored;
   memcpy(&stored, halves, sizeof stored);
@@ -18,7 +18,7 @@ INLINE Floats load_halves(const void* halves) {
   return (Floats)((Words)((Floats)(size << 13) * 0x1p112f) | infinite | (bits & 0x8000) << 16);
 }
 
-// Adding a power of two that is 2^13 times as large rounds a value to a half's precision.
+// Adding and subtracting a power of two that is 2^13 times as large as a value rounds it to float16's precision.
 INLINE void store_halves(void* halves, Floats values) {
   const Words bits = (Words)values, sign = bits >> 16 & 0x8000;
   const Floats size = magnitude(values);
@@ -36,7 +36,7 @@ INLINE Words look_up(const uint8_t* table, Words indexes) {
   return (Words)load(bytes);
 }
 
-// A byte times a byte fits 16 bits, which every CPU multiplies quickly.
+// Multiplies in 16 bits, which hold the product of two bytes and are fast on every CPU.
 INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
   typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
   Ints total = {0};

@@ -1,5 +1,6 @@
-// Every kernel, over the vector layer that the including file has defined, and the loop that runs a plan.
+// Compiles every kernel over the including file's vector primitives, and defines the loop that runs a plan.
 
+// One operation of one step, as the threads see it.
 typedef struct {
   const Op* op;
   const Step* step;
@@ -17,7 +18,7 @@ typedef struct {
 #include "rowwise.h"
 // clang-format on
 
-enum { VALUES_IN_A_RUN = 8192 };  // fewer are not worth another thread's while
+enum { VALUES_IN_A_RUN = 8192 };  // the least work that is worth handing to another thread
 
 static void run(Threads* threads, const Op* ops, int count, const Step* step) {
   for (const Op* op = ops; op < ops + count; op += 1 + op->siblings) {

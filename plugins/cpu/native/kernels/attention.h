@@ -1,32 +1,37 @@
-// Paged attention, by tiles of rows. A row is one token's query for one head of a KV head's group.
+// Paged attention. A row is one token's query for one head. A tile is up to TILE_ROWS rows of one sequence whose heads
+// share a KV head, so that they read its keys and values together.
 //
-// The context is cut into segments at fixed positions. Each gives a row a softmax of its own, and these are merged in
-// order, so the result is the same whether one thread takes them all or many share them.
+// The context is cut into segments at fixed positions. Each segment gives a row a partial softmax, and these are merged
+// in order, so the result is the same whether one thread takes all the segments or many threads share them.
 
 enum { TILE_ROWS = 24, SEGMENT = 256, LARGEST_HEAD = 512, ROWS_AT_ONCE = REGISTERS == 16 ? 3 : 6 };
 
 typedef struct {
   int sequence, head;
-  int first_row, rows;  // among the sequence's
-  int begin, end;       // the keys that any of its rows sees
+  int first_row, rows;  // counted among the sequence's rows for this KV head
+  int begin, end;       // the range of keys that at least one of its rows attends to
 } Tile;
 
-// A row's softmax over some keys is a run of floats: these two, and from SUMS on the weighted values.
+// A row's partial softmax is an array of floats: the highest score, the total of the weights, and, from index SUMS on,
+// the weighted sum of the values.
 enum { HIGHEST, TOTAL, SUMS = LANES };
 
 INLINE int partial_floats(const Op* op) { return SUMS + padded_head(&op->cache); }
 
+// The number of query heads that share one KV head.
 INLINE int group_of(const Op* op) { return op->width / (op->cache.heads * op->cache.head_size); }
 
 INLINE int tokens_of(const Step* step, int sequence) { return step->starts[sequence + 1] - step->starts[sequence]; }
 
+// Sets `begin` and `end` to the range of keys that a row attends to.
 INLINE void keys_seen(const Job* job, int sequence, int row, int* begin, int* end) {
   const int past = job->step->past_lengths[sequence], own = past + row / group_of(job->op);
   *begin = most(0, own - job->op->window + 1);
   *end = job->op->causal ? own + 1 : least(past + tokens_of(job->step, sequence), own + job->op->window);
 }
 
-// Within a sequence, a head's tiles come together, and its longest first.
+// The step's tile number `index`. Tiles are ordered by sequence, then by KV head, and then from the last rows to the
+// first, so that those with the most keys start first.
 static Tile find_tile(const Job* job, int index) {
   for (int sequence = 0;; ++sequence) {
     const int rows = tokens_of(job->step, sequence) * group_of(job->op), tiles = ceil_div(rows, TILE_ROWS);
@@ -41,14 +46,14 @@ static Tile find_tile(const Job* job, int index) {
   }
 }
 
-// Where a row's head starts, in the queries and in the output.
+// The offset of a row's head, which is the same in the queries and in the output.
 INLINE size_t head_start(const Job* job, const Tile* tile, int row) {
   const int group = group_of(job->op), own = tile->first_row + row;
   const size_t token = job->step->starts[tile->sequence] + own / group;
   return token * job->op->width + (tile->head * group + own % group) * job->op->cache.head_size;
 }
 
-// out += left * right, where `right` is part of the cache.
+// The operands of `out += left * right`, where `right` lies in the KV cache. `upcoming` is prefetched meanwhile.
 typedef struct {
   const float* left;
   const uint8_t *right, *upcoming;
@@ -93,7 +98,8 @@ static void add_product(Patch patch, int rows, int vectors, bool wide) {
   for (; v < vectors; ++v) wide ? add_columns(&patch, rows, v, 1, true) : add_columns(&patch, rows, v, 1, false);
 }
 
-// Turns scores `from` to `to` into weights. Those outside `begin` to `end` get zero, whatever they held.
+// Turns the scores from `from` to `to` into softmax weights, and records their highest score and total in `partial`. A
+// score outside `begin` to `end` gets the weight zero, whatever it held.
 INLINE void weigh(float* scores, int from, int to, int begin, int end, float scale, float* partial) {
   Floats highest = splat(-1e30f), total = {0};
   for (int i = from; i < to; i += LANES) {
@@ -111,6 +117,7 @@ INLINE void weigh(float* scores, int from, int to, int begin, int end, float sca
   partial[HIGHEST] = level, partial[TOTAL] = sum_of(total);
 }
 
+// Writes to `partials` the partial softmax of each of the tile's rows over one segment.
 static void attend_to_segment(const Job* job, const Tile* tile, int segment, float* partials) {
   const Op* op = job->op;
   const Cache* cache = &op->cache;
@@ -135,7 +142,8 @@ static void attend_to_segment(const Job* job, const Tile* tile, int segment, flo
     keys_seen(job, tile->sequence, tile->first_row + r, &own_begin, &own_end);
     weigh(scores[r], from, to, own_begin - origin, own_end - origin, op->constant, partials + r * stride);
   }
-  for (int b = first; b <= last; ++b) {  // other slots may hold NaN, which a weight of zero would not hide
+  // Only the slots from `begin` to `end` are read. The others may hold NaN, which a weight of zero would not hide.
+  for (int b = first; b <= last; ++b) {
     const int start = most(begin, b * BLOCK_TOKENS), count = least(end, (b + 1) * BLOCK_TOKENS) - start;
     const uint8_t* values = SIDE(b, true) + start % BLOCK_TOKENS * padded * item_bytes(cache);
     const uint8_t* upcoming = b < last ? SIDE(b + 1, true) : SIDE(end < tile->end ? b + 1 : b, false);
@@ -145,6 +153,7 @@ static void attend_to_segment(const Job* job, const Tile* tile, int segment, flo
 #undef SIDE
 }
 
+// Merges each row's partial softmax in `other` into the one in `into`.
 static void merge(const Op* op, int rows, float* into, const float* other) {
   for (int r = 0, stride = partial_floats(op); r < rows; ++r, into += stride, other += stride) {
     const float level = fmaxf(into[HIGHEST], other[HIGHEST]);
@@ -156,8 +165,8 @@ static void merge(const Op* op, int rows, float* into, const float* other) {
 
 typedef struct {
   Job job;
-  int segments;  // the most that a tile has, if each is an item of its own; else 0
-  int rows;      // the most that a tile has
+  int segments;  // the most segments of any tile if threads share out the segments, or 0 if they share out tiles
+  int rows;      // the most rows of any tile
 } Attending;
 
 INLINE float* stored_partials(const Attending* attending, int tile, int segment) {
@@ -176,6 +185,7 @@ static void attend_to_segments(const void* given, int first, int end) {
   }
 }
 
+// Merges each tile's segments, computing them first unless they are stored, and writes the tile's output.
 static void finish_tiles(const void* given, int first, int end) {
   const Attending* attending = given;
   const Job* job = &attending->job;
@@ -196,7 +206,7 @@ static void finish_tiles(const void* given, int first, int end) {
   }
 }
 
-// Where tiles are too few to keep the threads evenly busy, their segments are shared out first.
+// Threads share out the tiles. If those are too few to keep them evenly busy, they share out the segments first.
 static void attend(Threads* threads, const Job* job) {
   const Op* op = job->op;
   Attending attending = {*job};

@@ -1,5 +1,5 @@
-// The paged KV cache. For each head a block has its keys by dimension, then its values by token, padded to whole
-// vectors. So both of attention's products take rows of it as they lie.
+// The paged KV cache. For each head, a block holds its keys as [dimension, token] and then its values as [token,
+// dimension], with heads padded to whole vectors. Both of attention's products can then read contiguous rows.
 
 enum { BLOCK_VECTORS = 4, BLOCK_TOKENS = BLOCK_VECTORS * LANES };
 
@@ -7,6 +7,7 @@ INLINE int padded_head(const Cache* cache) { return ceil_div(cache->head_size, L
 
 INLINE int item_bytes(const Cache* cache) { return cache->wide ? 4 : 2; }
 
+// The address of one head's keys, or of its values, in block number `index` of a sequence's table.
 INLINE uint8_t* cached(const Cache* cache, const Step* step, int sequence, int index, int head, bool values) {
   const int32_t* tables = cache->windowed ? step->window_tables : step->block_tables;
   const size_t block = tables[sequence * step->table_width + index];

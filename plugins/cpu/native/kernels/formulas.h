@@ -1,8 +1,8 @@
-// Functions of a vector. Each keeps a NaN.
+// Mathematical functions of vectors. Each gives NaN for a NaN, so that the fault shows in the logits.
 
 static const float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest whole number in the low bits
 
-// Zero below -60, since a subnormal product would be a hundred times slower.
+// exp(x). The result is zero for x below -60, since a subnormal product would be a hundred times slower.
 INLINE Floats exponential(Floats x) {
   const Floats bounded = choose(x > 88.0f, splat(88.0f), x);
   const Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
@@ -25,7 +25,7 @@ INLINE Floats apply(Function function, Floats x, Floats y, float constant) {
   }
 }
 
-// The factor that gives a run of values a mean square of one.
+// RMSNorm's factor, which scales `size` values to a mean square of one.
 INLINE float norm_factor(const float* x, int size, float epsilon) {
   Floats squares = {0};
   for (int i = 0; i < size; i += LANES) {

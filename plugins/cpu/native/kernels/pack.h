@@ -1,16 +1,17 @@
-// Interleaves a stored matrix's rows into panels.
+// Packs a matrix at load, by interleaving its stored rows into panels. types.h describes a panel.
 
 typedef struct {
   const Matrix* matrix;
   const uint8_t* stored;
-  const int64_t* row_order;  // may be null
+  const int64_t* row_order;  // the stored row of each row, or null if they are in order
 } Packing;
 
 static size_t packed_bytes(const Matrix* matrix) {
   return (size_t)ceil_div(matrix->rows, LANES) * blocks_in_row(matrix) * LAYOUTS[matrix->type].bytes * LANES;
 }
 
-// Q5_0 and Q5_1 keep code n's fifth bit in bit n of a word. It moves to the byte that the code will be in.
+// Q5_0 and Q5_1 keep the fifth bit of code n in bit n of a word. This moves it to bit n / 4 of byte n % 4, the byte
+// that the code is unpacked into.
 INLINE Words spread_fifth_bits(Words stored) {
   Words spread = {0};
   UNROLL for (int byte = 0; byte < 4; ++byte) {
@@ -29,7 +30,7 @@ INLINE void interleave(uint8_t* out, const uint8_t* const rows[LANES], size_t st
   }
 }
 
-// The last row fills the last panel's spare lanes.
+// Packs the panels from `first` to `end`. The last panel's spare lanes repeat the matrix's last row.
 static void pack_panels(const void* job, int first, int end) {
   const Packing* packing = job;
   const Matrix* matrix = packing->matrix;

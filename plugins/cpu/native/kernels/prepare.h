@@ -1,11 +1,14 @@
-// Makes a product's input: normalised if need be, rounded to 8 bits for quantised weights, and in the order of reading.
+// Prepares the input of a matrix product: applies a fused RMSNorm if there is one, rounds the values to 8 bits for
+// quantised weights, and stores them in the order in which products.h reads them.
 //
-// Tokens go in bands. Within a band, the records of all its tokens for the same columns lie together.
+// A band is up to BAND tokens, and a record is a few neighbouring columns of one token. Within a band, the records of
+// all its tokens for the same columns lie together.
 
 enum { BAND = 32 };
 
-// A record is eight floats. Rounded, it is eight words of codes, their scale, and the sum of the values in each span:
-// times minus the weights' zero, unless they have offsets.
+// A float record is eight floats. A rounded record covers 32 columns: eight words of 8-bit codes, their scale, and the
+// sum of the values in each span (the columns whose weights share a scale). Unless the weight type has offsets, that
+// sum is already multiplied by minus its zero point.
 enum { SCALE_WORD = 8, SUM_WORDS = 9, MOST_RECORD_WORDS = 11 };
 
 INLINE int record_words(Layout layout) { return layout.bits ? SUM_WORDS + 32 / layout.span : 8; }
@@ -17,16 +20,17 @@ static size_t prepared_bytes(const Matrix* matrix, int tokens) {
   return (size_t)tokens * 4 * (takes_rounded(matrix) ? rounded : ceil_div(matrix->columns, 8) * 8);
 }
 
-// Where `dot` adds two products in 16 bits, neighbours' codes must together stay within a byte's range too.
+// Rounds 32 values into one record. Where `dot` adds two products in 16 bits and the weights have 8 bits, the scale
+// also keeps the sum of two neighbouring codes within a byte's range.
 INLINE void round_group(float* record, const Floats values[32 / LANES], Layout layout) {
   typedef int8_t Bytes __attribute__((vector_size(LANES)));
-  typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));  // GCC narrows well only by halves
+  typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));  // GCC narrows well only to half the width
   enum { VECTORS = 32 / LANES };
   Floats largest = {0}, spoilt = {0}, sums[2] = {{0}};
   UNROLL for (int i = 0; i < VECTORS; ++i) {
     largest = larger(largest, magnitude(values[i]));
     if (SATURATES && layout.bits == 8) largest = larger(largest, magnitude(values[i] + exchanged(values[i], 1)));
-    spoilt += values[i] * 0.0f;  // NaN if any is not finite, which rounding would hide
+    spoilt += values[i] * 0.0f;  // becomes NaN if a value is not finite, which rounding would hide
   }
   const float scale = largest_of(largest) * (1.0f / 127), inverse = scale > 1e-36f ? 1 / scale : 0;
   UNROLL for (int i = 0; i < VECTORS; ++i) {

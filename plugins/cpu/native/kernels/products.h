@@ -1,11 +1,12 @@
-// Matrix products, a bundle of panels at a time. A few of a panel's weights are unpacked into registers, and a whole
-// band of tokens passes by them.
+// Matrix products. A few of a panel's weights are unpacked into registers, and multiplied with every token of a band
+// before the next are unpacked. types.h describes panels, and prepare.h bands.
 //
-// A token's sum takes the same operations in the same order whatever else is in the step, on whichever thread.
+// A token's sum takes the same operations in the same order, whatever else is in the step and whichever thread runs it.
 
 enum { BUNDLE = LANES == 16 ? 8 : 16, PREFETCH_BYTES = 384 };  // a bundle's sums leave room in the L1 cache
 
-// Panels of one type that read the same input. A core reads several streams from memory faster than one.
+// A bundle is several panels of one weight type that are multiplied with the same input side by side, because a core
+// reads several streams from memory faster than one.
 typedef struct {
   const uint8_t* panels[BUNDLE];
   const uint32_t* band;
@@ -13,10 +14,11 @@ typedef struct {
   Floats sums[BUNDLE][BAND];
 } Bundle;
 
-// The more tokens, the less memory matters, and the more that the input be shared.
+// The panels in a bundle. With more tokens, memory bandwidth matters less and sharing the input matters more.
 INLINE int bundle_size(int tokens) { return tokens == 1 ? 4 : tokens <= 8 ? 8 : BUNDLE; }
 
-// Where a broadcast costs an instruction of its own, each word of the input is broadcast once for the whole bundle.
+// Returns the input words in the form that `input` reads. Where a broadcast costs an instruction of its own, each word
+// is broadcast into `space` once for the whole bundle.
 INLINE const uint32_t* spread(const uint32_t* words, int count, int tokens, Words* space) {
   if (COPIES == 1) return words;
   for (int t = 0; t < tokens; ++t) {
@@ -25,7 +27,7 @@ INLINE const uint32_t* spread(const uint32_t* words, int count, int tokens, Word
   return (const uint32_t*)space;
 }
 
-// Group g of a block.
+// Adds to each token's sum its product with the 32 quantised weights of a block's group `g`.
 INLINE void add_group(Type type, const uint8_t* block, int g, const uint32_t* band, int tokens, Floats* restrict sums) {
   const Layout layout = LAYOUTS[type];
   const int count = layout.span / 4, parts = 8 / count;
@@ -79,7 +81,7 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
   }
 }
 
-// A lone token gets code of its own, without the innermost loop.
+// Defines the product for one weight type. A single token gets code of its own, without the loop over tokens.
 #define AS_MULTIPLIER(name, ...)                                                                  \
   static void multiply_##name(Bundle* bundle) {                                                   \
     bundle->tokens == 1 ? add_bundle(name, bundle, 1) : add_bundle(name, bundle, bundle->tokens); \
@@ -89,6 +91,7 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
 EACH_TYPE(AS_MULTIPLIER)
 static void (*const MULTIPLIERS[])(Bundle*) = {EACH_TYPE(AS_ENTRY)};
 
+// The product for `activations=f32`, which dequantises the weights to float32 as it reads them.
 static void multiply_expanded(Type type, Bundle* bundle) {
   Words space[BAND * 8];
   for (int run = 0, runs = LAYOUTS[type].weights / 8; run < bundle->blocks * runs; ++run) {
@@ -107,12 +110,13 @@ static void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
   bundle->panels[bundle->count++] = panel_at(matrix, panel);
 }
 
-// A bundle takes every so-many-th panel, so that each of its streams goes on where the last bundle's stopped.
+// Multiplies one band with the panels from `first` to `end`, and applies the gate or the residual. A bundle takes every
+// `stride`-th panel, so that each of its streams continues in memory where the previous bundle's stopped.
 static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens) {
   const Matrix* matrix = &op->matrix;
   const int sides = op->gate.panels ? 2 : 1, bundles = ceil_div(end - first, bundle_size(tokens) / sides);
-  const int stride =
-      least(end - first, bundles > 4 ? bundles | 1 : bundles);  // an odd one spreads over the cache's sets
+  // An odd stride spreads the streams over the sets of the CPU's cache.
+  const int stride = least(end - first, bundles > 4 ? bundles | 1 : bundles);
   Bundle bundle;
   bundle.band = (const uint32_t*)op->x + prepared_bytes(matrix, first_token) / 4;
   bundle.blocks = blocks_in_row(matrix), bundle.tokens = tokens;
@@ -141,7 +145,8 @@ static int panels_with_siblings(const Op* op) {
   return panels;
 }
 
-// An item is one panel and one band. A band's input stays in the L2 cache while all the panels pass.
+// A work item is one panel times one band. Items are ordered by band, so that a band's input stays in the L2 cache
+// while all the panels are multiplied with it.
 static void multiply_items(const void* given, int first, int end) {
   const Job* job = given;
   for (int panels = panels_with_siblings(job->op); first < end;) {

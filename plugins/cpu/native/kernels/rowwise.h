@@ -1,4 +1,4 @@
-// The operations that take each row by itself.
+// The operations that threads share out by rows: embedding, RMSNorm, RoPE, elementwise functions, copies and argmax.
 
 static void embed(const Matrix* table, int token, float* out) {
   const Layout layout = LAYOUTS[table->type];
@@ -19,7 +19,7 @@ static void normalise(const Op* op, const float* x, float* out) {
   }
 }
 
-// A row of angles is their cosines and then their sines. Every layer shares it.
+// Writes the cosines and then the sines of RoPE's angles at one position. Layers with the same frequencies share them.
 static void find_angles(const Op* op, int position, float* out) {
   for (int i = 0, span = op->width / 2; i < span; ++i) {
     out[i] = cosf(position * op->y[i]);
@@ -44,6 +44,7 @@ static void map(const Op* op, const float* x, const float* y, float* out) {
   }
 }
 
+// The first index of the maximum, or -1 if the row holds a NaN or an infinity.
 static int32_t argmax(const float* x, int width) {
   Floats best = splat(x[0]), spoilt = {0};
   int i = 0;

@@ -1,10 +1,17 @@
-// Weight types, and how the inner loops read them.
+// Weight types, and how the inner loops read them. A code is one quantised weight, and a word is 32 bits.
 //
-// A panel is LANES rows whose blocks are interleaved field by field: what lies at byte n of a stored block lies at
-// n * LANES of the panel's. So a vector holds one field of every row, no sum crosses lanes, and nothing grows.
+// A panel is LANES rows whose blocks are interleaved field by field: the field at byte n of a stored block lies at byte
+// n * LANES of the panel's block. A vector therefore holds one field of every row, no sum crosses lanes, and the
+// weights keep their stored size.
 
-// The name; a block's weights and bytes; where its float16 fields start, and their number, all else being words;
-// a code's bits; the weights that share a scale; the code that means zero; and whether there are offsets.
+// One line for each weight type. The columns are the fields of `Layout`:
+//   name
+//   weights, bytes   the size of a block
+//   half_at, halves  the byte at which its float16 fields start, and their number; the rest is read as words
+//   bits             the width of a code, or 0 for a float type
+//   span             the number of weights that share a scale
+//   zero             the code that means zero
+//   has_offsets      whether each span also has an offset
 #define EACH_TYPE(X)                                 \
   X(F32, 8, 32, 0, 0, 0, 0, 0, false)                \
   X(F16, 8, 16, 0, 8, 0, 0, 0, false)                \
@@ -54,18 +61,18 @@ INLINE Words word(const uint8_t* block, int at) { return (Words)load(block + at 
 
 INLINE Floats half(const uint8_t* block, int at) { return load_halves(block + at * LANES); }
 
-// From each of a word's four bytes, a field of `bits` that starts at bit `from` and is moved to bit `to`.
+// Reads the word at byte `at`. From each of its four bytes, takes `bits` bits at bit `from` and moves them to bit `to`.
 INLINE Words fields(const uint8_t* block, int at, int from, int bits, int to) {
   const Words stored = word(block, at);
   return (from >= to ? stored >> (from - to) : stored << (to - from)) & (((1u << bits) - 1) << to) * 0x01010101u;
 }
 
-// One such field, from byte `index` of the words that start at `at`.
+// Reads `bits` bits at bit `from` of one byte: number `index` of the words that start at byte `at`.
 INLINE Ints field(const uint8_t* block, int at, int index, int from, int bits) {
   return (Ints)(word(block, at + index / 4 * 4) >> (index % 4 * 8 + from) & ((1u << bits) - 1));
 }
 
-// A 4-bit index names a code of eight bits.
+// Maps the 4-bit indexes of IQ4_NL and IQ4_XS to the 8-bit codes that they stand for.
 INLINE Words levels(Words indexes) {
   enum { Z = BYTE_ZERO };
   static const uint8_t LEVELS[16] = {Z - 127, Z - 104, Z - 83, Z - 65, Z - 49, Z - 35, Z - 22, Z - 10,
@@ -79,7 +86,7 @@ INLINE Ints shorts(const uint8_t* block, int at) {
   return __builtin_convertvector(stored, Ints);
 }
 
-// Codes 4i to 4i + 3 of the block's group g of 32.
+// Codes 4i to 4i + 3 of group `g`, one in each byte. A group is 32 consecutive weights of the block.
 INLINE Words codes_of(Type type, const uint8_t* block, int g, int i) {
   switch (type) {
     case Q8_0: return word(block, 2 + 4 * i) ^ BYTE_ZERO * 0x01010101u;
@@ -106,7 +113,7 @@ INLINE Floats six_bits(const uint8_t* block, int which, int s) {
   return to_floats(field(block, 12, s - 4, 4 * which, 4) | field(block, 4 + 4 * which, s - 4, 6, 2) << 4);
 }
 
-// A weight of the block's span s is scale * (code - zero) + offset.
+// The scale of the block's span `s`, in which a weight is scale * (code - zero) + offset.
 INLINE Floats scale_of(Type type, const uint8_t* block, int s) {
   const Floats common = half(block, LAYOUTS[type].half_at);
   switch (type) {
@@ -131,7 +138,7 @@ INLINE Floats offset_of(Type type, const uint8_t* block, int s) {
   return type == Q4_K || type == Q5_K ? -common * six_bits(block, 1, s) : common;
 }
 
-// Eight of a block's weights, from number 8 * run on.
+// Dequantises eight of a block's weights, starting at number 8 * run.
 INLINE void floats_of(Type type, const uint8_t* block, int run, Floats weights[8]) {
   const Layout layout = LAYOUTS[type];
   if (!layout.bits) {
@@ -154,7 +161,7 @@ INLINE void floats_of(Type type, const uint8_t* block, int run, Floats weights[8
   }
 }
 
-// The same for a type that is known only at run time, where speed matters less than the size of the code.
+// `floats_of` for a type that is known only at run time. Its callers need small code more than speed.
 static __attribute__((noinline)) void any_floats_of(Type type, const uint8_t* block, int run, Floats weights[8]) {
   floats_of(type, block, run, weights);
 }

@@ -1,12 +1,12 @@
-// The part of the vector layer that every instruction set shares. Each adds:
+// The vector primitives that every instruction set shares. Each instruction set also defines these:
 //
 //   LANES, REGISTERS            floats in a vector, and how many vectors the CPU holds
 //   multiply_add(a, b, c)       a * b + c
-//   load_halves, store_halves   from and to float16
-//   look_up(table, indexes)     each byte's entry among sixteen
+//   load_halves, store_halves   convert from and to float16
+//   look_up(table, indexes)     replaces each byte of `indexes` by its entry in a table of sixteen bytes
 //   dot(codes, count, x, bits)  for each lane, the sum of its four codes in word i times the bytes of input(x, i)
 //   SIGNED_CODES, SATURATES     whether `dot` reads a code as signed, and whether it adds two products in 16 bits
-//   COPIES                      of each input word in memory: 1 if the CPU broadcasts it for free, else LANES
+//   COPIES                      the copies kept of each input word: 1 if the CPU broadcasts for free, else LANES
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -37,7 +37,7 @@ INLINE Words input(const uint32_t* x, int i) { return COPIES == 1 ? broadcast_wo
 
 INLINE void store(void* place, Floats values) { memcpy(place, &values, sizeof values); }
 
-// For the end of a row: at most `count` values, which may be none, and then zeros.
+// Loads at most `count` values, which may be none, and fills the other lanes with zeros. It serves the end of a row.
 INLINE Floats load_some(const float* place, int count) {
   if (count >= LANES) return load(place);
   float values[LANES] = {0};
@@ -64,7 +64,7 @@ INLINE Ints lane_numbers(void) {
   return numbers;
 }
 
-// Each lane's value from the lane whose number differs in that bit.
+// Swaps the values of each two lanes whose numbers differ only in `bit`.
 INLINE Floats exchanged(Floats values, int bit) {
 #if defined(__clang__)
   Floats others = values;
