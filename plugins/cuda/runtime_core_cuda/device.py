@@ -1,4 +1,4 @@
-"""The hooks of an opened GPU."""
+"""The hooks that the core calls once a GPU is open."""
 
 from collections.abc import Hashable
 
@@ -15,7 +15,7 @@ from runtime_core.backend import (
     State,
     hookimpl,
 )
-from runtime_core.graph import Graph, Node, Step, ops
+from runtime_core.graph import Graph, Node, Step, Weight, ops
 from runtime_core_cuda import packing
 from runtime_core_cuda.executables import Captured, Uncaptured
 from runtime_core_cuda.launchers.attention import LARGEST_HEAD
@@ -28,9 +28,12 @@ from runtime_core_cuda.vendor.memory import allocator_for
 
 
 class CudaDevice:
+    """An open GPU. Short steps whose shape recurs replay a CUDA graph, and all others run kernel by kernel."""
+
     def __init__(self, index: int, options: DeviceOptions) -> None:
-        self._cache, self._threads = GraphCache(), options.threads
-        self._captures = backend.CapturePolicy(self._cache, options)
+        self._cache = GraphCache()
+        self._threads = options.threads
+        self._capture_policy = backend.CapturePolicy(self._cache, options)
         self._gpu = Gpu(index)
         self._pool = MemoryPool(allocator_for(self._gpu))
 
@@ -42,7 +45,7 @@ class CudaDevice:
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        return sum(sum(matrix_bytes(w).values()) if len(w.shape) > 1 else 4 * w.columns for w in node.weights)
+        return sum(map(_device_bytes, node.weights))
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:
@@ -67,7 +70,7 @@ class CudaDevice:
 
     @hookimpl
     def graph_key(self, program: CudaProgram, step: Step) -> Hashable:
-        return _bucket(program, step) or "prefill"
+        return _padded_shape(program, step) or "prefill"
 
     @hookimpl
     def check_reuse(self, executable: Captured, state: State) -> Reuse:
@@ -77,10 +80,15 @@ class CudaDevice:
 
     @hookimpl
     def compile_graph(self, program: CudaProgram, step: Step, state: State) -> backend.Executable:
-        """A short step is padded whether it is captured or not, so that a replay changes no bit of a result."""
-        bucket = _bucket(program, step)
+        """Capture a CUDA graph if the capture policy allows it, or else return an uncaptured executable.
+
+        A short step is padded whether it is captured or not, so that a replay gives the same result to the bit.
+        """
+        bucket = _padded_shape(program, step)
         frame = program.frame(bucket or Shape.of(step), state.context)
-        captured = bucket and self._captures.attempt((id(program), bucket), lambda: Captured(program, frame, state))
+        captured = bucket and self._capture_policy.attempt(
+            (id(program), bucket), lambda: Captured(program, frame, state)
+        )
         return captured or Uncaptured(program, frame, state)
 
     @hookimpl
@@ -88,6 +96,12 @@ class CudaDevice:
         self._gpu.close()
 
 
-def _bucket(program: CudaProgram, step: Step) -> Shape | None:
+def _device_bytes(weight: Weight) -> int:
+    """The bytes that a weight takes on the GPU: packed if it is a matrix, and in float32 if it is a vector."""
+    return sum(matrix_bytes(weight).values()) if len(weight.shape) > 1 else 4 * weight.columns
+
+
+def _padded_shape(program: CudaProgram, step: Step) -> Shape | None:
+    """The shape that a short step is padded to, or None for a step that is too long to capture."""
     shape = Shape.of(step)
     return shape.bucket(program.limits) if max(shape.tokens, shape.rows) <= SHORT_STEP else None

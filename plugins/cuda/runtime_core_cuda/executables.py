@@ -5,21 +5,26 @@ from runtime_core.graph import Outputs, Step
 from runtime_core_cuda.program import CudaProgram
 from runtime_core_cuda.staging import Frame
 
-# What the driver keeps for a node, as reported for CUDA 11.2. Free memory is too noisy to measure each graph by.
+# The memory that the driver keeps for each node of a CUDA graph, as reported for CUDA 11.2. A graph's size is estimated
+# from it, because the driver's figure for free memory is too noisy to measure one graph.
 NODE_BYTES = 64 * 2**10
 
 
 class Uncaptured(Executable):
+    """Runs one step by launching its kernels one by one."""
+
     cacheable = False
 
     def __init__(self, program: CudaProgram, frame: Frame, state: State) -> None:
-        self.program, self.frame, self.state = program, frame, state
+        self.program = program
+        self.frame = frame
+        self.state = state
 
     def run(self, step: Step) -> Outputs:
         self.frame.fill(step)
         try:
             outputs = self._enqueue()
-        finally:  # even after a failure, or queued work would read the next step's arrays
+        finally:  # wait even after a failure, so that queued work cannot read the next step's arrays
             self.program.gpu.synchronize()
         return self.frame.unpadded(outputs, step)
 
@@ -28,17 +33,20 @@ class Uncaptured(Executable):
 
 
 class Captured(Uncaptured):
+    """Records a step's copies and kernels as a CUDA graph when it is created, and replays that graph for each step."""
+
     cacheable = True
 
     def __init__(self, program: CudaProgram, frame: Frame, state: State) -> None:
         super().__init__(program, frame, state)
         self._outputs: Outputs = {}
-        before = program.gpu.queued
+        queued_before = program.gpu.queued
         self._graph = program.gpu.capture(lambda: self._outputs.update(program.enqueue(frame, state)))
-        self.nbytes = NODE_BYTES * (program.gpu.queued - before)
+        self.nbytes = NODE_BYTES * (program.gpu.queued - queued_before)
 
     def close(self) -> None:
-        graph, self._graph = self._graph, 0
+        graph = self._graph
+        self._graph = 0
         if graph:
             self.program.gpu.destroy_graph(graph)
 

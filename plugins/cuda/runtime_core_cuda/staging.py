@@ -1,4 +1,4 @@
-"""A step's way to the device and back: through fixed buffers, so that a graph can hold the copies."""
+"""Copies a step's arrays to the GPU and its outputs back, through fixed buffers that a CUDA graph can refer to."""
 
 import contextlib
 import ctypes
@@ -15,28 +15,39 @@ from runtime_core_cuda.launchers.base import BLOCK_TOKENS, SHORT_STEP, rows_of
 from runtime_core_cuda.vendor.gpu import Gpu
 from runtime_core_cuda.vendor.memory import address_of
 
-_GROUPS = (("slots", "block_tables"), ("window_slots", "window_tables"))  # of KV buffers, and their arrays
+# The names of the slots and the block tables in `structs.Step`, for full and for sliding-window KV.
+_GROUPS = (("slots", "block_tables"), ("window_slots", "window_tables"))
 
 
 class Staging:
-    """Pinned memory, and the device's copy of a step's arrays. The block tables make its size depend on the context."""
+    """A program's transfer buffers: pinned host memory, and the GPU's copy of a step's int32 arrays.
+
+    Their size depends on the context size, because they hold the block tables.
+    """
 
     def __init__(self, gpu: Gpu, pool: MemoryPool, graph: Graph, limits: Limits, context: int) -> None:
-        self.gpu, self.graph, self.context = gpu, graph, context
+        self.gpu = gpu
+        self.graph = graph
+        self.context = context
         self.table_width = -(-context // BLOCK_TOKENS)
-        self.groups = _GROUPS[: 1 + bool(graph.windows)]
-        words = sum(self.lengths(Shape(limits.tokens, limits.sequences, limits.tokens, ())).values())
-        with contextlib.ExitStack() as self._held:
+        self.groups = _GROUPS if graph.windows else _GROUPS[:1]
+        largest = Shape(limits.tokens, limits.sequences, limits.tokens, ())
+        words = sum(self.lengths(largest).values())
+        with contextlib.ExitStack() as self._cleanup:
             buffer = pool.allocate(4 * words)
-            self._held.callback(pool.free, buffer)
-            self.address, self.words = address_of(buffer), self._pinned((words,), np.int32)
+            self._cleanup.callback(pool.free, buffer)
+            self.address = address_of(buffer)
+            self.words = self._allocate_pinned((words,), np.int32)
             self.inputs = {
-                node: self._pinned((limits.tokens, node.width), np.float32) for node in graph.find(ops.Input)
+                node: self._allocate_pinned((limits.tokens, node.width), np.float32) for node in graph.find(ops.Input)
             }
-            self.outputs = {name: self._pinned(*_layout(node, SHORT_STEP)) for name, node in graph.outputs.items()}
-            self._held = self._held.pop_all()
+            self.outputs = {
+                name: self._allocate_pinned(*_shape_and_dtype(node, SHORT_STEP)) for name, node in graph.outputs.items()
+            }
+            self._cleanup = self._cleanup.pop_all()
 
     def lengths(self, shape: Shape) -> dict[str, int]:
+        """The length of each array of `structs.Step` for steps of this shape, in the order of their layout."""
         lengths = {"sequences": 1, "tokens": shape.tokens, "positions": shape.tokens, "rows": shape.rows}
         lengths |= {"starts": shape.sequences + 1, "past_lengths": shape.sequences}
         for slots, tables in self.groups:
@@ -44,64 +55,75 @@ class Staging:
         return lengths
 
     def close(self) -> None:
-        self._held.close()
+        self._cleanup.close()
 
-    def _pinned(self, shape: tuple[int, ...], kind: type) -> NDArray[Any]:
+    def _allocate_pinned(self, shape: tuple[int, ...], kind: type) -> NDArray[Any]:
         nbytes = 4 * int(np.prod(shape))
         address = self.gpu.allocate_pinned(nbytes)
-        self._held.callback(self.gpu.free_pinned, address)
+        self._cleanup.callback(self.gpu.free_pinned, address)
         return np.ndarray(shape, kind, memoryview((ctypes.c_byte * nbytes).from_address(address)))
 
 
 class Frame:
-    """The staging as steps of one shape use it. `values` says where the graph's nodes lie on the device."""
+    """The layout of the staging buffers for steps of one shape. `values` gives each node's address on the GPU."""
 
     def __init__(self, staging: Staging, shape: Shape, values: Mapping[Hashable, int]) -> None:
-        self.staging, self.shape, self._values = staging, shape, values
+        self.staging = staging
+        self.shape = shape
+        self._addresses = values
         self.arrays = structs.Step(table_width=staging.table_width)
         self._views: dict[str, NDArray[np.int32]] = {}
-        self._words = 0
+        self._word_count = 0
         for name, length in staging.lengths(shape).items():
-            setattr(self.arrays, name, staging.address + 4 * self._words)
-            self._views[name] = staging.words[self._words : self._words + length]
-            self._words += length
+            setattr(self.arrays, name, staging.address + 4 * self._word_count)
+            self._views[name] = staging.words[self._word_count : self._word_count + length]
+            self._word_count += length
 
     def fill(self, step: Step) -> None:
-        """Padding rows take token 0 and have no slot, so they write nothing to KV."""
-        views, width = self._views, self.staging.table_width
+        """Copy a step into pinned memory. Padding rows get token 0 and slot -1, so they write nothing to KV."""
+        views = self._views
+        width = self.staging.table_width
         views["sequences"][0] = len(step.past_lengths)
         for name in ("tokens", "positions", "rows", "starts", "past_lengths"):
             given = getattr(step, name)
-            views[name][: len(given)], views[name][len(given) :] = given, 0
+            views[name][: len(given)] = given
+            views[name][len(given) :] = 0
         for windowed, (slots_name, tables_name) in enumerate(self.staging.groups):
             tables = step.tables(windowed=bool(windowed))[:, :width]
             slots = step.new_slots(BLOCK_TOKENS, windowed=bool(windowed))
-            views[slots_name][: len(slots)], views[slots_name][len(slots) :] = slots, -1
+            views[slots_name][: len(slots)] = slots
+            views[slots_name][len(slots) :] = -1
             views[tables_name].reshape(-1, width)[: len(tables), : tables.shape[1]] = tables
         for node, pinned in self.staging.inputs.items():
             pinned[: len(step.inputs[node.name])] = step.inputs[node.name]
 
     def upload(self) -> None:
         gpu = self.staging.gpu
-        gpu.copy(self.staging.address, self.staging.words.ctypes.data, 4 * self._words)
+        gpu.copy(self.staging.address, self.staging.words.ctypes.data, 4 * self._word_count)
         for node, pinned in self.staging.inputs.items():
             if rows := rows_of(node, self.shape):
-                gpu.copy(self._values[node], pinned.ctypes.data, pinned[:rows].nbytes)
+                gpu.copy(self._addresses[node], pinned.ctypes.data, pinned[:rows].nbytes)
 
     def download(self) -> Outputs:
-        """Where each output will be. Pinned memory is scarce, so long ones go to ordinary memory."""
+        """Queue the copies of the outputs to the host, and return the arrays that they will fill.
+
+        Pinned memory is scarce, so an output with many rows goes to ordinary memory.
+        """
         outputs: Outputs = {}
         for name in self.shape.outputs:
             node = self.staging.graph.outputs[name]
             rows = rows_of(node, self.shape)
             pinned = self.staging.outputs[name]
-            outputs[name] = pinned[:rows] if rows <= len(pinned) else np.empty(*_layout(node, rows))
+            outputs[name] = pinned[:rows] if rows <= len(pinned) else np.empty(*_shape_and_dtype(node, rows))
             if rows:
-                self.staging.gpu.copy(outputs[name].ctypes.data, self._values[node], outputs[name].nbytes)
+                self.staging.gpu.copy(outputs[name].ctypes.data, self._addresses[node], outputs[name].nbytes)
         return outputs
 
     def unpadded(self, outputs: Outputs, step: Step) -> Outputs:
-        """As copies: an array that outlived the pinned memory would crash whoever looked at it."""
+        """Return the step's real rows of each output, in arrays that own their memory.
+
+        A view of pinned memory would crash the process if it were read after that memory is freed.
+        """
         nodes = self.staging.graph.outputs
         return {
             name: np.require(values[: len(step.rows if nodes[name].selected else step.tokens)], requirements="O")
@@ -109,5 +131,5 @@ class Frame:
         }
 
 
-def _layout(node: Node, rows: int) -> tuple[tuple[int, ...], type]:
+def _shape_and_dtype(node: Node, rows: int) -> tuple[tuple[int, ...], type]:
     return ((rows,), np.int32) if isinstance(node, ops.Argmax) else ((rows, node.width), np.float32)

@@ -19,14 +19,17 @@ _WEIGHTS_AT_ONCE = 2**20
 
 
 def matrix_bytes(weight: Weight) -> dict[str, int]:
+    """The bytes of each plane of a packed matrix, with its alignment, by the plane's name."""
     return {plane: round_up(weight.rows * size, 256) for plane, size in packing.row_bytes(weight).items()}
 
 
 class Storage:
-    """What is asked for twice, such as tied embeddings, is there once."""
+    """Owns a program's buffers. A weight or constant that is used twice, as tied embeddings are, is stored once."""
 
     def __init__(self, gpu: Gpu, pool: MemoryPool, threads: int) -> None:
-        self.gpu, self._pool, self._threads = gpu, pool, threads
+        self.gpu = gpu
+        self._pool = pool
+        self._threads = threads
         self._buffers: list[Buffer] = []
         self._matrices: dict[Weight, structs.Matrix] = {}
         self._addresses: dict[Hashable, int] = {}
@@ -41,11 +44,13 @@ class Storage:
 
     def matrix(self, weight: Weight) -> structs.Matrix:
         if weight not in self._matrices:
-            sizes, planes = matrix_bytes(weight), {}
+            sizes = matrix_bytes(weight)
+            planes = {}
             address = self.allocate(sum(sizes.values()))
             for plane, size in sizes.items():
-                planes[plane], address = address, address + size
-            self._fill(weight, planes)
+                planes[plane] = address
+                address = address + size
+            self._pack_and_upload(weight, planes)
             self._matrices[weight] = structs.Matrix(
                 **planes,
                 bits=packing.bits_of(weight),
@@ -56,15 +61,17 @@ class Storage:
         return self._matrices[weight]
 
     def vector(self, weight: Weight | None) -> int:
-        """In float32, padded like a matrix's row. A null address for None."""
+        """Upload a vector as float32, padded like a matrix's row, and return its address. None gives the address 0."""
         if weight is None:
             return 0
-        return self.constant(
-            np.pad(weight.to_float().ravel(), (0, -weight.rows * weight.columns % packing.CHUNK_COLUMNS))
-        )
+        values = weight.to_float().ravel()
+        return self.constant(np.pad(values, (0, -len(values) % packing.CHUNK_COLUMNS)))
 
     def constant(self, values: NDArray[Any], key: Hashable = None) -> int:
-        """With a key, the memory is for kernels to change, and is shared only by those who give the same key."""
+        """Upload the values, unless the same are there already, and return their address.
+
+        Memory that kernels will change needs a `key`. It is then shared only with callers that give the same key.
+        """
         content = values.tobytes()
         if (key, content) not in self._addresses:
             self._addresses[key, content] = self.allocate(len(content))
@@ -75,9 +82,10 @@ class Storage:
         while self._buffers:
             self._pool.free(self._buffers.pop())
 
-    def _fill(self, weight: Weight, planes: dict[str, int]) -> None:
-        """Other threads pack a few runs of rows at a time, and this one, which alone calls the device, uploads."""
-        sizes, runs = packing.row_bytes(weight), weight.chunks(_WEIGHTS_AT_ONCE)
+    def _pack_and_upload(self, weight: Weight, planes: dict[str, int]) -> None:
+        """Pack the rows on worker threads, and upload them from this thread, the only one that may call the GPU."""
+        sizes = packing.row_bytes(weight)
+        runs = weight.chunks(_WEIGHTS_AT_ONCE)
         with ThreadPoolExecutor(self._threads) as packers:
             while batch := list(islice(runs, 4 * self._threads)):
                 for rows, packed in zip(batch, packers.map(partial(packing.pack, weight), batch), strict=True):

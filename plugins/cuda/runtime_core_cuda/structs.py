@@ -1,4 +1,4 @@
-"""The structs that kernels take by value. Each is documented where kernels/ declares it."""
+"""ctypes mirrors of the structs that kernels take by value. The headers in kernels/ document their fields."""
 
 from ctypes import Structure, c_float, c_int, c_uint64
 

@@ -1,8 +1,9 @@
-// Paged attention on the tensor cores, for steps of any kind.
+// Paged attention on the tensor cores, for prefill, decode and mixed steps.
 //
-// A tile is 16 rows of one sequence, and a row is one token's query for one head of a KV head's group, so a group reads
-// its keys once. The grid is [tiles, KV heads x slices of a head's output, splits of the context]. Each warp takes
-// every so-many-th KV block. Lengths come from device memory, and blocks that a step does not need leave at once.
+// A row is one token's query for one head. A tile is 16 rows of one sequence whose heads share a KV head, so that they
+// read its keys once. The grid is [tiles, KV heads x slices of a head's output, splits of the context], and the warps
+// of all the splits take the KV blocks in turn. Lengths come from device memory, so one grid serves sequences of any
+// length: a thread block that the step does not need returns at once.
 #include <tensor_core.cuh>
 
 #include "cache.cuh"
@@ -14,9 +15,9 @@ struct Attention {
   Cache cache;
   const float* queries;
   float* out;
-  float* partials;     // what each split leaves for the last to merge
-  unsigned* arrivals;  // the splits that are done, by tile and head; zero between kernels
-  int group;
+  float* partials;     // each split's partial softmax, which the last split to finish merges
+  unsigned* arrivals;  // counts the finished splits of each tile and head; zero between kernels
+  int group;           // the query heads that share one KV head
   int causal;
   int window;
   float scale;
@@ -24,12 +25,13 @@ struct Attention {
 
 struct Tile {
   const int* table;
-  int first_token;  // of the sequence, in the step
+  int first_token;  // the index in the step of the sequence's first token
   int past;
-  int first_row, rows;  // among the sequence's
-  int begin, end;       // the keys that any of its rows sees
+  int first_row, rows;  // counted among the sequence's rows for one KV head
+  int begin, end;       // the range of keys that at least one of its rows attends to
 };
 
+// Finds this thread block's tile, or returns false if the step has too few tiles to need this block.
 __device__ __forceinline__ bool find_tile(const Attention& attention, const Step& step, Tile& tile) {
   int row = blockIdx.x * kTileRows;
   for (int sequence = 0, sequences = *step.sequences; sequence < sequences; ++sequence) {
@@ -49,7 +51,7 @@ __device__ __forceinline__ bool find_tile(const Attention& attention, const Step
   return false;
 }
 
-// Where a row's head starts, in the queries and in the output.
+// The offset of a row's head, which is the same in the queries and in the output.
 __device__ __forceinline__ size_t head_start(const Attention& attention, const Tile& tile, int kv_head, int row) {
   const int own = tile.first_row + row;
   const size_t token = tile.first_token + own / attention.group;
@@ -57,11 +59,11 @@ __device__ __forceinline__ size_t head_start(const Attention& attention, const T
          attention.cache.head_size;
 }
 
-// A warp's softmax so far. Lane 4g + q has rows g and g + 8, and in each KV block the keys 8q to 8q + 7.
+// A warp's running (online) softmax. Lane 4g + q holds rows g and g + 8, and in each KV block the keys 8q to 8q + 7.
 template <int SLICE>
 struct Running {
   float highest[2] = {kLowestScore, kLowestScore};
-  float total[2] = {};  // of this lane's keys alone
+  float total[2] = {};  // the sum of the weights of this lane's keys only
   float sums[SLICE / 8][4] = {};
 
   __device__ __forceinline__ void raise(int side, float level) {
@@ -87,7 +89,7 @@ __device__ __forceinline__ void attend_to_block(Running<SLICE>& running, const A
 #pragma unroll
   for (int i = 0; i < SLICE / 8; ++i) values[i] = stored[32 * i];
 
-  // The keys come in the order that leaves this lane with the scores of its own eight.
+  // The keys are read in an order that leaves this lane with the scores of its own eight keys.
   float scores[4][4] = {};
   const Halves* keys = reinterpret_cast<const Halves*>(cache.keys(block, kv_head)) + (g / 2 * 8 + g % 2) * runs;
 #pragma unroll 2
@@ -119,7 +121,7 @@ __device__ __forceinline__ void attend_to_block(Running<SLICE>& running, const A
     }
   }
 
-  // Other slots may hold NaN, which a weight of zero would not hide.
+  // Values outside the tile's range of keys are zeroed. They may be NaN, which a weight of zero would not hide.
   const auto kept = [&](int key) { return key >= tile.begin && key < tile.end ? 0xffffu : 0u; };
 #pragma unroll
   for (int i = 0; i < SLICE / 8; ++i) {
@@ -135,7 +137,7 @@ struct Partial {
   float sums[SLICE], highest, total;
 };
 
-// The warps add in turn, so that the result does not depend on their timing.
+// Merges the warps' softmaxes into `merged`. The warps add in turn, so the result does not depend on their timing.
 template <int SLICE>
 __device__ __forceinline__ void merge_warps(Running<SLICE>& running, Partial<SLICE>* merged) {
   __shared__ float highest[kAttentionWarps][kTileRows];
@@ -165,7 +167,7 @@ __device__ __forceinline__ void merge_warps(Running<SLICE>& running, Partial<SLI
   }
 }
 
-// Publishes this split's rows. The last split to arrive gets the sum of all in `merged`, and true.
+// Stores this split's partial softmax. The last split to finish merges them all into `merged` and returns true.
 template <int SLICE>
 __device__ __forceinline__ bool merge_splits(const Attention& attention, Partial<SLICE>* merged, int rows, int splits) {
   __shared__ bool is_last;

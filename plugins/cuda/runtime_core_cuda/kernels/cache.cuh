@@ -5,7 +5,8 @@
 
 constexpr int kBlockTokens = 32;
 
-// For each head a block has its keys by token and then its values by dimension, which is how tensor cores take them.
+// For each head, a block holds its keys as [token, dimension] and then its values as [dimension, token], which is how
+// the tensor cores take them.
 struct Cache {
   half* blocks;
   int heads;

@@ -1,4 +1,4 @@
-// What every kernel shares. structs.py mirrors the structs that kernels take.
+// Types and helpers that every kernel shares. structs.py mirrors the structs that kernels take as arguments.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -6,7 +6,7 @@
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
-// Words that move in one load, or in as few as their number allows.
+// N 32-bit words, aligned so that they are read in as few loads as possible.
 template <int N>
 struct alignas(N >= 4 ? 16 : 4 * N) Words {
   unsigned at[N];
@@ -21,7 +21,7 @@ struct alignas(16) Floats {
 
 // A step's arrays, in device memory, so that a captured graph sees each step's own values.
 struct Step {
-  const int* sequences;  // one number; the arrays below are padded beyond it
+  const int* sequences;  // points to the real number of sequences; the arrays below may be padded
   const int* tokens;
   const int* positions;
   const int* slots;  // each token's place in a KV cache, or -1 for padding
@@ -29,7 +29,7 @@ struct Step {
   const int* starts;
   const int* past_lengths;
   const int* block_tables;
-  const int *window_slots, *window_tables;  // the same two, for caches whose old blocks are freed
+  const int *window_slots, *window_tables;  // `slots` and `block_tables` for sliding-window caches
   int table_width;
 };
 
@@ -51,7 +51,7 @@ __device__ __forceinline__ float negative_infinity() { return __int_as_float(0xf
 
 __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// The sum over each run of LANES lanes, in all of them.
+// Sums a value over each group of LANES neighbouring lanes, and returns the sum in every lane of the group.
 template <int LANES>
 __device__ __forceinline__ float lane_sum(float value) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Arithmetic that both the fused and the plain kernels do.
+// Activations, RoPE and RMSNorm, which both the fused and the unfused kernels use.
 #pragma once
 
 #include "common.cuh"
@@ -9,7 +9,8 @@ __device__ __forceinline__ float gelu(float x) {
   return 0.5f * x * (1.0f + tanhf(0.7978845608f * (x + 0.044715f * x * x * x)));
 }
 
-// The angle is rounded to float32, as in training, and then reduced in float64: sincosf would do that in local memory.
+// Applies RoPE to one pair of values. The angle is rounded to float32, as in training, and then reduced to one turn in
+// float64, because sincosf's own reduction would use local memory.
 __device__ __forceinline__ void rotate(float& first, float& second, int position, float frequency) {
   const double turns = static_cast<double>(position * frequency) * 0.15915494309189535;
   float sine, cosine;
@@ -19,7 +20,7 @@ __device__ __forceinline__ void rotate(float& first, float& second, int position
   first = rotated;
 }
 
-// The factor that gives a run of values a mean square of one. The whole block calls it, once.
+// RMSNorm's factor, which scales `size` values to a mean square of one. Every thread of the block must call it, once.
 __device__ __forceinline__ float norm_factor(const float* values, int size, float epsilon) {
   __shared__ float by_warp[kWarp];
   float squares = 0;

@@ -1,7 +1,8 @@
-// Weights as packing.py lays them out.
+// Reads weights as packing.py lays them out. A code is one quantised weight, and a plane is an array that holds one
+// part of every weight: the codes' low bits, their high bits, the scales or the offsets.
 //
-// A row is padded to whole chunks of 128 columns, and a chunk is four pieces of 32. Four lanes read a chunk together:
-// the one for each quarter takes that quarter's eight columns of every piece.
+// A row is padded to whole chunks of 128 columns, and a chunk is four pieces of 32. Four lanes read a chunk together,
+// and each takes its own quarter, eight columns, of every piece.
 #pragma once
 
 #include "common.cuh"
@@ -15,11 +16,11 @@ struct Matrix {
   const Words<2>* offsets;  // null for a symmetric type
   int bits;
   int zero;
-  int groups;  // scales in a piece
-  int chunks;  // in a row
+  int groups;  // the number of scales in a piece
+  int chunks;  // the number of chunks in a row
 };
 
-// A weight is read once a step, so it should be the first to leave the caches, where the activations are.
+// Loads with the streaming hint. A weight is read once in a step, so it should leave the caches before activations do.
 template <int N>
 __device__ __forceinline__ Words<N> streamed(const void* plane, size_t index) {
   const Words<N>* place = static_cast<const Words<N>*>(plane) + index;
@@ -39,7 +40,7 @@ __device__ __forceinline__ Words<N> streamed(const void* plane, size_t index) {
   return words;
 }
 
-// One lane's 32 weights. They stay packed until they are used, so that many loads are in flight in few registers.
+// One lane's 32 weights of a chunk. They stay packed until they are used, so that many loads fit in few registers.
 template <int BITS>
 struct Chunk {
   static constexpr int kLow = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, kHigh = BITS - kLow;
@@ -59,7 +60,7 @@ struct Chunk {
   }
 
   __device__ __forceinline__ Halves piece(const Matrix& matrix, int index) const {
-    constexpr unsigned k1024 = 0x64006400;  // twice 1024 in float16, whose low mantissa bits count in ones
+    constexpr unsigned k1024 = 0x64006400;  // 1024 in both float16 halves; OR-ing a code in gives 1024 + code
     const half2 zero = as_half2(k1024 + matrix.zero * 0x10001);
     const half2 scale = twice(scales, index), offset = twice(offsets, index);
     Halves values;
@@ -75,6 +76,7 @@ struct Chunk {
  private:
   // A plane of N bits has N words. A pair's two fields lie at the same place in the two halves of one of them.
   template <int N>
+  // Extracts the N-bit fields of two neighbouring codes, which lie at the same place in the two halves of one word.
   static __device__ __forceinline__ unsigned fields(const Words<N>& plane, int pair) {
     return plane.at[pair * N / 16] >> (pair * N % 16) & ((1u << N) - 1) * 0x10001;
   }
@@ -98,7 +100,7 @@ struct Chunk<16> {
   __device__ __forceinline__ Halves piece(const Matrix&, int index) const { return pieces[index]; }
 };
 
-// Calls `use` with an empty chunk of the matrix's type.
+// Calls `use` with an empty `Chunk` whose type suits the matrix's bits.
 template <typename Use>
 __device__ __forceinline__ void with_chunk_type(const Matrix& matrix, Use use) {
   switch (matrix.bits) {

@@ -1,10 +1,10 @@
-// The operations that no projection has taken in. A block takes one row, or one run of a row.
+// The operations that are not fused into a projection. A thread block takes one row, or one part of a row.
 #include "cache.cuh"
 #include "formulas.cuh"
 
 enum Function : int { kSilu, kGelu, kAdd, kMultiply, kScale, kSoftcap };
 
-// The grid is [rows, runs of columns].
+// The grid is [rows, ranges of columns].
 extern "C" __global__ void __launch_bounds__(256)
     elementwise(Function function, const float* left, const float* right, float constant, float* out, int width) {
   const int column = blockIdx.y * blockDim.x + threadIdx.x;
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(256)
   }
 }
 
-// A row of `left`, then one of `right`, then zeros. `rows` picks them, unless it is null.
+// Writes a row of `left`, then a row of `right`, then zeros. If `rows` is not null, it lists the rows to read.
 extern "C" __global__ void __launch_bounds__(256) join_rows(const float* left, int left_width, const float* right,
                                                             int right_width, const int* rows, float* out, int width) {
   const size_t row = rows ? rows[blockIdx.x] : blockIdx.x;
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(256) previous_row(const float* x, f
   for (int i = threadIdx.x; i < width; i += blockDim.x) out[start + i] = blockIdx.x ? x[start - width + i] : 0.0f;
 }
 
-// The greatest value of the warp, with the lowest index that holds it, in every lane.
+// Leaves in every lane the warp's greatest value, and the lowest index that holds it.
 __device__ __forceinline__ void warp_best(float& value, int& index) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const float other = __shfl_xor_sync(kAllLanes, value, distance);
@@ -75,7 +75,7 @@ __device__ __forceinline__ void warp_best(float& value, int& index) {
   }
 }
 
-// A NaN or an infinity counts as the greatest value, at index -1.
+// Writes the first index of each row's maximum. A NaN or an infinity counts as the greatest value, at index -1.
 extern "C" __global__ void __launch_bounds__(1024) argmax(const float* x, int width, int* out) {
   __shared__ float values[kWarp];
   __shared__ int indexes[kWarp];
@@ -83,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(1024) argmax(const float* x, int wi
   float best = negative_infinity();
   int index = -1;
   for (int first = threadIdx.x; first < width; first += 8 * blockDim.x) {
-    float loaded[8];  // all before any comparison, so that their latencies overlap; beyond the row, its last again
+    // Eight loads come before any comparison, so that their latencies overlap. Past the row, its last value repeats.
+    float loaded[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) loaded[i] = row[min(first + i * static_cast<int>(blockDim.x), width - 1)];
 #pragma unroll

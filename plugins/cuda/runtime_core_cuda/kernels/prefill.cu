@@ -1,7 +1,8 @@
-// What comes before and after cuBLAS, which makes the products of long steps.
+// The kernels that run before and after cuBLAS, which computes the matrix products of long steps.
 #include "product.cuh"
 
-// The source, normalised, as float16 rows that are padded like a matrix's. A block takes one token.
+// Applies the projection's norm, if any, to its input, and writes float16 rows that are padded like the weights' rows.
+// A thread block takes one token.
 extern "C" __global__ void __launch_bounds__(256)
     narrow_source(const __grid_constant__ Projection projection, half* out) {
   const int padded = projection.products[0].upper.matrix.chunks * kChunkColumns;
@@ -14,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(256)
   }
 }
 
-// The grid is [tokens, runs of pairs, products].
+// Applies the epilogue to the results of cuBLAS. The grid is [tokens, ranges of pairs, products].
 extern "C" __global__ void __launch_bounds__(256)
     finish_products(const __grid_constant__ Projection projection, const __grid_constant__ Step step) {
   const Product& product = projection.products[blockIdx.z];

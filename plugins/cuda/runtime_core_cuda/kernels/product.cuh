@@ -1,6 +1,7 @@
-// A matrix product, and what happens to its results: bias, then rotation, gate or residual, then a store.
+// A matrix product and its epilogue: the bias, then the ending (RoPE, a gate or a residual), then the store.
 //
-// Results are finished in pairs, since a rotation joins two rows of one matrix, and a gate one row of each of two.
+// Results are finished in pairs, an upper and a lower, because RoPE combines the results of two rows of one matrix, and
+// a gate combines those of one row from each of two matrices.
 #pragma once
 
 #include "cache.cuh"
@@ -12,14 +13,15 @@ constexpr int kMostProducts = 3;
 enum Ending : int { kPlain, kRotation, kSiluGate, kGeluGate };
 enum Target : int { kRows, kKeys, kValues };
 
+// The weights that give the upper results of the pairs, or the lower.
 struct Side {
   Matrix matrix;
   const float* bias;      // may be null
-  const float* computed;  // [tokens, width], if cuBLAS has made the product and it is still to be finished
+  const float* computed;  // [tokens, width]: the results of cuBLAS if they need an epilogue, or else null
 };
 
 struct Product {
-  Side upper, lower;  // the same, unless `upper` is a gate
+  Side upper, lower;  // the same matrix, unless `upper` is a gate's
   Cache cache;
   const float* frequencies;
   const float* residual;  // may be null
@@ -28,7 +30,7 @@ struct Product {
   Target target;
   int width;
   int pairs;
-  int span;  // from a pair's upper row to its lower; 0 for a gate
+  int span;  // the distance from a pair's upper row to its lower row; 0 for a gate
   int first_tile;
 
   __device__ int upper_row(int pair) const { return span ? pair / span * 2 * span + pair % span : pair; }
@@ -56,12 +58,13 @@ struct Product {
   }
 };
 
+// Products that share one input, such as a layer's queries, keys and values.
 struct Projection {
   Product products[kMostProducts];
   const float* source;  // [tokens, stride]
   const float* gain;    // null without a norm; padded like a matrix's row
   float epsilon;
   int columns;
-  int stride;  // `columns` raised to a multiple of 8, with zeros
-  int count;   // of products
+  int stride;  // `columns` rounded up to a multiple of 8; the padding is zeros
+  int count;   // the number of products
 };

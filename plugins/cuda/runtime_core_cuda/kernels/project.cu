@@ -1,16 +1,17 @@
-// Norm, products and their endings in one kernel, for steps of few tokens, whose cost is reading the weights.
+// A projection's norm, products and epilogues in one kernel, for short steps, whose cost is reading the weights.
 //
-// A block takes eight tokens through eight pairs of rows on the tensor cores, so eight tokens cost one reading.
-// Its warps share out the columns. The grid runs through the tokens first, so that further ones find the weights in L2.
+// A thread block multiplies eight tokens with eight pairs of rows on the tensor cores, so the weights are read once for
+// every eight tokens. Its warps share out the columns. Neighbouring thread blocks take the same rows and different
+// tokens, so that the later ones find the weights in L2.
 #include <tensor_core.cuh>
 
 #include "product.cuh"
 
 constexpr int kTileTokens = 8, kTilePairs = 8, kMostWarps = 16;
 
-// A lane's part of one token's row.
+// Reads one lane's part of one token's input row.
 struct Source {
-  static constexpr int kRuns = 2 * kPieces;  // of four values, in a chunk
+  static constexpr int kRuns = 2 * kPieces;  // a lane reads a chunk as this many runs of four values
 
   const Projection& projection;
   const float* row;  // null beyond the step's tokens
@@ -26,7 +27,7 @@ struct Source {
     return values;
   }
 
-  // It comes before the product, and not after, because a residual stream does not fit float16.
+  // RMSNorm's factor. It is applied before the product, because the residual stream may not fit float16.
   __device__ __forceinline__ float norm_factor(int chunks) const {
     __shared__ float by_warp[kMostWarps][kTileTokens];
     const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, token = threadIdx.x % kWarp / 4;
@@ -67,7 +68,8 @@ struct Source {
   }
 };
 
-// This warp's share of the products. The first loads come before the norm, so that memory is busy meanwhile.
+// Adds this warp's columns of the product to `sums`. The first weights are requested before the norm is computed, so
+// that the two overlap.
 template <typename Chunk>
 __device__ __forceinline__ void accumulate(float (&sums)[4], const Product& product, const Source& source, int pair) {
   constexpr int kAhead = sizeof(Chunk) < sizeof(Halves) * kPieces ? 2 : 1;  // chunks in flight
@@ -116,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(512)
 
   by_warp[threadIdx.x / kWarp][lane] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();
-  for (int side = threadIdx.x / kWarp; side < 2; side += blockDim.x / kWarp) {  // a lane has sums of two tokens
+  for (int side = threadIdx.x / kWarp; side < 2; side += blockDim.x / kWarp) {  // a lane holds two tokens' sums
     float first = 0, second = 0;
     for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
       first += by_warp[warp][lane].at[side];

@@ -1,13 +1,13 @@
-// The only inline PTX.
+// The tensor cores' matrix multiplication. This is the only inline PTX, and the tests' emulation replaces this file.
 #pragma once
 
 #include "common.cuh"
 
 // The warp adds the product of a 16 x 32 and a 32 x 8 matrix to `sums`.
 //
-// Lane 4g + q brings eight values each of row g (`upper`), row g + 8 (`lower`) and column g (`right`). They may be any
-// eight of the 32, if every lane with the same q brings the same ones. It holds the results for columns 2q and 2q + 1:
-// of row g in sums[0] and sums[1], and of row g + 8 in sums[2] and sums[3].
+// Lane 4g + q supplies eight values each of row g (`upper`), row g + 8 (`lower`) and column g (`right`). They may be
+// any eight of the 32, provided that every lane with the same q supplies the same ones. The lane receives the results
+// for columns 2q and 2q + 1: those of row g in sums[0] and sums[1], and those of row g + 8 in sums[2] and sums[3].
 __device__ __forceinline__ void multiply_add(float (&sums)[4], Halves upper, Halves lower, Halves right) {
 #if __CUDA_ARCH__ >= 800
 #pragma unroll

@@ -1,7 +1,7 @@
-// Whole rows of a matrix, unpacked. The grid is [rows, runs of chunks], with four threads for a chunk.
+// Kernels that dequantise whole rows of a matrix. The grid is [rows, ranges of chunks], with four threads for a chunk.
 #include "matrix.cuh"
 
-// Calls `store` with each of this thread's runs of eight values, and the column of the first.
+// Calls `store(values, column)` for each run of eight values that this thread unpacks.
 template <typename Store>
 __device__ __forceinline__ void unpack_row(const Matrix& matrix, int row, Store store) {
   const int thread = blockIdx.y * blockDim.x + threadIdx.x, index = thread / 4, quarter = thread % 4;
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(128) embed(Matrix table, Step step,
   });
 }
 
-// For cuBLAS, which takes only float16.
+// Unpacks rows to float16 for cuBLAS, which cannot read quantised weights.
 extern "C" __global__ void __launch_bounds__(128) dequantise(Matrix matrix, int first_row, Halves* out) {
   Halves* row = out + static_cast<size_t>(blockIdx.x) * matrix.chunks * (kChunkColumns / 8);
   unpack_row(matrix, first_row + blockIdx.x, [&](Halves values, int column) { row[column / 8] = values; });

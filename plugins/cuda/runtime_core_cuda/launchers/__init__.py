@@ -1,1 +1,1 @@
-"""Queues the kernels for each step of the fused graph."""
+"""Launchers, each of which queues the kernels of one node or fused projection."""

@@ -1,4 +1,4 @@
-"""What the launchers share."""
+"""The base class of the launchers, and the constants and helpers that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Hashable, Mapping
@@ -15,7 +15,8 @@ from runtime_core_cuda.vendor.memory import address_of
 
 BLOCK_TOKENS = 32
 KV_LAYOUT = KVLayout(block_size=BLOCK_TOKENS, value_bytes=2, head_alignment=32, frees_old_blocks=True)
-SHORT_STEP = 32  # tokens; up to here our own kernels make the products, and a graph can hold them
+# The most tokens in a short step, whose products use our own kernel and which a CUDA graph can hold.
+SHORT_STEP = 32
 NULL = np.uint64(0)
 
 
@@ -33,7 +34,7 @@ def padded_head(node: ops.KVWrite) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """One walk through the launchers."""
+    """What the launchers need to queue one forward pass: the step's shape, and where its arrays, KV and scratch lie."""
 
     gpu: Gpu
     shape: Shape
@@ -43,17 +44,18 @@ class Pass:
     scratch: Mapping[Hashable, int]  # the address of each node's value, and of each launcher's temporaries
 
     def at(self, value: Hashable) -> np.uint64:
+        """The value's address in scratch, typed as a kernel argument."""
         return np.uint64(self.scratch[value])
 
     def cache(self, node: ops.KVWrite) -> structs.Cache:
-        layout = node.heads, node.head_size, padded_head(node), node in self.windowed
-        return structs.Cache(address_of(self.state[node.name]), *layout)
+        address = address_of(self.state[node.name])
+        return structs.Cache(address, node.heads, node.head_size, padded_head(node), node in self.windowed)
 
 
 class Launcher(ABC):
-    """Made at load, when it uploads its weights. It allocates nothing later."""
+    """Queues the kernels of one node or projection. It uploads its weights when created, and never allocates later."""
 
-    node: Node  # which says how many rows there are
+    node: Node  # the kernels get as many rows as this node's value has
     temporaries: Mapping[Hashable, int] = MappingProxyType({})  # the bytes of scratch that it needs while it runs
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The operations that are one plain kernel each."""
+"""Launches the operations that are not fused, each of which is one kernel."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ OPERATIONS = (*_FUNCTIONS, *_COPIES, ops.Embed, ops.RMSNorm, ops.RoPE, ops.KVWri
 
 
 def threads_for(items: int, most: int = 256) -> int:
+    """The size of a thread block for that many items: whole warps, up to `most` threads."""
     return min(most, round_up(items, 32))
 
 
@@ -28,8 +29,12 @@ class OperationLauncher(Launcher):
                 self._vector = np.uint64(storage.constant(node.frequencies.astype(np.float32)))
 
     def launch(self, current: Pass, rows: int) -> None:
-        node, launch, step, width = self.node, current.gpu.launch, current.arrays, self.node.width
-        inputs, threads = [current.at(source) for source in node.inputs], threads_for(width)
+        node = self.node
+        launch = current.gpu.launch
+        step = current.arrays
+        width = self.node.width
+        inputs = [current.at(source) for source in node.inputs]
+        threads = threads_for(width)
         if isinstance(node, ops.KVWrite):
             return launch("write_kv", (rows,), threads, *inputs, step, current.cache(node))
         out = current.at(node)
