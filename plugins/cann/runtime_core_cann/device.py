@@ -1,4 +1,4 @@
-"""The hooks of an opened device."""
+"""The hooks that the core calls once an NPU is open."""
 
 import logging
 from functools import partial
@@ -34,10 +34,12 @@ log = logging.getLogger("runtime_core.cann")
 
 
 class CannDevice:
+    """An open NPU. Steps whose layout recurs replay a captured graph, and all others run operator by operator."""
+
     def __init__(self, index: int, options: DeviceOptions) -> None:
         self._precision = options.choose("precision", ["auto", "f16", "bf16"])
         self._cache = GraphCache(max_entries=ggml_variables.graph_cache_entries() or 64)
-        self._policy = CapturePolicy(self._cache, options)
+        self._capture_policy = CapturePolicy(self._cache, options)
         binding, _ = choose_binding(options.choose("binding", ["auto", "pyacl", "ctypes"]))
         self._stream = Stream(binding, index)
 
@@ -80,8 +82,9 @@ class CannDevice:
 
     @hookimpl
     def check_reuse(self, executable: Executable, state: State) -> Reuse:
-        reuse, growth = rebuild_if_moved(executable, state), what_grew(executable.state, state)
-        if reuse.verdict is Verdict.REUSE and growth:  # operators record each tensor's size too
+        reuse = rebuild_if_moved(executable, state)
+        growth = what_grew(executable.state, state)
+        if reuse.verdict is Verdict.REUSE and growth:  # a capture holds KV's size as well as its address
             return Reuse(verdict=Verdict.REBUILD, reason=growth)
         return reuse
 
@@ -89,7 +92,9 @@ class CannDevice:
     def compile_graph(self, program: CannProgram, step: Step, state: State) -> Executable:
         captured = None
         if layout := Layout.padded(step, program.limits):
-            captured = self._policy.attempt((id(program), layout), partial(self._capture, program, layout, state, step))
+            captured = self._capture_policy.attempt(
+                (id(program), layout), partial(self._capture, program, layout, state, step)
+            )
         return captured or Eager(program, Layout.exact(step), state)
 
     @hookimpl
@@ -97,12 +102,13 @@ class CannDevice:
         self._stream.close()
 
     def _capture(self, program: CannProgram, layout: Layout, state: State, step: Step) -> Captured:
+        """Capture a graph. If the device is out of streams, empty the graph cache, lower its bound and try again."""
         try:
             return Captured(program, layout, state, step)
         except OutOfStreams:
             if not (entries := self._cache.stats()["entries"]):
                 raise
-        bound = max(1, entries - 1)  # a new graph is captured before an old one leaves
+        bound = max(1, entries - 1)  # one less, since a new graph is captured before an old one is evicted
         if bound < self._cache.max_entries:
             self._cache.max_entries = bound
             log.warning("CANN ran out of streams, so the graph cache now holds at most %d", bound)

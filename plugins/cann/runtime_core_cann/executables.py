@@ -1,4 +1,4 @@
-"""A plan with its memory: launched operator by operator, or captured once and replayed."""
+"""The two ways to run a plan: operator by operator, or captured once and replayed."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -19,20 +19,26 @@ from runtime_core_cann.program import CannProgram
 
 
 class Eager(Executable):
-    """It holds its scratch and workspace until it is closed, so nothing else can move them."""
+    """Runs a plan by calling each operator from Python.
+
+    It owns its scratch and workspace until it is closed, so no other executable can change their addresses.
+    """
 
     cacheable = False
 
     def __init__(self, program: CannProgram, layout: Layout, state: State) -> None:
-        self.state, self._layout = state, layout
-        self._graph, self._stream, self._pool = program.graph, program.stream, program.pool
+        self.state = state
+        self._layout = layout
+        self._graph = program.graph
+        self._stream = program.stream
+        self._pool = program.pool
         self._plan = program.plan(layout, state.blocks, state.window_blocks)
         self._workspace: Buffer | None = None
         self._scratch = self._pool.allocate(self._plan.scratch_bytes)
 
     def run(self, step: Step) -> Outputs:
         padded = PaddedStep(step, self._layout)
-        if self._plan.feeds:  # without any, the step wants nothing of this part
+        if self._plan.feeds:  # a plan without feeds has nothing to compute for this step
             self._stream.upload(address_of(self._scratch), self._plan.pack_feeds(padded))
             self._launch()
             self._stream.synchronize()
@@ -46,6 +52,7 @@ class Eager(Executable):
         Launcher(self._stream, self._locate, self._grow_workspace).launch(self._plan.calls)
 
     def _locate(self, memory: Hashable) -> int:
+        """The address of a tensor's memory: a weight's buffer, a KV buffer's name, or a value's number in scratch."""
         if isinstance(memory, Buffer):
             return address_of(memory)
         if isinstance(memory, str):
@@ -53,7 +60,11 @@ class Eager(Executable):
         return address_of(self._scratch) + self._plan.offsets[memory]
 
     def _grow_workspace(self, nbytes: int) -> int:
-        """Queued work may still use the old one. The pool waits for it before any memory goes back to the device."""
+        """Return the address of a workspace of at least `nbytes`, replacing the current one if it is too small.
+
+        Queued work may still use the old workspace. That is safe, because the pool waits for queued work before any
+        memory goes back to the device.
+        """
         if self._workspace is None or self._workspace.nbytes < nbytes:
             self._free_workspace()
             self._plan.workspace_bytes = max(nbytes, self._plan.workspace_bytes)
@@ -83,7 +94,10 @@ class Eager(Executable):
 
 
 class Captured(Eager):
-    """Whatever differs between its steps, lengths included, is data in its scratch."""
+    """Records a plan as a graph when it is created, and replays the graph for each step.
+
+    Everything that differs between those steps, sequence lengths included, is data that is uploaded to its scratch.
+    """
 
     cacheable = True
 
@@ -92,8 +106,8 @@ class Captured(Eager):
         super().__init__(program, layout, state)
         self._recording: int | None = None
         try:
-            # Nothing may be loaded or allocated during a capture, so a rehearsal loads the kernels and sizes the
-            # workspace. It writes the KV that the step is about to write anyway.
+            # Nothing may be loaded or allocated during a capture, so one eager run first loads the kernels and sizes
+            # the workspace. It writes only the KV that the step is about to write anyway.
             self.run(step)
             launcher = Launcher(self._stream, self._locate, self._fixed_workspace)
             self._recording = self._stream.capture(lambda: launcher.launch(self._plan.calls))
@@ -105,7 +119,7 @@ class Captured(Eager):
     def close(self) -> None:
         try:
             if self._recording is not None:
-                self._stream.synchronize()  # an interrupted step may have left it running
+                self._stream.synchronize()  # an interrupted step may have left the graph running
                 self._stream.call("aclmdlRIDestroy", self._recording)
         finally:
             super().close()

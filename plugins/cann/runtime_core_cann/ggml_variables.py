@@ -1,4 +1,4 @@
-"""llama.cpp's environment variables. They set our defaults, so our own options overrule them."""
+"""Reads the environment variables of llama.cpp's CANN backend. They set defaults, which backend options overrule."""
 
 import os
 
@@ -9,6 +9,7 @@ _TRUE = {"on", "1", "yes", "y", "enable", "true"}
 
 
 def pool() -> str | None:
+    """The pool strategy that the variables select, or None if they select none."""
     if name := _read("GGML_CANN_MEM_POOL"):
         if name not in _POOLS:
             raise OptionError(f"GGML_CANN_MEM_POOL is {name!r:.60}", remedy=f"choose from: {', '.join(_POOLS)}")

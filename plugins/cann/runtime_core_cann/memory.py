@@ -1,4 +1,4 @@
-"""Ascend's raw memory calls, from which the core makes the three pools."""
+"""The allocators that give the core's memory pools their Ascend memory."""
 
 import logging
 
@@ -9,8 +9,10 @@ from runtime_core_cann.ascendcl.stream import Stream
 
 log = logging.getLogger("runtime_core.cann")
 
-# For blocks carved from a larger one. Ascend demands 64-byte alignment, but an A2 reaches full bandwidth only at 512.
-ALIGNMENT, TAIL = 512, 32
+# The start alignment and the spare bytes at the end of a buffer that is carved from a larger one. Ascend demands
+# 64-byte alignment, but an A2 reaches full bandwidth only at 512.
+ALIGNMENT = 512
+TAIL = 32
 _HUGE_PAGES = 1  # up to CANN 8.5, a reservation must name the kind of page that is mapped into it
 
 
@@ -19,7 +21,10 @@ def address_of(buffer: Buffer) -> int:
 
 
 class PlainAllocator(Allocator):
-    alignment, tail = ALIGNMENT, TAIL
+    """Allocates with aclrtMalloc, and queues copies and zeroing on the device's stream."""
+
+    alignment = ALIGNMENT
+    tail = TAIL
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -39,7 +44,8 @@ class PlainAllocator(Allocator):
         self._stream.call("aclrtMemcpyAsync", *places, Constant.ACL_MEMCPY_DEVICE_TO_DEVICE, self._stream.handle)
 
     def zero(self, buffer: Buffer, offset: int, nbytes: int) -> None:
-        start, room = address_of(buffer) + offset, buffer.nbytes - offset
+        start = address_of(buffer) + offset
+        room = buffer.nbytes - offset
         self._stream.call("aclrtMemsetAsync", start, room, 0, nbytes, self._stream.handle)
 
     def synchronize(self) -> None:
@@ -47,6 +53,8 @@ class PlainAllocator(Allocator):
 
 
 class MappingAllocator(PlainAllocator, VirtualAllocator):
+    """Adds virtual memory, with which a buffer grows without changing its address."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self._properties = PhysicalMemProp(
@@ -57,7 +65,7 @@ class MappingAllocator(PlainAllocator, VirtualAllocator):
         )
         option = Constant.ACL_RT_MEM_ALLOC_GRANULARITY_RECOMMENDED
         self.granularity = stream.call("aclrtMemGetAllocationGranularity", self._properties, option)
-        self._physical: dict[int, int] = {}  # by the address that each is mapped at
+        self._physical: dict[int, int] = {}  # physical memory handles, by the address that each is mapped at
 
     def reserve(self, nbytes: int) -> int:
         return int(self._stream.call("aclrtReserveMemAddress", nbytes, 0, 0, _HUGE_PAGES))
@@ -80,6 +88,7 @@ class MappingAllocator(PlainAllocator, VirtualAllocator):
 
 
 def best_allocator(stream: Stream) -> Allocator:
+    """A `MappingAllocator` if the toolkit and the device have virtual memory, and otherwise a `PlainAllocator`."""
     try:
         stream.binding.require(VIRTUAL_MEMORY)
         return MappingAllocator(stream)

@@ -1,4 +1,4 @@
-"""A graph loaded on a device: its weights, its KV layout, and the plans of its latest steps."""
+"""A graph loaded on an NPU."""
 
 from functools import lru_cache, partial
 
@@ -11,14 +11,18 @@ from runtime_core_cann.lowering.layout import BLOCK_SIZE, KV_LAYOUT
 from runtime_core_cann.lowering.operations import lower
 from runtime_core_cann.lowering.weights import Weights
 
-_PLANS_KEPT = 8  # on the host, so that uncaptured steps are not lowered again and again
+_PLANS_KEPT = 8  # recent plans are kept on the host, so that uncaptured steps are not lowered every time
 
 
 class CannProgram(Program):
+    """A graph's weights on the device. `plan(layout, blocks, window_blocks)` lowers it, and caches recent plans."""
+
     block_size = BLOCK_SIZE
 
     def __init__(self, graph: Graph, limits: Limits, stream: Stream, pool: MemoryPool, half: DType) -> None:
-        self.graph, self.stream, self.pool = graph, stream, pool
+        self.graph = graph
+        self.stream = stream
+        self.pool = pool
         self.limits = Limits(tokens=limits.tokens, sequences=min(limits.sequences, limits.tokens))
         self.block_bytes = {
             name: KV_LAYOUT.block_bytes(node) // 2  # keys and values have a buffer each

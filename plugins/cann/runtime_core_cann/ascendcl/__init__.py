@@ -1,1 +1,1 @@
-"""Huawei's libraries, as Python. Nothing here knows about models."""
+"""Python bindings for Huawei's runtime (AscendCL) and operator library (aclnn). Nothing here knows about models."""

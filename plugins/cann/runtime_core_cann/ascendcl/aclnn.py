@@ -1,4 +1,8 @@
-"""Launches aclnn operators. Each is planned, which yields an executor and a workspace size, and then queued."""
+"""Launches aclnn operators.
+
+An operator takes two calls. `...GetWorkspaceSize` returns an executor and the size of the temporary memory that it
+needs, its workspace. The operator's own function then queues that executor on a stream.
+"""
 
 from collections.abc import Callable, Hashable
 from ctypes import Array, byref, c_float, c_int64, c_uint64, c_void_p
@@ -14,7 +18,7 @@ _DATA_ALIGNMENT = 32
 
 
 class Call(NamedTuple):
-    """Among the arguments, a list is an aclTensorList and a tuple is an aclIntArray."""
+    """An operator's name and arguments. A list among them becomes an aclTensorList, and a tuple an aclIntArray."""
 
     operator: str
     arguments: tuple[Any, ...]
@@ -26,12 +30,19 @@ class Call(NamedTuple):
 
 
 class Launcher:
-    """`locate` gives the address of a tensor's memory, and `workspace` that of at least so many bytes."""
+    """Queues calls on a stream, creating and destroying the descriptors of their arguments.
+
+    `locate(tensor.memory)` must return a tensor's base address, and `workspace(nbytes)` the address of a workspace of
+    at least that size.
+    """
 
     def __init__(self, stream: Stream, locate: Callable[[Hashable], int], workspace: Callable[[int], int]) -> None:
-        self._stream, self._locate, self._workspace = stream, locate, workspace
-        self._binding, self._functions = stream.binding, stream.binding.functions
-        self._described: list[tuple[str, int]] = []
+        self._stream = stream
+        self._locate = locate
+        self._workspace = workspace
+        self._binding = stream.binding
+        self._functions = stream.binding.functions
+        self._live_descriptors: list[tuple[str, int]] = []
 
     def launch(self, calls: list[Call]) -> None:
         self._stream.activate()
@@ -39,17 +50,19 @@ class Launcher:
             try:
                 self._queue(f"aclnn{operator}", [self._describe(argument) for argument in arguments])
             finally:
-                while self._described:
-                    kind, descriptor = self._described.pop()
+                while self._live_descriptors:
+                    kind, descriptor = self._live_descriptors.pop()
                     self._call(f"aclDestroy{kind}", descriptor)
 
     def _queue(self, operator: str, arguments: list[Any]) -> None:
-        size, executor = c_uint64(), c_void_p()
+        size = c_uint64()
+        executor = c_void_p()
         self._call(f"{operator}GetWorkspaceSize", *arguments, byref(size), byref(executor))
         try:
             workspace = self._workspace(size.value) if size.value else None
         except BaseException:
-            # Only a launch frees an ordinary executor. A cached one refuses the first call, yet takes the second.
+            # An executor that is never launched must be made repeatable before it can be destroyed. A cached executor
+            # refuses the first of these calls but takes the second, so neither status is checked.
             self._functions["aclSetAclOpExecutorRepeatable"](executor)
             self._functions["aclDestroyAclOpExecutor"](executor)
             raise
@@ -57,32 +70,37 @@ class Launcher:
 
     def _describe(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
-            return self._tensor(argument)
+            return self._describe_tensor(argument)
         if isinstance(argument, Scalar):
-            return self._create("Scalar", byref(c_float(argument.value)), F32.code)
+            return self._create_descriptor("Scalar", byref(c_float(argument.value)), F32.code)
         if isinstance(argument, tuple):
-            return self._create("IntArray", _int64s(argument), len(argument))
+            return self._create_descriptor("IntArray", _int64s(argument), len(argument))
         if isinstance(argument, list):
             count = len(argument)
-            tensors = self._create("TensorList", (c_void_p * count)(*map(self._tensor, argument)), count)
-            del self._described[-1 - count : -1]  # the list owns them now
+            tensors = self._create_descriptor(
+                "TensorList", (c_void_p * count)(*map(self._describe_tensor, argument)), count
+            )
+            del self._live_descriptors[-1 - count : -1]  # destroying the list destroys its tensors
             return tensors
         return argument
 
-    def _tensor(self, tensor: Tensor) -> int:
-        """As much of the offset as may be goes into the address, since not every operator takes a view."""
-        bits, rank = tensor.dtype.bits, len(tensor.shape)
+    def _describe_tensor(self, tensor: Tensor) -> int:
+        """Create an aclTensor. Most of the offset is added to the address, since not every operator takes a view."""
+        bits = tensor.dtype.bits
+        rank = len(tensor.shape)
         offset = tensor.offset % (8 * _DATA_ALIGNMENT // bits)
         address = self._locate(tensor.memory) + (tensor.offset - offset) * bits // 8
         shape, strides, storage = _geometry(tensor.shape, tensor.strides, offset)
         layout = Constant.ACL_FORMAT_ND
-        return self._create("Tensor", shape, rank, tensor.dtype.code, strides, offset, layout, storage, 1, address)
+        return self._create_descriptor(
+            "Tensor", shape, rank, tensor.dtype.code, strides, offset, layout, storage, 1, address
+        )
 
-    def _create(self, kind: str, *arguments: Any) -> int:
+    def _create_descriptor(self, kind: str, *arguments: Any) -> int:
         descriptor: int | None = self._functions[f"aclCreate{kind}"](*arguments)
         if descriptor is None:
             raise failure(f"aclCreate{kind}", None, self._binding.text("aclGetRecentErrMsg"))
-        self._described.append((kind, descriptor))
+        self._live_descriptors.append((kind, descriptor))
         return descriptor
 
     def _call(self, function: str, *arguments: Any) -> None:
@@ -91,6 +109,7 @@ class Launcher:
 
 @lru_cache(4096)
 def _geometry(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> tuple["Array[c_int64]", ...]:
+    """The shape, the strides and the one-dimensional storage shape, as the arrays that aclCreateTensor takes."""
     storage = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return _int64s(shape), _int64s(strides), _int64s((storage,))
 

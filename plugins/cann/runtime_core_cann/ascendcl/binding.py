@@ -1,4 +1,4 @@
-"""The runtime's calls behind one interface, and its form on ctypes."""
+"""The interface through which the plugin calls CANN's runtime, and its implementation with ctypes."""
 
 import contextlib
 from collections.abc import Iterable
@@ -13,31 +13,36 @@ _PARAMETERS = RUNTIME | VIRTUAL_MEMORY | CAPTURE
 
 
 class Binding:
-    """A function is called by its C name, with its inputs alone. Addresses and handles are plain integers."""
+    """Calls runtime functions by their C names. Callers pass only the inputs, and get output parameters back.
+
+    Addresses and handles are plain integers.
+    """
 
     name = "ctypes"
 
     def __init__(self, toolkit: Toolkit) -> None:
         self.functions = toolkit.functions
-        # Never undone: aclFinalize would end ACL for every other user in the process.
+        # aclFinalize is never called, since it would end ACL for every other user in the process.
         with contextlib.suppress(AlreadyInitialised):
             self.call("aclInit", None)
 
     def require(self, functions: Iterable[str]) -> None:
-        """For those that an older toolkit lacks."""
+        """Raise `NotSupported` unless the toolkit has all of these functions. Older toolkits lack some."""
         for function in functions:
             if function not in self.functions:
                 raise NotSupported(f"this CANN toolkit lacks {function}", remedy="upgrade it")
 
     def call(self, function: str, *inputs: Any) -> Any:
-        """Its output, or a list if it has not exactly one."""
+        """Call a function and raise if it fails. Returns its output if it has exactly one, and otherwise a list."""
         *outputs, status = self.attempt(function, *inputs)
         self.check(function, status)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def attempt(self, function: str, *inputs: Any) -> tuple[Any, ...]:
-        """Its outputs, and then its status."""
-        given, arguments, outputs = iter(inputs), [], []
+        """Call a function without checking its status, and return its outputs followed by that status."""
+        given = iter(inputs)
+        arguments = []
+        outputs = []
         for parameter in _PARAMETERS[function]:
             if isinstance(parameter, Out):
                 outputs.append(parameter.type())
@@ -48,6 +53,7 @@ class Binding:
         return *(output.value for output in outputs), status
 
     def text(self, function: str) -> str | None:
+        """Call a function that returns a string. NULL becomes None."""
         text = self.functions[function]()
         return None if text is None else str(text, errors="replace")
 

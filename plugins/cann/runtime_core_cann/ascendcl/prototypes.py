@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 
 class Constant(IntEnum):
-    """Under the headers' own names."""
+    """The values of CANN's enumerations and error codes, under the names that its headers give them."""
 
     ACL_FLOAT = 0
     ACL_FLOAT16 = 1
@@ -51,7 +51,7 @@ class Constant(IntEnum):
 
 
 class Enum(c_int):
-    """Any of C's enumerations."""
+    """The ctypes type of a parameter or field that has any C enum type."""
 
 
 class MemLocation(Structure):
@@ -113,7 +113,7 @@ CAPTURE: dict[str, tuple[Any, ...]] = {
 TEXTS = ("aclrtGetSocName", "aclGetRecentErrMsg")  # these take nothing, and return a string or NULL
 
 _Dims = POINTER(c_int64)
-# These return a descriptor or NULL. Each has an aclDestroy... that takes it.
+# The parameters of aclCreate<name>, which returns a descriptor or NULL. aclDestroy<name> frees the descriptor.
 DESCRIPTORS: dict[str, tuple[Any, ...]] = {
     "Tensor": (_Dims, c_uint64, Enum, _Dims, c_int64, Enum, _Dims, c_uint64, Address),
     "Scalar": (c_void_p, Enum),
@@ -122,7 +122,7 @@ DESCRIPTORS: dict[str, tuple[Any, ...]] = {
 }
 EXECUTORS = ("aclSetAclOpExecutorRepeatable", "aclDestroyAclOpExecutor")  # these take an executor
 
-# aclnn...GetWorkspaceSize takes these and then PLANNED. The operator itself takes LAUNCH.
+# aclnn<name>GetWorkspaceSize takes these parameters and then PLANNED. aclnn<name> itself takes LAUNCH.
 OPERATORS: dict[str, tuple[Any, ...]] = {
     "Add": (Handle,) * 4,
     "ArgMax": (Handle, c_int64, c_bool, Handle),

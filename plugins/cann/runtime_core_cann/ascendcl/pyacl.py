@@ -1,4 +1,4 @@
-"""The same interface on Huawei's pyACL, and the choice between the two."""
+"""A `Binding` that calls Huawei's Python module pyACL, and the choice between it and ctypes."""
 
 import importlib
 from ctypes import Structure
@@ -37,7 +37,7 @@ _IN_ACL_RT = {
 
 
 class PyaclBinding(Binding):
-    """What this release of pyACL lacks goes through ctypes, to the same library."""
+    """Calls the runtime through pyACL. A function that pyACL lacks goes through ctypes, to the same library."""
 
     name = "pyACL"
 
@@ -53,7 +53,7 @@ class PyaclBinding(Binding):
     def attempt(self, function: str, *inputs: Any) -> tuple[Any, ...]:
         if function not in self._wrappers:
             return super().attempt(function, *inputs)
-        result = self._wrappers[function](*(_plain(value) for value in inputs if value is not None))
+        result = self._wrappers[function](*(_pyacl_argument(value) for value in inputs if value is not None))
         return result if isinstance(result, tuple) else (result,)
 
     def text(self, function: str) -> str | None:
@@ -61,7 +61,7 @@ class PyaclBinding(Binding):
 
 
 def choose_binding(wanted: str = "auto") -> tuple[Binding, str | None]:
-    """The binding, and why a module `acl` that is there was passed over."""
+    """Return the binding for `auto`, `pyacl` or `ctypes`, and the reason why an `acl` module was unusable, if any."""
     acl, problem = (None, None) if wanted == "ctypes" else _import_pyacl()
     try:
         toolkit = Toolkit()
@@ -78,6 +78,7 @@ def choose_binding(wanted: str = "auto") -> tuple[Binding, str | None]:
 
 
 def _import_pyacl() -> tuple[ModuleType | None, str | None]:
+    """Return pyACL or None, and the problem if a module named `acl` exists but cannot be used."""
     try:
         acl = importlib.import_module("acl")
     except Exception as error:  # it may be anyone's module, or built for another Python
@@ -89,8 +90,8 @@ def _import_pyacl() -> tuple[ModuleType | None, str | None]:
     return acl, None
 
 
-def _plain(value: Any) -> Any:
-    """pyACL takes only built-in integers, and dicts for structures."""
+def _pyacl_argument(value: Any) -> Any:
+    """Convert an argument for pyACL, which takes only built-in integers, and dicts in place of structures."""
     if isinstance(value, Structure):
-        return {name: _plain(getattr(value, name)) for name, *_ in value._fields_}
+        return {name: _pyacl_argument(getattr(value, name)) for name, *_ in value._fields_}
     return int(getattr(value, "value", value))

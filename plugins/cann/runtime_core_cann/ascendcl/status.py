@@ -5,7 +5,7 @@ from runtime_core_cann.ascendcl.prototypes import Constant
 
 
 class AlreadyInitialised(DeviceError):
-    """Harmless: another model, or another library, came first."""
+    """Another model or library has already called aclInit. This is harmless."""
 
 
 class NotSupported(DeviceError):
@@ -13,7 +13,7 @@ class NotSupported(DeviceError):
 
 
 class OutOfStreams(DeviceError):
-    """A device has a fixed number of streams, and each captured graph holds some."""
+    """The device has no stream left. It has a fixed number of them, and each captured graph holds some."""
 
 
 _MEMORY = OutOfMemory, "free memory on the device, or use a smaller model or context"
@@ -31,7 +31,7 @@ _KINDS: dict[int, tuple[type[DeviceError], str]] = {
 
 
 def failure(call: str, code: int | None, message: str | None) -> DeviceError:
-    """The code is None for a function that fails by returning NULL."""
+    """Build the error for a failed call. `code` is None for a function that fails by returning NULL."""
     kind, remedy = _KINDS.get(code or 0, _OTHER)
     outcome = "returned NULL" if code is None else f"failed with code {code}"
     return kind(f"{call} {outcome} ({message or 'the driver gave no message':.600})", remedy=remedy)

@@ -12,9 +12,13 @@ from runtime_core_cann.ascendcl.prototypes import Constant
 
 
 class Stream:
+    """An AscendCL stream with its device's context, which is made current for every call."""
+
     def __init__(self, binding: Binding, device: int) -> None:
-        self.binding, self.device = binding, device
-        # Never reset. For the life of the process, aclnn gives kernels memory of the first context that it ran in.
+        self.binding = binding
+        self.device = device
+        # The device is never reset, because for the life of the process aclnn gives its kernels memory that belongs to
+        # the first context in which it ran.
         binding.call("aclrtSetDevice", device)
         self._context = binding.call("aclrtGetCurrentContext")
         self.handle: int = binding.call("aclrtCreateStream")
@@ -26,7 +30,7 @@ class Stream:
             self.call("aclrtDestroyStream", self.handle)
 
     def activate(self) -> None:
-        """The current context belongs to the thread, which may drive several devices in turn."""
+        """Make this device's context current in the calling thread, which may drive several devices in turn."""
         self.binding.call("aclrtSetCurrentContext", self._context)
 
     def call(self, function: str, *inputs: Any) -> Any:
@@ -43,7 +47,7 @@ class Stream:
         self._copy(array.ctypes.data, address, array, Constant.ACL_MEMCPY_DEVICE_TO_HOST)
 
     def capture(self, launch: Callable[[], None]) -> int:
-        """A graph of the work that `launch` queues, which is recorded and not run."""
+        """Record the work that `launch` queues as a graph, without running it, and return the graph's handle."""
         # In the global mode, a capture would bar the copies of models in other threads.
         self.call("aclmdlRICaptureBegin", self.handle, Constant.ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL)
         try:

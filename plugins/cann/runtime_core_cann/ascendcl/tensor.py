@@ -12,13 +12,15 @@ from runtime_core_cann.ascendcl.prototypes import Constant
 
 
 class DType(NamedTuple):
+    """An element type, with its ACL code and its size."""
+
     name: str
     code: int
     bits: int
     on_host: Any  # the NumPy type that holds its bits
 
     def encode(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Rounded to the nearest, with ties to even."""
+        """Convert values to this type's bits, in a contiguous array. Floats round to the nearest, with ties to even."""
         if self is BF16:  # NumPy has no such type
             bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
             rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -38,7 +40,7 @@ BOOL = DType("BOOL", Constant.ACL_BOOL, 8, np.bool_)
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """Strides and the offset count elements."""
+    """A strided view of the memory that `memory` names. The strides and the offset count elements."""
 
     memory: Hashable
     dtype: DType
@@ -59,7 +61,7 @@ class Tensor:
         return Tensor(self.memory, self.dtype, self.shape[::-1], self.strides[::-1], self.offset)
 
     def reshape(self, *shape: int) -> "Tensor":
-        """Of a dense tensor. One size may be -1."""
+        """View a dense tensor in another shape. One size may be -1."""
         rest = math.prod(self.shape) // abs(math.prod(shape))
         return self.dense(self.memory, self.dtype, *(rest if size < 0 else size for size in shape), offset=self.offset)
 

@@ -1,4 +1,4 @@
-"""Finds and loads CANN's shared libraries, and gives their functions the prototypes."""
+"""Finds and loads CANN's shared libraries, and sets the ctypes prototypes of their functions."""
 
 import ctypes
 import os
@@ -10,7 +10,8 @@ from runtime_core.errors import Unavailable
 from runtime_core_cann.ascendcl import prototypes
 from runtime_core_cann.ascendcl.prototypes import Handle, Out
 
-# Newer toolkits split what older ones keep together, and the two sets must not be mixed.
+# The runtime and the operators each come as one of two sets of libraries, because newer toolkits split what older ones
+# keep together. The two sets must not be mixed.
 _RUNTIME = (["libacl_rt.so"], ["libascendcl.so"])
 _OPERATORS = (
     ["libnnopbase.so", "libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"],
@@ -21,6 +22,8 @@ _GET_OPERATORS = "install CANN's operator package (ops, or kernels) for this chi
 
 
 class Toolkit:
+    """CANN's loaded libraries. `functions` has each C function by name, apart from optional ones that are missing."""
+
     def __init__(self) -> None:
         self._libraries = [
             *_load_first(_RUNTIME, "the CANN toolkit is", _GET_TOOLKIT),
@@ -55,6 +58,7 @@ class Toolkit:
 
 
 def _load_first(choices: Sequence[list[str]], subject: str, remedy: str) -> list[ctypes.CDLL]:
+    """Load the first set of libraries that is complete, or raise `Unavailable`."""
     for names in choices:
         libraries = []
         for name in names:
@@ -68,7 +72,7 @@ def _load_first(choices: Sequence[list[str]], subject: str, remedy: str) -> list
 
 
 def _load(name: str) -> ctypes.CDLL | None:
-    """None if there is no such library. One that is there and does not load is an error."""
+    """Load a library, or return None if it does not exist. If it exists and fails to load, raise `Unavailable`."""
     home = os.environ.get("ASCEND_HOME_PATH")  # set_env.sh sets it, beside LD_LIBRARY_PATH
     path = Path(home, "lib64", name) if home else name
     try:

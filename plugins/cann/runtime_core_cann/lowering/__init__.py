@@ -1,1 +1,1 @@
-"""From the core's graph and a step's layout to a list of aclnn calls."""
+"""Turns the core's graph and a step's layout into a list of aclnn calls."""

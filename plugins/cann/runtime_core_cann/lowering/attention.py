@@ -1,7 +1,8 @@
-"""RoPE, the KV cache and attention.
+"""Lowers RoPE, KV writes and attention.
 
-The fused operator takes its lengths from the host, where a capture would freeze them. So it is given none: each
-sequence's keys and values are gathered to the length of its bucket, and a mask on the device hides the rest.
+CANN's fused attention operator takes sequence lengths from the host, and a capture would freeze them. It is therefore
+given no lengths: each sequence's keys and values are gathered up to the length of its bucket, and a mask on the device
+hides the excess.
 """
 
 from collections.abc import Callable
@@ -35,12 +36,13 @@ def cache_names(node: ops.KVWrite) -> tuple[str, str]:
 
 
 def rope(node: ops.RoPE, plan: Plan, x: Tensor) -> Tensor:
-    """The host takes the sines and cosines, since 16 bits hold neither a large position nor its angle."""
+    """Lower RoPE. The host computes the sines and cosines, since 16 bits cannot hold a large position or its angle."""
 
     def table(function: Callable[[Array], Array], step: PaddedStep) -> Array:
         return np.tile(function(rope_angles(step.spread(step.step.positions), node.frequencies)), 2)
 
-    tokens, size = plan.layout.tokens, node.head_size
+    tokens = plan.layout.tokens
+    size = node.head_size
     cos, sin = (
         plan.feed((function, node.frequencies.tobytes()), partial(table, function), plan.half, 1, tokens, 1, size)
         for function in (np.cos, np.sin)
@@ -52,10 +54,8 @@ def rope(node: ops.RoPE, plan: Plan, x: Tensor) -> Tensor:
 def kv_write(node: ops.KVWrite, plan: Plan, keys: Tensor, values: Tensor) -> list[Tensor]:
     windowed = node in plan.windowed
     fill = partial(PaddedStep.written_slots, windowed=windowed)
-    slots, rows = (
-        plan.feed(("written slots", windowed), fill, INT32, plan.layout.tokens),
-        plan.blocks[windowed] * BLOCK_SIZE,
-    )
+    slots = plan.feed(("written slots", windowed), fill, INT32, plan.layout.tokens)
+    rows = plan.blocks[windowed] * BLOCK_SIZE
     caches = [Tensor.dense(name, plan.half, rows, node.width) for name in cache_names(node)]
     for cache, new in zip(caches, (keys, values), strict=True):
         plan.call("InplaceIndexCopy", cache, 0, slots, plan.cast(new, plan.half))
@@ -63,24 +63,29 @@ def kv_write(node: ops.KVWrite, plan: Plan, keys: Tensor, values: Tensor) -> lis
 
 
 def attention(node: ops.Attention, plan: Plan, queries: Tensor, caches: list[Tensor]) -> Tensor:
-    queries, result = plan.cast(queries, plan.half), plan.new(plan.half, *queries.shape)
+    queries = plan.cast(queries, plan.half)
+    result = plan.new(plan.half, *queries.shape)
     for group in plan.layout.groups:
         by_head = group.sequences, group.tokens, node.heads, node.cache.head_size
-        own, mixed = (x.narrow(0, group.first_row, group.rows).reshape(*by_head) for x in (queries, result))
+        group_queries, group_result = (
+            x.narrow(0, group.first_row, group.rows).reshape(*by_head) for x in (queries, result)
+        )
         keys, values = (_gather(node.cache, plan, group, cache) for cache in caches)
         plan.call(
             "FusedInferAttentionScoreV2",
-            *(own, [keys], [values], None, _mask(node, plan, group)),
-            *[None] * 19,  # lengths, quantisation, paging and shared prefixes
+            *(group_queries, [keys], [values], None, _mask(node, plan, group)),
+            *[None] * 19,  # unused inputs: lengths, quantisation, paging and shared prefixes
             *(node.heads, node.scale, _UNLIMITED, _UNLIMITED, b"BSND", node.cache.heads, _FULL_MASK, _HIGH_PRECISION),
-            *(0, 0, False, 0, 0),  # the same features' settings
-            *(mixed, None),
+            *(0, 0, False, 0, 0),  # the settings of those unused features
+            *(group_result, None),
         )
     return result
 
 
 def _gather(node: ops.KVWrite, plan: Plan, group: Group, cache: Tensor) -> Tensor:
-    count, windowed = group.sequences * group.length, node in plan.windowed
+    """Copy a group's keys or values out of their blocks, as [sequences, length, heads, head size]."""
+    count = group.sequences * group.length
+    windowed = node in plan.windowed
     fill = partial(PaddedStep.read_slots, group=group, windowed=windowed)
     slots = plan.feed(("read slots", group, windowed), fill, INT32, count)
     gathered = plan.new(cache.dtype, count, cache.shape[1])

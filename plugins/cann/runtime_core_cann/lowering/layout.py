@@ -13,17 +13,18 @@ BLOCK_SIZE = 16
 KV_LAYOUT = KVLayout(block_size=BLOCK_SIZE, value_bytes=2, frees_old_blocks=True)
 _LEAST_LENGTH = 128
 _MOST_GATHERED = 2**16  # the KV slots that one attention call copies, unless a single sequence has more
-_FREE_PADDING = 32  # rows that cost next to nothing beside reading the weights
+# This many padding rows are always allowed, since they cost little beside reading the weights.
+_FREE_PADDING = 32
 
 
 class Group(NamedTuple):
-    """Consecutive sequences that share one attention call."""
+    """Consecutive sequences that share one attention call, and so have the same number of rows and KV length."""
 
     first_sequence: int
     first_row: int
     sequences: int
-    tokens: int  # of each
-    length: int  # of each one's KV
+    tokens: int  # the rows of each sequence
+    length: int  # the KV slots that are gathered for each sequence
 
     @property
     def rows(self) -> int:
@@ -31,13 +32,17 @@ class Group(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """Every size that a plan depends on: the step's groups, its number of selected rows and its outputs."""
+
     groups: tuple[Group, ...]
-    rows: int  # that `SelectRows` keeps
+    rows: int  # the number of rows that `SelectRows` keeps
     outputs: tuple[str, ...]
 
     @classmethod
     def exact(cls, step: Step) -> "Layout":
-        runs, sequences = [], zip(np.diff(step.starts).tolist(), step.lengths.tolist(), strict=True)
+        """The layout without padding rows, for an eager step. Neighbours with equally many tokens share a group."""
+        runs = []
+        sequences = zip(np.diff(step.starts).tolist(), step.lengths.tolist(), strict=True)
         for tokens, run in groupby(sequences, key=lambda sequence: sequence[0]):
             lengths = [length for _, length in run]
             runs.append((len(lengths), tokens, max(lengths)))
@@ -46,11 +51,16 @@ class Layout(NamedTuple):
 
     @classmethod
     def padded(cls, step: Step, limits: Limits) -> "Layout | None":
-        """Every sequence as long as the longest, in buckets. None if that wastes too much, as in a mixed batch."""
-        shape = Shape.of(step)._replace(tokens=int(np.diff(step.starts).max())).bucket(limits)
+        """The layout for a captured graph: each sequence is padded to the longest, and each size to its bucket.
+
+        Returns None if that would waste too many rows, as in a batch that mixes prefill and decode.
+        """
+        tokens_per_sequence = int(np.diff(step.starts).max())
+        shape = Shape.of(step)._replace(tokens=tokens_per_sequence).bucket(limits)
         if shape.sequences * shape.tokens > min(limits.tokens, 2 * len(step.tokens) + _FREE_PADDING):
             return None
-        return cls(_groups([(shape.sequences, shape.tokens, int(step.lengths.max()))]), shape.rows, shape.outputs)
+        only_run = shape.sequences, shape.tokens, int(step.lengths.max())
+        return cls(_groups([only_run]), shape.rows, shape.outputs)
 
     @property
     def tokens(self) -> int:
@@ -58,16 +68,20 @@ class Layout(NamedTuple):
 
 
 def length_bucket(length: int) -> int:
-    """128, 256, 384, 512, 768, 1024, 1536 and so on: two for each doubling."""
+    """Round a KV length up to 128, 256, 384, 512, 768, 1024, 1536 and so on, with two buckets for each doubling."""
     return round_up(length, max(_LEAST_LENGTH, (1 << (length - 1).bit_length()) // 4))
 
 
 def _groups(runs: Iterable[tuple[int, int, int]]) -> tuple[Group, ...]:
-    groups, sequence, row = [], 0, 0
+    """Make groups from runs of (sequences, tokens in each, longest KV), splitting a run that gathers too much KV."""
+    groups = []
+    sequence = 0
+    row = 0
     for sequences, tokens, longest in runs:
         length = length_bucket(longest)
         most = max(1, _MOST_GATHERED // length)
         for done in range(0, sequences, most):
             groups.append(Group(sequence + done, row + done * tokens, min(most, sequences - done), tokens, length))
-        sequence, row = sequence + sequences, row + sequences * tokens
+        sequence = sequence + sequences
+        row = row + sequences * tokens
     return tuple(groups)

@@ -18,20 +18,20 @@ log = logging.getLogger("runtime_core.cann")
 
 GROUP_SIZE = 32
 _CODE_TYPES = {"Q8_0": INT8, "Q4_0": INT4}
-_LARGEST_SIDE = 65_535  # of a quantised product's weight
+_LARGEST_SIDE = 65_535  # the most rows or columns of a weight in a quantised product
 _PIECE_ROWS = 65_280  # the largest multiple of 256 within that
 _CHUNK = 2**21  # weights that are converted and uploaded at a time
 
 
 class Piece(NamedTuple):
-    """Some rows of a quantised matrix."""
+    """A range of rows of a quantised matrix, small enough for one quantised product."""
 
     codes: Tensor  # [rows, columns]
     scales: Tensor  # [rows, groups]
 
 
 def half_type(graph: Graph, precision: str) -> DType:
-    """The 16-bit type of products and KV."""
+    """Choose the 16-bit type of products and KV. `auto` takes BF16 if most of the weights' bytes are stored in it."""
     in_bf16 = sum(weight.nbytes for weight in graph.weights if weight.type.name == "BF16")
     mostly_bf16 = 2 * in_bf16 > sum(weight.nbytes for weight in graph.weights)
     return BF16 if precision == "bf16" or (precision == "auto" and mostly_bf16) else F16
@@ -42,20 +42,26 @@ def stays_quantised(weight: Weight) -> bool:
 
 
 def stays_on_host(table: Weight) -> bool:
-    """aclnn cannot unpack the rows of a quantised embedding, and a step needs only a few of them."""
+    """Whether an embedding table is read on the host. aclnn cannot unpack quantised rows, and a step needs few."""
     return bool(table.type.bits)
 
 
 def memory_needed(node: Node) -> int:
     if isinstance(node, ops.Embed) and stays_on_host(node.table):
         return 0
-    width = 4 if isinstance(node, ops.RMSNorm) else 2
-    return sum(each.nbytes if stays_quantised(each) else width * each.rows * each.columns for each in node.weights)
+    value_bytes = 4 if isinstance(node, ops.RMSNorm) else 2
+    return sum(
+        each.nbytes if stays_quantised(each) else value_bytes * each.rows * each.columns for each in node.weights
+    )
 
 
 class Weights:
+    """A graph's weights on the device: float tensors in `dense`, and Q8_0 and Q4_0 matrices in `pieces`."""
+
     def __init__(self, graph: Graph, stream: Stream, pool: MemoryPool, half: DType) -> None:
-        self.half, self._stream, self._pool = half, stream, pool
+        self.half = half
+        self._stream = stream
+        self._pool = pool
         self.dense: dict[tuple[Weight, DType], Tensor] = {}
         self.pieces: dict[Weight, list[Piece]] = {}
         self._buffers: list[Buffer] = []
@@ -73,7 +79,7 @@ class Weights:
             self._pool.free(self._buffers.pop())
 
     def _announce_conversions(self, graph: Graph) -> None:
-        """The core announces those of codebook types."""
+        """Warn of quantised matrices that become 16-bit floats, apart from codebook types, of which the core warns."""
         matrices = {node.weight for node in graph.find(ops.Linear) if not node.weight.type.is_codebook}
         if converted := [weight for weight in matrices if weight.type.bits and not stays_quantised(weight)]:
             log.warning(
@@ -106,25 +112,31 @@ class Weights:
         dtype = _CODE_TYPES[weight.type.name]
 
         def codes(rows: slice) -> NDArray[Any]:
-            """In two's complement. Of two 4-bit codes, the first is in the low half of their byte."""
+            """The rows' codes in two's complement. The first of two 4-bit codes is the low half of their byte."""
             signed = weight.unpack(rows).codes.reshape(-1) - np.uint8(weight.type.zero)
             return signed if dtype is INT8 else signed[::2] & 15 | signed[1::2] << 4
 
         def scales(rows: slice) -> NDArray[Any]:
-            """Both types begin each block with its scale, in float16."""
+            """The rows' scales. Both Q8_0 and Q4_0 begin each block with its scale, in float16."""
             blocks = weight.stored(rows).reshape(-1, weight.type.block_bytes)
             return self.half.encode(blocks[:, :2].view(np.float16))
 
         if weight not in self.pieces:
             self.pieces[weight] = []
             for first in range(0, weight.rows, _PIECE_ROWS):
-                rows, groups = range(weight.rows)[first : first + _PIECE_ROWS], weight.columns // GROUP_SIZE
-                parts = self._upload(dtype, rows, weight.columns, codes), self._upload(self.half, rows, groups, scales)
-                self.pieces[weight].append(Piece(*parts))
+                rows = range(weight.rows)[first : first + _PIECE_ROWS]
+                groups = weight.columns // GROUP_SIZE
+                piece = Piece(
+                    codes=self._upload(dtype, rows, weight.columns, codes),
+                    scales=self._upload(self.half, rows, groups, scales),
+                )
+                self.pieces[weight].append(piece)
 
     def _upload(self, dtype: DType, rows: range, columns: int, convert: Callable[[slice], NDArray[Any]]) -> Tensor:
-        row_bytes, at_once = columns * dtype.bits // 8, max(1, _CHUNK // columns)
-        self._buffers.append(buffer := self._pool.allocate(len(rows) * row_bytes))
+        row_bytes = columns * dtype.bits // 8
+        at_once = max(1, _CHUNK // columns)
+        buffer = self._pool.allocate(len(rows) * row_bytes)
+        self._buffers.append(buffer)
         for done in range(0, len(rows), at_once):
             chunk = rows[done : done + at_once]
             self._stream.upload(address_of(buffer) + done * row_bytes, convert(slice(chunk.start, chunk.stop)))
