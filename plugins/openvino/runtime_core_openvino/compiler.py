@@ -27,72 +27,87 @@ _RELEASE_SECONDS = 0.05
 
 
 class Lowered(Protocol):
-    """It holds the memory that its OpenVINO model reads."""
+    """An OpenVINO model that is not yet compiled. This object owns the memory that the model's constants read."""
 
     model: Any
 
 
 class Compiler:
-    """For one graph on one device. A variant is whatever else tells its compiled models apart."""
+    """Makes the disk cache's keys for one graph on one device.
+
+    A variant is whatever else tells the graph's compiled models apart, such as a static shape.
+    """
 
     def __init__(self, source: Graph, hardware: Hardware) -> None:
-        self.graph, self.hardware, self.disk = source, hardware, DiskCache()
+        self.graph = source
+        self.hardware = hardware
+        self.disk = DiskCache()
         self.disk.trim()
         self.weight_bytes = sum(map(device_bytes, source.nodes))
-        self._facts: list[object] = []
-        if self.weight_bytes < self.disk.max_bytes:  # else the digest would be wasted
+        self._key_parts: list[object] = []
+        if self.weight_bytes < self.disk.max_bytes:  # a model too large to cache needs no digest
             code = backend.source_digest(sys.modules[__package__], graph)
-            self._facts = [graph_digest(source, hardware.threads), code, *hardware.identity()]
+            self._key_parts = [graph_digest(source, hardware.threads), code, *hardware.identity()]
 
     def key(self, variant: object) -> str | None:
-        return self.disk.key(f"openvino {self.hardware.name}", variant, *self._facts) if self._facts else None
+        """The variant's key in the disk cache, or None if the model is not to be cached."""
+        return self.disk.key(f"openvino {self.hardware.name}", variant, *self._key_parts) if self._key_parts else None
 
 
 class CompiledModel:
-    """OpenVINO's compiled model, with the memory that it reads its weights from: a cache entry, or the lowering's."""
+    """An OpenVINO compiled model, imported from the disk cache or else compiled from what `lower` returns.
+
+    It keeps alive the memory that the model reads its weights from: the mapped cache entry, or the lowering's arrays.
+    """
 
     def __init__(self, compiler: Compiler, variant: object, lower: Callable[[], Lowered]) -> None:
-        self._compiler, self._key, hardware = compiler, compiler.key(variant), compiler.hardware
+        self._compiler = compiler
+        self._key = compiler.key(variant)
+        hardware = compiler.hardware
         self._lowering: Lowered | None = None
-        self._entry = compiler.disk.fetch(self._key) if self._key else None
-        if not self._import():
+        self._cache_entry = compiler.disk.fetch(self._key) if self._key else None
+        if not self._import_cached():
             self._lowering = lower()
             self.model = hardware.core.compile_model(self._lowering.model, hardware.name, hardware.config)
-        ours_stays = self._lowering is not None and hardware.device.kind is not backend.DeviceKind.DISCRETE
-        self.nbytes = (1 + ours_stays) * compiler.weight_bytes
+        keeps_our_copy = self._lowering is not None and hardware.device.kind is not backend.DeviceKind.DISCRETE
+        self.nbytes = (2 if keeps_our_copy else 1) * compiler.weight_bytes
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:
-        """OpenVINO repacks the weights on one core as it first runs, so another does the chores meanwhile."""
+        """Wrap the model's first runs, during which a second thread saves the model and releases mapped pages.
+
+        OpenVINO repacks the weights on a single core as it first runs, so other cores are idle then.
+        """
         done = threading.Event()
         with ThreadPoolExecutor(1) as helper:
-            chores = helper.submit(self._chores, done)
+            background = helper.submit(self._save_and_release_pages, done)
             try:
                 yield
             finally:
                 done.set()
-            chores.result()
+            background.result()
 
     def close(self) -> None:
-        del self.model, self._lowering, self._entry  # in this order: the model reads the others
+        del self.model, self._lowering, self._cache_entry  # the model first, since it reads the others
 
-    def _import(self) -> bool:
-        if self._entry is None or self._key is None:
+    def _import_cached(self) -> bool:
+        if self._cache_entry is None or self._key is None:
             return False
-        hardware, blob = self._compiler.hardware, ov.Tensor(np.frombuffer(self._entry, np.uint8), shared_memory=True)
+        hardware = self._compiler.hardware
+        blob = ov.Tensor(np.frombuffer(self._cache_entry, np.uint8), shared_memory=True)
         try:
             self.model = hardware.core.import_model(blob, hardware.name, hardware.config)
         except RuntimeError as error:
             log.warning("OpenVINO refused the cached model, so it is compiled again: %.300s", Error(error))
             self._compiler.disk.discard(self._key)
-            self._entry = None
+            self._cache_entry = None
             return False
         log.info("read the compiled model from %s", self._compiler.disk.folder)
         return True
 
-    def _chores(self, done: threading.Event) -> None:
-        """Saves a new model, and takes mapped pages out of the process as the repacking is done with them."""
-        if self._key and self._entry is None:
+    def _save_and_release_pages(self, done: threading.Event) -> None:
+        """Save a newly compiled model, then keep dropping the pages that repacking has read until `done` is set."""
+        if self._key and self._cache_entry is None:
             try:
                 self._compiler.disk.store(self._key, self._compiler.weight_bytes, self._export)
             except RuntimeError as error:
@@ -100,11 +115,11 @@ class CompiledModel:
         finished = False
         while not finished:
             finished = done.wait(_RELEASE_SECONDS)
-            if self._entry is None:
+            if self._cache_entry is None:
                 for weight in self._compiler.graph.weights:
                     weight.release_pages()
             elif hasattr(mmap, "MADV_DONTNEED"):
-                self._entry.madvise(mmap.MADV_DONTNEED)
+                self._cache_entry.madvise(mmap.MADV_DONTNEED)
         backend.trim_heap()
 
     def _export(self, folder: Path) -> Path:
@@ -117,22 +132,22 @@ class CompiledModel:
 
 
 class _FileStream(io.BytesIO):
-    """OpenVINO exports only to a `BytesIO`, which would hold every weight once more."""
+    """A `BytesIO` that writes to a file. OpenVINO exports only to that class, and a real one would copy the weights."""
 
     def __init__(self, file: io.BufferedWriter) -> None:
         self._file = file
         self.error: OSError | None = None  # kept here, since C++ streams swallow exceptions
 
     def write(self, data: Any) -> int:
-        return self._guarded(self._file.write, data)
+        return self._recording_errors(self._file.write, data)
 
     def seek(self, *where: int) -> int:
-        return self._guarded(self._file.seek, *where)
+        return self._recording_errors(self._file.seek, *where)
 
     def tell(self) -> int:
         return self._file.tell()
 
-    def _guarded(self, call: Callable[..., int], *arguments: Any) -> int:
+    def _recording_errors(self, call: Callable[..., int], *arguments: Any) -> int:
         try:
             return call(*arguments)
         except OSError as error:

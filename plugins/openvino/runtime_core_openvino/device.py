@@ -1,4 +1,4 @@
-"""The hooks that both routes share."""
+"""The hooks that are the same for dynamic and for static shapes."""
 
 from runtime_core.backend import Buffer, DeviceKind, GraphCache, KVLayout, hookimpl
 from runtime_core.graph import Node, ops
@@ -7,15 +7,19 @@ from runtime_core_openvino.weights import device_bytes
 
 
 class OpenVINODevice:
+    """The base class of `DynamicDevice` and `StaticDevice`."""
+
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        """Embeddings stay in the file. A first compile has our copy of a matrix beside OpenVINO's."""
-        stays_in_the_file = not isinstance(node, ops.Linear) or not node.weight.type.bits
-        beside = not stays_in_the_file and self._hardware.device.kind is not DeviceKind.DISCRETE
-        return (1 + beside) * (1 + self._hardware.static) * device_bytes(node)
+        """The bytes of a node's weights, with every copy that a first compile holds. Embeddings stay in the file."""
+        is_converted = isinstance(node, ops.Linear) and node.weight.type.bits
+        # Our converted matrix stays beside OpenVINO's repacked one, unless the device has memory of its own.
+        copies = 2 if is_converted and self._hardware.device.kind is not DeviceKind.DISCRETE else 1
+        models = 2 if self._hardware.static else 1  # static shapes need one for prefill and one for decode
+        return copies * models * device_bytes(node)
 
     @hookimpl
     def kv_layout(self) -> KVLayout:
@@ -35,4 +39,4 @@ class OpenVINODevice:
 
     @hookimpl
     def close_device(self) -> None:
-        del self._hardware.core  # its threads end with it
+        del self._hardware.core  # this ends OpenVINO's threads

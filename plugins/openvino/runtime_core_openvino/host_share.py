@@ -1,4 +1,4 @@
-"""The host's share of each step: embeddings, so that the table stays in the file, RoPE's angles, and the argmax."""
+"""The parts of a step that the host computes: RoPE's angles, argmax, and embeddings, whose table stays in the file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from runtime_core.graph import Graph, Node, Outputs, Step, ops
 
 @dataclass(frozen=True)
 class Feed:
-    """An input of the model, with a row for each token, or for each selected row."""
+    """A model input that the host computes for each step. It has a row for each token, or for each selected token."""
 
     name: str
     row_shape: tuple[int, ...]
@@ -24,14 +24,17 @@ class Feed:
 
 
 class HostShare:
-    """It follows from the graph alone, so it also serves a compiled model that was read from disk."""
+    """Computes a step's inputs for the compiled model, and turns that model's results into the step's outputs.
+
+    It depends only on the graph, so it also serves a compiled model that was read from the disk cache.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.feeds: dict[object, Feed] = {}
-        self._feeds_of = {node: self._declare(node) for node in graph.nodes}
+        self._feeds_of = {node: self._declare_feeds(node) for node in graph.nodes}
         sources = {name: node.x if isinstance(node, ops.Argmax) else node for name, node in graph.outputs.items()}
-        self.results = list(dict.fromkeys(sources.values()))  # the model's first outputs
+        self.results = list(dict.fromkeys(sources.values()))  # the nodes of the compiled model's first outputs
         self._result_index = {name: self.results.index(node) for name, node in sources.items()}
 
     def feeds_of(self, node: Node) -> list[Feed]:
@@ -41,23 +44,22 @@ class HostShare:
         inputs = {}
         for feed in self.feeds.values():
             rows = feed.values(step)
-            # OpenVINO runs the head in any case, so it gets one row that nobody reads.
-            inputs[feed.name] = (
-                rows.reshape(-1, *feed.row_shape) if len(rows) else np.zeros((1, *feed.row_shape), feed.dtype)
-            )
+            if len(rows):
+                inputs[feed.name] = rows.reshape(-1, *feed.row_shape)
+            else:  # OpenVINO runs the LM head even if no row is selected, so it gets one dummy row
+                inputs[feed.name] = np.zeros((1, *feed.row_shape), feed.dtype)
         return inputs
 
     def outputs(self, request: Any, step: Step) -> Outputs:
         outputs: Outputs = {}
         for name in step.outputs:
             node = self._graph.outputs[name]
-            rows = request.get_output_tensor(self._result_index[name]).data[
-                : len(step.rows if node.selected else step.tokens), 0
-            ]
+            count = len(step.rows if node.selected else step.tokens)
+            rows = request.get_output_tensor(self._result_index[name]).data[:count, 0]
             outputs[name] = argmax(rows) if isinstance(node, ops.Argmax) else rows
         return outputs
 
-    def _declare(self, node: Node) -> list[Feed]:
+    def _declare_feeds(self, node: Node) -> list[Feed]:
         match node:
             case ops.Embed(table=table):
                 return [self._feed(node, (1, node.width), lambda step: table.to_float(step.tokens))]
@@ -65,7 +67,7 @@ class HostShare:
                 return [self._feed(node, (1, node.width), lambda step: step.inputs[node.name], selected=node.selected)]
             case ops.SelectRows():
                 return [self._feed("rows", (), lambda step: step.rows, dtype=np.int32, selected=True)]
-            case ops.Opaque():  # the first two have an export's own names
+            case ops.Opaque():  # an export has inputs named input_ids and position_ids
                 return [
                     self._feed(node, (), lambda step: step.tokens.astype(np.int64), dtype=np.int64, name="input_ids"),
                     self._feed(
@@ -74,9 +76,9 @@ class HostShare:
                     self._feed("rows", (), lambda step: step.rows, dtype=np.int32, selected=True, name="rows"),
                 ]
             case ops.RoPE():
-                halves = np.tile(node.frequencies, 2)  # layers with equal tables share their inputs
+                halves = np.tile(node.frequencies, 2)  # layers with equal frequencies share these feeds
                 return [
-                    self._feed((wave, halves.tobytes()), (1, 1, node.head_size), partial(_waves, wave, halves))
+                    self._feed((wave, halves.tobytes()), (1, 1, node.head_size), partial(_rope_table, wave, halves))
                     for wave in (np.cos, np.sin)
                 ]
         return []
@@ -91,10 +93,11 @@ class HostShare:
         selected: bool = False,
         name: str = "",
     ) -> Feed:
+        """Declare a feed, or return the one that was declared with the same `identity`."""
         return self.feeds.setdefault(
             identity, Feed(name or f"feed.{len(self.feeds)}", row_shape, dtype, selected, values)
         )
 
 
-def _waves(wave: np.ufunc, frequencies: NDArray[np.float32], step: Step) -> Any:
+def _rope_table(wave: np.ufunc, frequencies: NDArray[np.float32], step: Step) -> Any:
     return wave(rope_angles(step.positions, frequencies))

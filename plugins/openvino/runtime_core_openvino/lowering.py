@@ -1,4 +1,4 @@
-"""Our graph as an OpenVINO model. Values are [tokens, 1, width], the shape that it fuses best."""
+"""Turns the core's graph into an OpenVINO model. Values are [tokens, 1, width], the shape that OpenVINO fuses best."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,22 +19,27 @@ def supports(node: Node) -> bool:
 
 
 class Attention(Protocol):
-    """A route's way of attending, with the parameters and results that it adds to the model."""
+    """Builds attention for dynamic or for static shapes, and lists the parameters and results that it needs."""
 
     parameters: list[Any]
     results: list[Any]
 
     def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        """All values are [tokens, heads * head size]."""
+        """Add one attention node. Its inputs and its result are [tokens, heads * head size]."""
 
 
 class Lowering:
-    """With -1 tokens and rows, the model's shapes are dynamic. It reads this object's arrays as long as it lives."""
+    """Builds `model` from a graph. Its shapes are dynamic where `tokens` and `rows` are -1.
+
+    The model's constants share this object's arrays, so this object must outlive the model.
+    """
 
     def __init__(
         self, graph: Graph, hardware: Hardware, attention: Attention, tokens: int = -1, rows: int = -1
     ) -> None:
-        host, self._attention, self._siblings = HostShare(graph), attention, _sibling_products(graph)
+        host = HostShare(graph)
+        self._attention = attention
+        self._siblings = _sibling_products(graph)
         fed = {
             feed: parameter(feed.name, [rows if feed.selected else tokens, *feed.row_shape], feed.dtype)
             for feed in host.feeds.values()
@@ -52,7 +57,7 @@ class Lowering:
     def _linear(self, node: ops.Linear, x: Any) -> Any:
         siblings = self._siblings.get(node, [node])
         product = self._products.multiply(x, [sibling.weight for sibling in siblings])
-        parts = op.variadic_split(product, 2, [s.width for s in siblings]).outputs() if siblings[1:] else [product]
+        parts = op.variadic_split(product, 2, [s.width for s in siblings]).outputs() if len(siblings) > 1 else [product]
         for sibling, part in zip(siblings, parts, strict=True):
             self._values[sibling] = part if sibling.bias is None else op.add(part, sibling.bias.to_float()[None])
         return self._values[node]
@@ -63,19 +68,20 @@ class Lowering:
         mean_square = op.reduce_mean(op.power(runs, np.float32(2)), [-1], True)
         inverse = op.power(op.sqrt(op.add(mean_square, np.float32(node.epsilon))), np.float32(-1))
         normed = op.multiply(op.constant(node.gain.to_float()[None]), op.multiply(runs, inverse))
-        return normed if size == node.width else _rows(normed, node)
+        return normed if size == node.width else _as_token_rows(normed, node)
 
     def _rope(self, node: ops.RoPE, x: Any, cos: Any, sin: Any) -> Any:
         size = node.head_size
         heads = op.reshape(x, [-1, node.width // size, 1, size], False)
-        first, second = op.slice(heads, [0], [size // 2], [1], [3]), op.slice(heads, [size // 2], [2**31 - 1], [1], [3])
+        first = op.slice(heads, [0], [size // 2], [1], [3])
+        second = op.slice(heads, [size // 2], [2**31 - 1], [1], [3])
         turned = op.concat([op.multiply(second, np.float32(-1)), first], -1)
-        return _rows(op.add(op.multiply(heads, cos), op.multiply(turned, sin)), node)
+        return _as_token_rows(op.add(op.multiply(heads, cos), op.multiply(turned, sin)), node)
 
     def _attend(self, node: ops.Attention, queries: Any, cache: tuple[Any, Any]) -> Any:
         widths = (node.width, node.cache.width, node.cache.width)
         flat = [op.reshape(x, [-1, width], False) for x, width in zip((queries, *cache), widths, strict=True)]
-        return _rows(self._attention.attend(node, *flat), node)
+        return _as_token_rows(self._attention.attend(node, *flat), node)
 
 
 _RULES: dict[type[Node], Callable[..., Any]] = {
@@ -95,12 +101,15 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.Concat: lambda _, node, left, right: op.concat([left, right], 2),
     ops.PreviousRow: lambda _, node, x: _previous_row(x, node.width),
     ops.SelectRows: lambda _, node, x, rows: op.gather(x, rows, 0),
-    ops.Argmax: lambda _, node, x: None,
+    ops.Argmax: lambda _, node, x: None,  # the host takes it
 }
 
 
 def _sibling_products(graph: Graph) -> dict[Node, list[ops.Linear]]:
-    """Quantised products of one input and one type run as one, which quantises that input only once."""
+    """Map each quantised `Linear` to all those with the same input and weight type.
+
+    Each such group runs as one product, so that its input is quantised only once.
+    """
     groups = defaultdict(list)
     for node in graph.find(ops.Linear):
         if node.weight.type.bits:
@@ -108,7 +117,7 @@ def _sibling_products(graph: Graph) -> dict[Node, list[ops.Linear]]:
     return {node: group for group in groups.values() for node in group}
 
 
-def _rows(x: Any, node: Node) -> Any:
+def _as_token_rows(x: Any, node: Node) -> Any:
     return op.reshape(x, [-1, 1, node.width], False)
 
 

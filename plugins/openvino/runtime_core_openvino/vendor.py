@@ -1,7 +1,7 @@
-"""The one place that imports OpenVINO, so that importing it sends nothing.
+"""The only module that imports OpenVINO, which it does without sending telemetry.
 
-`import openvino` reports a usage event unless `openvino_telemetry` is missing. It is hidden for that moment,
-which leaves the user's environment and opt-in settings as they are.
+`import openvino` reports a usage event unless `openvino_telemetry` is missing. That package is therefore hidden during
+the import, which leaves the user's environment and opt-in settings as they are.
 """
 
 import contextlib
@@ -34,14 +34,17 @@ __all__ = ["infer", "op", "ov", "paged_attention_transformation", "parameter", "
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Not CL_OUT_OF_RESOURCES: the driver also says that for an access out of bounds, after which a retry may hang.
+# CL_OUT_OF_RESOURCES is left out: the driver also reports it for an access out of bounds, and a retry may then hang.
 _OUT_OF_MEMORY = re.compile(
     r"bad.alloc|Failed to allocate|Can not allocate|allocation failed|Exceeded max size|OUT_OF_(HOST|DEVICE)_MEMORY"
 )
 
 
 def reports_memory(function: Callable[P, T]) -> Callable[P, T]:
-    """OpenVINO raises one class for everything, so running out of memory is told by its text."""
+    """Decorate a function so that OpenVINO's out-of-memory errors become `MemoryError`.
+
+    OpenVINO raises `RuntimeError` for every failure, so these are recognised by their text.
+    """
 
     @functools.wraps(function)
     def reporting(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -56,14 +59,14 @@ def reports_memory(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def infer(request: Any, inputs: dict[str, Any]) -> None:
-    """The tensors share the arrays' memory, and the outputs stay the request's."""
+    """Run the request without copying: the inputs share the arrays' memory, and the outputs stay in the request."""
     for name, array in inputs.items():
         request.set_tensor(name, ov.Tensor(array, shared_memory=True))
     request.infer(share_outputs=True)
 
 
 def parameter(name: str, shape: list[int], element_type: Any) -> Any:
-    """An input that a request finds by its name."""
+    """Create a model input that a request can set by its name."""
     node = op.parameter(shape, element_type, name=name)
     node.output(0).set_names({name})
     return node

@@ -1,4 +1,4 @@
-"""Products with weights, in the patterns that OpenVINO runs without expanding the weights."""
+"""Builds matrix products in the patterns that OpenVINO recognises and runs without dequantising whole weights."""
 
 import ctypes
 import functools
@@ -15,35 +15,49 @@ from runtime_core.graph import Groups, Node, Weight, WeightType, ops
 from runtime_core_openvino.vendor import op, ov
 
 _FLOAT_ELEMENTS = {"F32": ov.Type.f32, "F16": ov.Type.f16, "BF16": ov.Type.bf16}
-# From 2,048 columns on, OpenVINO's 4-bit kernel takes 1.5 times as long for 4 to 8 tokens, so wider matrices are cut.
+# From 2,048 columns on, OpenVINO's 4-bit kernel takes 1.5 times as long for 4 to 8 tokens. Wider matrices are therefore
+# cut into bands of columns, whose products are added.
 _WIDEST_NIBBLE_BAND = 1920
 
 
 def device_bytes(node: Node) -> int:
-    """Its matrices as OpenVINO takes them: codes of 4 or 8 bits, and a float32 for each scale and offset."""
+    """The bytes of one copy of a node's matrices in OpenVINO.
+
+    A quantised matrix has codes of 4 or 8 bits, and a float32 for each scale and offset.
+    """
     if not isinstance(node, ops.Linear):
         return sum(weight.nbytes for weight in node.weights) if isinstance(node, ops.Opaque) else 0
     weight = node.weight
-    kind, count = weight.type, weight.rows * weight.columns
+    kind = weight.type
+    count = weight.rows * weight.columns
     if not kind.bits:
         return weight.nbytes
-    return count // (2 if kind.bits <= 4 else 1) + count // kind.group_size * 4 * (1 + kind.has_offsets)
+    code_bytes = count // 2 if kind.bits <= 4 else count
+    bytes_per_group = 8 if kind.has_offsets else 4
+    return code_bytes + count // kind.group_size * bytes_per_group
 
 
 def as_writable(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """OpenVINO shares only writable arrays, though it never writes to a constant. `stored` must outlive the result."""
+    """A view of `stored` that claims to be writable. `stored` must outlive it.
+
+    OpenVINO shares memory only with writable arrays, though it never writes to a constant.
+    """
     return np.ctypeslib.as_array((ctypes.c_uint8 * stored.nbytes).from_address(stored.ctypes.data))
 
 
 class Products:
-    """Its constants share memory with its arrays and with the model's file, so it must outlive the compiled model."""
+    """Builds a model's matrix products, converting quantised weights on the `workers` threads.
+
+    The constants share memory with this object's arrays and the model's file, so it must outlive the compiled model.
+    """
 
     def __init__(self, workers: Executor, *, in_bands: bool) -> None:
-        self._workers, self._in_bands = workers, in_bands
+        self._workers = workers
+        self._in_bands = in_bands
         self._arrays: list[NDArray[Any]] = []
 
     def multiply(self, x: Any, weights: Sequence[Weight]) -> Any:
-        """`x @ W.T`, where W is the weights one below the other. They have one type, and are quantised if several."""
+        """Build `x @ W.T`, where W is the weights stacked by rows. Several weights must share one quantised type."""
         if weights[0].type.name in _FLOAT_ELEMENTS:
             return _matmul(x, self._float_matrix(*weights))
         return self._multiply_quantised(x, weights)
@@ -51,16 +65,20 @@ class Products:
     def _float_matrix(self, weight: Weight) -> Any:
         stored = weight.stored()
         self._arrays.append(stored)
-        matrix = op.convert(_shared(as_writable(stored), weight.shape, _FLOAT_ELEMENTS[weight.type.name]), "f32")
-        matrix.get_rt_info()["decompression_0"] = ""  # or the conversion would be folded into a float32 copy
+        matrix = op.convert(
+            _shared_constant(as_writable(stored), weight.shape, _FLOAT_ELEMENTS[weight.type.name]), "f32"
+        )
+        matrix.get_rt_info()["decompression_0"] = ""  # keeps OpenVINO from folding this into a float32 copy
         return matrix
 
     def _multiply_quantised(self, x: Any, weights: Sequence[Weight]) -> Any:
-        kind, rows = weights[0].type, sum(weight.rows for weight in weights)
-        groups, middle = weights[0].columns // kind.group_size, kind.zero or 2 ** (kind.bits - 1)
-        spans = _spans(kind, groups) if self._in_bands else [slice(0, groups)]
-        bands = [_Band(kind, rows, span, self._empty) for span in spans]
-        offsets = self._empty((rows, groups, 1), np.float32) if kind.has_offsets else None
+        kind = weights[0].type
+        rows = sum(weight.rows for weight in weights)
+        groups = weights[0].columns // kind.group_size
+        middle = kind.zero or 2 ** (kind.bits - 1)
+        spans = _band_groups(kind, groups) if self._in_bands else [slice(0, groups)]
+        bands = [_Band(kind, rows, span, self._allocate) for span in spans]
+        offsets = self._allocate((rows, groups, 1), np.float32) if kind.has_offsets else None
 
         def convert(weight: Weight, source: slice, target: slice) -> None:
             unpacked = weight.unpack(source)
@@ -71,12 +89,12 @@ class Products:
                     offsets[target] = unpacked.offsets + (middle - unpacked.zero) * unpacked.scales
 
         self._in_parallel(convert, weights)
-        inputs = op.variadic_split(x, 2, [band.columns for band in bands]).outputs() if bands[1:] else [x]
+        inputs = op.variadic_split(x, 2, [band.columns for band in bands]).outputs() if len(bands) > 1 else [x]
         terms = [_matmul(part, band.matrix()) for part, band in zip(inputs, bands, strict=True)]
         if offsets is not None:
             # The integer kernels take no fractional zero point, so a group's offset multiplies the sum of its inputs.
             sums = op.reduce_sum(op.reshape(x, [-1, 1, groups, kind.group_size], False), [3], False)
-            terms.append(_matmul(sums, _shared(offsets, (rows, groups), ov.Type.f32)))
+            terms.append(_matmul(sums, _shared_constant(offsets, (rows, groups), ov.Type.f32)))
         return functools.reduce(op.add, terms)
 
     def _in_parallel(self, convert: Callable[[Weight, slice, slice], None], weights: Sequence[Weight]) -> None:
@@ -91,23 +109,28 @@ class Products:
             weight.release_pages()
             start += weight.rows
 
-    def _empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         array: NDArray[Any] = np.ndarray(shape, dtype, map_memory(math.prod(shape) * np.dtype(dtype).itemsize))
         self._arrays.append(array)
         return array
 
 
 class _Band:
-    """Some columns of a quantised matrix, as signed codes: a zero point costs a sixth of decode's speed on AVX2."""
+    """A range of columns of a quantised matrix.
+
+    Its codes are stored signed, because a zero point would cost a sixth of decode's speed on AVX2.
+    """
 
     def __init__(self, kind: WeightType, rows: int, groups: slice, empty: Callable[..., NDArray[Any]]) -> None:
-        self._groups, self._nibbles = groups, kind.bits <= 4
+        self._groups = groups
+        self._nibbles = kind.bits <= 4
         self._shape = (rows, groups.stop - groups.start, kind.group_size)
         self._codes = empty((*self._shape[:2], kind.group_size // 2 if self._nibbles else kind.group_size), np.uint8)
         self._scales = empty((*self._shape[:2], 1), np.float32)
         self.columns = math.prod(self._shape[1:])
 
     def fill(self, rows: slice, unpacked: Groups, middle: int) -> None:
+        """Store this band's columns of some rows. `middle` is subtracted from the codes to make them signed."""
         codes: NDArray[Any] = unpacked.codes[:, self._groups] - np.uint8(middle)
         if self._nibbles:
             pairs = codes.view(np.uint16)
@@ -117,20 +140,22 @@ class _Band:
         self._scales[rows] = unpacked.scales[:, self._groups]
 
     def matrix(self) -> Any:
-        values = op.convert(_shared(self._codes, self._shape, ov.Type.i4 if self._nibbles else ov.Type.i8), "f32")
-        values = op.multiply(values, _shared(self._scales, self._scales.shape, ov.Type.f32))
+        values = op.convert(
+            _shared_constant(self._codes, self._shape, ov.Type.i4 if self._nibbles else ov.Type.i8), "f32"
+        )
+        values = op.multiply(values, _shared_constant(self._scales, self._scales.shape, ov.Type.f32))
         return op.reshape(values, [self._shape[0], self.columns], False)
 
 
-def _spans(kind: WeightType, groups: int) -> list[slice]:
-    """The groups of each band: the fewest bands of about one size, in whole multiples of 128 columns."""
+def _band_groups(kind: WeightType, groups: int) -> list[slice]:
+    """Divide a row's groups among the fewest bands of about equal size, cut at multiples of 128 columns."""
     bands = math.ceil(groups * kind.group_size / _WIDEST_NIBBLE_BAND) if kind.bits <= 4 else 1
     unit = 128 // kind.group_size
     size = math.ceil(groups / bands / unit) * unit
     return [slice(start, min(start + size, groups)) for start in range(0, groups, size)]
 
 
-def _shared(array: NDArray[Any], shape: Sequence[int], element: Any) -> Any:
+def _shared_constant(array: NDArray[Any], shape: Sequence[int], element: Any) -> Any:
     return ov.op.Constant(ov.Tensor(array, list(shape), element), shared_memory=True)
 
 

@@ -1,1 +1,1 @@
-"""The route of the CPU and the GPU: one compiled model for every step, with paged attention."""
+"""Dynamic shapes, for the CPU and the GPU: one compiled model with paged attention runs every step."""

@@ -19,13 +19,19 @@ _TOKEN_TYPES_INPUT = 25
 
 
 def cache_names(graph: Graph) -> dict[ops.Attention, list[str]]:
-    """OpenVINO finds caches by these names, and gives them their type and shape when it compiles."""
+    """The names of each attention node's key and value caches.
+
+    OpenVINO finds the caches by these names, and gives them their type and shape when it compiles.
+    """
     nodes = graph.find(ops.Attention)
     return {node: [f"{prefix}{index}" for prefix in CACHE_PREFIXES] for index, node in enumerate(nodes)}
 
 
 def step_limits(graph: Graph, wanted: Limits) -> Limits:
-    """Without a causal mask, the window holds only for past tokens. So a step must fit into it."""
+    """Limit a step's tokens to the smallest window of any attention that is not causal.
+
+    Without a causal mask, OpenVINO applies the window only to past tokens, so the step itself must fit into it.
+    """
     windows = [node.window for node in graph.find(ops.Attention) if node.window and not node.causal]
     return replace(wanted, tokens=min([wanted.tokens, *windows]))
 
@@ -34,19 +40,21 @@ class PagedAttention:
     """Makes the attention nodes of one model, and the parameters that they need."""
 
     def __init__(self, graph: Graph) -> None:
-        self._windows, self._names = graph.windows, cache_names(graph)
+        self._windows = graph.windows
+        self._names = cache_names(graph)
         self._sequences = [parameter(name, [-1], np.int32) for name in SEQUENCE_INPUTS]
         self._window_indices = [parameter(_WINDOW_INDICES, [-1], np.int32)] if graph.windows else []
-        self._longest = parameter("max_context_len", [], np.int32)
+        self._max_context_len = parameter("max_context_len", [], np.int32)
         self._alibi, self._optional = _neutral_inputs()
         self._caches: dict[str, Any] = {}
         self.parameters: list[Any] = []
         self.results: list[Any] = []
 
     def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        names, (past, begins, indices, indices_begins) = self._names[node], self._sequences
+        names = self._names[node]
+        past, begins, indices, indices_begins = self._sequences
         self._caches |= {name: parameter(name, [-1] * 4, ov.Type.dynamic) for name in names}
-        self.parameters = [*self._sequences, *self._window_indices, self._longest, *self._caches.values()]
+        self.parameters = [*self._sequences, *self._window_indices, self._max_context_len, *self._caches.values()]
         inputs = [
             *(queries, keys, values),
             *(self._caches[name] for name in names),
@@ -54,12 +62,15 @@ class PagedAttention:
             op.constant(np.float32(node.scale)),
             op.constant(np.int32(node.window or 0)),
             self._alibi,
-            self._longest,
+            self._max_context_len,
             *self._optional,
         ]
-        if not node.causal:  # a sequence's run of tokens of type 1, meant for an image, sees all of itself
+        if not node.causal:
+            # Token type 1 is meant for images: consecutive tokens of that type all attend to one another.
             inputs[_TOKEN_TYPES_INPUT] = op.broadcast(np.int32(1), op.gather(op.shape_of(queries), [0], 0))
-        return _attention([value.output(0) for value in inputs], node.cache.heads, node.cache.head_size).output(0)
+        return _paged_attention_node(
+            [value.output(0) for value in inputs], node.cache.heads, node.cache.head_size
+        ).output(0)
 
 
 class RestoredAttention(ov.Op):  # type: ignore[misc]
@@ -83,27 +94,33 @@ class RestoredAttention(ov.Op):  # type: ignore[misc]
 
     def outputs(self) -> Any:
         _, heads, _, head_size = self._inputs[3].get_partial_shape()  # the key cache
-        return _attention(self._inputs, heads.get_length(), head_size.get_length()).outputs()
+        return _paged_attention_node(self._inputs, heads.get_length(), head_size.get_length()).outputs()
 
 
 def sequence_inputs(step: Step, block_size: int, *, windowed: bool) -> dict[str, Any]:
-    """The values of the parameters that describe a step's sequences. The GPU takes no padding among the blocks."""
+    """The values of the parameters that describe a step's sequences.
+
+    The block tables are joined without their padding, which the GPU does not accept.
+    """
     lengths = step.lengths.tolist()
     counts = [-(-length // block_size) for length in lengths]
 
     def indices(tables: Any) -> Any:
         return np.concatenate([row[:count] for row, count in zip(tables, counts, strict=True)])
 
-    return ({_WINDOW_INDICES: indices(step.tables(windowed=True))} if windowed else {}) | {
+    inputs = {
         "past_lens": step.past_lengths,
         "subsequence_begins": step.starts,
         "block_indices": indices(step.block_tables),
         "block_indices_begins": np.array([0, *accumulate(counts)], np.int32),
         "max_context_len": np.array(max(lengths), np.int32),
     }
+    if windowed:
+        inputs[_WINDOW_INDICES] = indices(step.tables(windowed=True))
+    return inputs
 
 
-def _attention(inputs: list[Any], heads: int, head_size: int) -> Any:
+def _paged_attention_node(inputs: list[Any], heads: int, head_size: int) -> Any:
     attention = ov.op._PagedAttentionExtension(inputs)
     for kind in "kv":
         attention.get_rt_info()[f"{kind}_head_size"] = head_size
@@ -112,7 +129,10 @@ def _attention(inputs: list[Any], heads: int, head_size: int) -> Any:
 
 
 def _neutral_inputs() -> tuple[Any, list[Any]]:
-    """The constants that turn the optional features off, as this release's own conversion of a tiny model has them."""
+    """Return the constants that turn paged attention's optional features off: ALiBi's slopes, and a list of the rest.
+
+    They differ between releases, so they are read from the installed OpenVINO's own conversion of a tiny model.
+    """
     tokens, mask, positions = (
         parameter(n, [-1, -1], np.int64) for n in ("input_ids", "attention_mask", "position_ids")
     )
@@ -122,10 +142,13 @@ def _neutral_inputs() -> tuple[Any, list[Any]]:
     def heads() -> Any:
         return op.transpose(op.reshape(hidden, [0, 0, 2, 16], True), [0, 2, 1, 3])
 
-    caches, sinks = [], []
+    caches = []
+    sinks = []
     for name in ("keys", "values"):
         info = ov.op.util.VariableInfo()
-        info.variable_id, info.data_shape, info.data_type = name, ov.PartialShape([-1, 2, -1, 16]), ov.Type.f32
+        info.variable_id = name
+        info.data_shape = ov.PartialShape([-1, 2, -1, 16])
+        info.data_type = ov.Type.f32
         variable = ov.op.util.Variable(info)
         past = op.read_value(op.constant(np.zeros((1, 2, 0, 16), np.float32)), variable)
         caches.append(op.concat([op.gather(past, beams, 0), heads()], 2))

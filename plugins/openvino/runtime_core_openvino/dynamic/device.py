@@ -1,4 +1,4 @@
-"""The hooks of a device with dynamic shapes. New KV buffers or a new context size only rebind."""
+"""The hooks of a device with dynamic shapes."""
 
 from runtime_core import backend
 from runtime_core.backend import Limits, MemoryPool, Reuse, State, hookimpl
@@ -14,6 +14,8 @@ from runtime_core_openvino.vendor import ov
 
 
 class DynamicDevice(OpenVINODevice):
+    """An open CPU or GPU. New KV buffers or a new context size need only a rebind, and never a compile."""
+
     def __init__(self, hardware: Hardware) -> None:
         super().__init__(hardware)
         self._on_gpu = hardware.family == "GPU"
@@ -24,7 +26,8 @@ class DynamicDevice(OpenVINODevice):
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        if isinstance(node, ops.Attention) and self._on_gpu:  # its kernels ignore token types once there is a past
+        if isinstance(node, ops.Attention) and self._on_gpu:
+            # Attention that is not causal needs token types, which the GPU's kernels ignore once there are past tokens.
             return node.causal and not node.cache.head_size % 16
         return isinstance(node, ExportedModel | ExportedState) or lowering.supports(node)
 

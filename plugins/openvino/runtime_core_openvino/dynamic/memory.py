@@ -16,7 +16,7 @@ _ZEROED_AT_ONCE = 2**24
 
 @dataclass(frozen=True)
 class Layout:
-    """One block of a cache."""
+    """The element type and the shape of one block of a KV cache."""
 
     element: Any
     shape: tuple[int, ...]
@@ -27,6 +27,8 @@ class Layout:
 
 
 class HostTensors:
+    """Keeps KV in host memory, and gives OpenVINO tensors that share it."""
+
     def __init__(self) -> None:
         self.allocator = host_allocator()
 
@@ -35,7 +37,11 @@ class HostTensors:
 
 
 class RemoteTensors(Allocator):
-    """A remote tensor cannot change its type or shape, and is bound whole. So a handle is one with its layout."""
+    """Keeps KV in remote tensors, which is OpenVINO's name for tensors in a GPU's memory.
+
+    A remote tensor cannot change its type or shape, and can only be bound whole. Each buffer's handle is therefore a
+    pair of its own tensor and that tensor's `Layout`.
+    """
 
     alignment = 1
 
@@ -62,21 +68,24 @@ class RemoteTensors(Allocator):
         return context.create_tensor(layout.element, ov.Shape([nbytes // layout.nbytes, *layout.shape]), {}), layout
 
     def free(self, handle: Any) -> None:
-        """The tensor goes with its last reference."""
+        """Do nothing: OpenVINO frees the tensor when its last reference goes."""
 
     def copy(self, source: Buffer, target: Buffer) -> None:
-        """Always through a region: a whole tensor would silently take the source's shape."""
-        blocks = source.nbytes // source.handle[1].nbytes
-        if blocks < source.handle[0].get_shape()[0]:  # a recycled tensor, and a region cannot be a copy's argument
-            staged = ov.Tensor(source.handle[1].element, ov.Shape([blocks, *source.handle[1].shape]))
+        """Copy into a region of the target, since copying into a whole tensor would silently give it another shape."""
+        tensor, layout = source.handle
+        blocks = source.nbytes // layout.nbytes
+        if blocks < tensor.get_shape()[0]:
+            # The pool reused a larger tensor. A region cannot be a copy's argument, so the blocks go through the host.
+            staged = ov.Tensor(layout.element, ov.Shape([blocks, *layout.shape]))
             _region(source, 0, blocks).copy_to(staged)
         else:
-            staged = source.handle[0]
+            staged = tensor
         _region(target, 0, blocks).copy_from(staged)
 
     def zero(self, buffer: Buffer, offset: int, nbytes: int) -> None:
         layout = buffer.handle[1]
-        stop, stride = (offset + nbytes) // layout.nbytes, max(1, _ZEROED_AT_ONCE // layout.nbytes)
+        stop = (offset + nbytes) // layout.nbytes
+        stride = max(1, _ZEROED_AT_ONCE // layout.nbytes)
         for start in range(offset // layout.nbytes, stop, stride):
             count = min(stride, stop - start)
             zeros = np.zeros(count * layout.nbytes, np.uint8)
@@ -84,6 +93,7 @@ class RemoteTensors(Allocator):
 
 
 def _region(buffer: Buffer, start: int, stop: int) -> Any:
+    """A view of the buffer's blocks from `start` to `stop`."""
     tensor, layout = buffer.handle
     return ov.RemoteTensor(
         tensor, ov.Coordinate([start, *[0] * len(layout.shape)]), ov.Coordinate([stop, *layout.shape])

@@ -24,6 +24,8 @@ from runtime_core_openvino.vendor import infer, reports_memory
 
 
 class DynamicProgram(backend.Program):
+    """A graph compiled once for steps of any length. Loading also runs it, so that no request pays for repacking."""
+
     block_layouts: dict[str, Layout]
 
     @reports_memory
@@ -35,8 +37,10 @@ class DynamicProgram(backend.Program):
         pool: MemoryPool,
         tensor: Callable[[Buffer, Layout], Any],
     ) -> None:
-        self.limits, self.block_size = step_limits(graph, limits), hardware.block_size
-        self.host, self.tensor = HostShare(graph), tensor
+        self.limits = step_limits(graph, limits)
+        self.block_size = hardware.block_size
+        self.host = HostShare(graph)
+        self.tensor = tensor
         self.windowed = [
             name for node, names in cache_names(graph).items() if node.cache in graph.windows for name in names
         ]
@@ -66,7 +70,7 @@ class DynamicProgram(backend.Program):
                 buffers[name] = pool.allocate(layout.nbytes, layout=layout)
             with self.compiled.warming_up():
                 request = InferRequest(self, State(buffers=buffers, buffer_ids=(), blocks=1, context=self.block_size))
-                for count in (1, 8):  # float weights are repacked again for several tokens
+                for count in (1, 8):  # OpenVINO repacks float weights again for a step of several tokens
                     request.run(Step.padding(graph, count))
                 request.close()
         finally:
@@ -75,6 +79,8 @@ class DynamicProgram(backend.Program):
 
 
 class InferRequest(backend.Executable):
+    """An OpenVINO infer request of the program's compiled model, bound to KV buffers."""
+
     def __init__(self, program: DynamicProgram, state: State) -> None:
         self._program = program
         self._request: Any = None
@@ -89,7 +95,7 @@ class InferRequest(backend.Executable):
         self.state = state
 
     def unbind(self) -> bool:
-        self._request = None  # it keeps its tensors alive, and costs little to make again
+        self._request = None  # a request keeps its KV tensors alive, and a new one is cheap
         return True
 
     @reports_memory

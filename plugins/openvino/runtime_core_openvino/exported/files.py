@@ -16,7 +16,7 @@ _BYTES = WeightType("IR", 1, 1)
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """An operation, as IR calls it. Its name begins with that of the PyTorch module that it was traced in."""
+    """One operation of the XML, which IR calls a layer. Its name begins with the PyTorch module that it came from."""
 
     element: ElementTree.Element
     inputs: list["Layer"] = field(default_factory=list)
@@ -38,11 +38,13 @@ class Layer:
         return self.element.findall("output/port")[0].attrib["precision"].startswith(("F", "BF"))
 
     def shape(self, side: str = "output") -> tuple[int, ...]:
-        """Of its first output or input, with -1 for a size that varies."""
+        """The shape of the first port on that side, `output` or `input`, with -1 for a size that varies."""
         return tuple(int(size.text or "") for size in self.element.findall(f"{side}/port")[0].findall("dim"))
 
 
 class Document:
+    """An export's parsed XML: its layers, each linked to its inputs."""
+
     def __init__(self, text: bytes) -> None:
         self._root = ElementTree.fromstring(text)
         by_id = {element.attrib["id"]: Layer(element) for element in self._root.findall("layers/layer")}
@@ -54,18 +56,25 @@ class Document:
         return [layer for layer in self.layers if layer.type in types]
 
     def stated(self, key: str) -> str | None:
-        """A value of the whole model's `rt_info`."""
+        """The value at `key` in the model's metadata, `rt_info`, or None if there is none."""
         element = self._root.find(f"rt_info/{key}")
         return None if element is None else element.attrib["value"]
 
 
 class Export:
+    """An export's memory-mapped files: `description` is the .xml, and `content` is the .bin with the weights."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.description, self.content = path, _mapped(path), _mapped(path.with_suffix(".bin"))
+        self.path = path
+        self.description = _mapped(path)
+        self.content = _mapped(path.with_suffix(".bin"))
 
     @contextlib.contextmanager
     def parsed(self) -> Iterator[Document]:
-        """Anew each time, since a document takes ten times its file's size. What is amiss in it is a `ModelError`."""
+        """Parse the XML. A fault in it, even one that the `with` block finds, is raised as a `ModelError`.
+
+        The document is not cached, because it takes ten times its file's size in memory.
+        """
         try:
             yield Document(self.description.storage[:])
         except (ElementTree.ParseError, LookupError, RecursionError, ValueError) as error:

@@ -18,6 +18,8 @@ _AFTER_THE_HEAD = {"Add", "Convert", "Divide", "Multiply", "Tanh"}
 
 
 class PagedExport:
+    """An exported model after OpenVINO's paged-attention transformation. Its outputs are the nodes in `results`."""
+
     def __init__(self, node: ExportedModel, results: Sequence[Node], hardware: Hardware) -> None:
         self._content = node.content.stored()
         weights = ov.Tensor(as_writable(self._content), shared_memory=True)
@@ -38,7 +40,8 @@ class PagedExport:
         self._set_results(results)
 
     def _set_results(self, results: Sequence[Node]) -> None:
-        (logits,), operations = self.model.get_results(), {each.friendly_name: each for each in self.model.get_ops()}
+        (logits,) = self.model.get_results()
+        operations = {each.friendly_name: each for each in self.model.get_ops()}
 
         def value(node: Node) -> Any:
             if not isinstance(node, ExportedState):
@@ -49,17 +52,21 @@ class PagedExport:
         self.model.remove_result(logits)
 
     def _select_rows(self) -> None:
-        """Before the head where it can be found, since the other rows' logits would be much of a prefill."""
+        """Add the input `rows`, and keep only those rows of the logits.
+
+        The rows are selected before the LM head if it can be found, since all rows' logits would be much of a prefill.
+        """
         (result,) = self.model.get_results()
         logits = result.input(0)
         logits.replace_source_output(op.convert(logits.get_source_output(), "f32").output(0))
         last = logits.get_source_output().get_node()
         while last.get_type_name() in _AFTER_THE_HEAD and all(map(_is_constant, last.input_values()[1:])):
             last = last.input_value(0).get_node()
-        place, rows = last.input(0) if last.get_type_name() == "MatMul" else logits, parameter("rows", [-1], np.int32)
-        width = list(place.get_partial_shape())[-1].get_length()
-        every_row = op.reshape(place.get_source_output(), [-1, 1, width], False)
-        place.replace_source_output(op.gather(every_row, rows, 0).output(0))
+        selected_port = last.input(0) if last.get_type_name() == "MatMul" else logits
+        rows = parameter("rows", [-1], np.int32)
+        width = list(selected_port.get_partial_shape())[-1].get_length()
+        every_row = op.reshape(selected_port.get_source_output(), [-1, 1, width], False)
+        selected_port.replace_source_output(op.gather(every_row, rows, 0).output(0))
         self.model.add_parameters([rows])
         self.model.validate_nodes_and_infer_types()
 

@@ -20,16 +20,18 @@ _FIRST_NORM = re.compile(r"\.layers\.(\d+)\.input_layernorm/")
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ExportedModel(ops.Opaque):
+    """A whole exported model as one node. `description` is its .xml file, and `content` its .bin file."""
+
     description: Weight
     content: Weight
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ExportedState(Node):
-    """Every token's row as it enters a decoder layer."""
+    """The hidden states with which the tokens enter one decoder layer of an export. Draft heads read them."""
 
     model: ExportedModel
-    reader: str  # the export's operation that has it as its first input
+    reader: str  # the name of the export's operation whose first input is these states
     columns: int
 
     @cached_property
@@ -42,6 +44,7 @@ class ExportedState(Node):
 
 
 def read_export(folder: Path) -> ModelInfo | None:
+    """Describe the exported model or draft head in a folder, or return None if the folder holds no export."""
     path = folder / "openvino_model.xml"
     if not path.exists():
         return None
@@ -51,12 +54,13 @@ def read_export(folder: Path) -> ModelInfo | None:
         if any(document.stated(f"{kind}_mode") in ("1", "True", "true") for kind in ("eagle3", "dflash")):
             return replace(info, settings=_draft_settings(document), read_tensors=partial(draft_tensors, export))
         model = _whole_model(export, document)
-        states = _states(model, document)
+        states = _hidden_states(model, document)
     return replace(info, logits=model, states=states, read_tensors=partial(borrowed_tensors, export))
 
 
 def _describe_weights(export: Export, document: Document) -> ModelInfo:
-    constants, nbytes = [layer.data for layer in document.find("Const")], export.content.nbytes
+    constants = [layer.data for layer in document.find("Const")]
+    nbytes = export.content.nbytes
     if (end := max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)) > nbytes:
         cause = f"it has {nbytes:,} bytes of {end:,}, so it is cut off or a Git LFS pointer"
         raise ModelError(
@@ -83,7 +87,8 @@ def _draft_settings(document: Document) -> dict[str, Any]:
 
 
 def _whole_model(export: Export, document: Document) -> ExportedModel:
-    path, caches = export.path, document.find("ReadValue")
+    path = export.path
+    caches = document.find("ReadValue")
     if not caches or not document.find("ScaledDotProductAttention"):
         raise UnsupportedError(f"{path} is not a stateful model with scaled dot-product attention", remedy=REMEDY)
     if others := {layer.name for layer in document.find("Parameter")} - _INPUTS:
@@ -101,8 +106,11 @@ def _whole_model(export: Export, document: Document) -> ExportedModel:
     )
 
 
-def _states(model: ExportedModel, document: Document) -> list[ExportedState]:
-    """The input of each layer's first norm. `rt_info` has these only for some families, and never the first."""
+def _hidden_states(model: ExportedModel, document: Document) -> list[ExportedState]:
+    """Find each decoder layer's input through its first norm. Returns [] unless every layer's is found.
+
+    The metadata in `rt_info` names these states only for some families, and never for the first layer.
+    """
     norms = [
         (int(found[1]), layer) for layer in document.find("Power", "MVN") if (found := _FIRST_NORM.search(layer.name))
     ]

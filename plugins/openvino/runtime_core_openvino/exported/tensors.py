@@ -1,4 +1,7 @@
-"""Finds an export's tensors by transformers' names. A constant may have lost its name, but its reader has not."""
+"""Finds an export's tensors by the names that transformers gives them.
+
+A constant may have lost its name in the export, so it is named after its reader, the layer that takes it as an input.
+"""
 
 import math
 import re
@@ -16,14 +19,16 @@ _ROLES = {
     ("linear", "Add"): "bias",
     ("mul", "Multiply"): "weight",
 }
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 def draft_tensors(export: Export) -> dict[str, Weight]:
+    """Every tensor of an exported EAGLE-3 or DFlash draft, by name."""
     tensors: dict[str, Weight] = {}
     with export.parsed() as document:
         for reader, value in _weights(document):
-            name = _name(reader)
+            name = _tensor_name(reader)
             if name is None or name in tensors:
                 raise UnsupportedError(
                     f"{export.path} has a weight in {reader.name!r:.100}, which is no part of a plain draft",
@@ -34,30 +39,34 @@ def draft_tensors(export: Export) -> dict[str, Weight]:
         for result in document.find("Result"):
             if is_constant(value := result.inputs[0]):
                 tensors["d2t"] = as_weight(export, value, "d2t", value.shape())
-    # The exporter fills in a random table where the checkpoint borrows the target's, and nothing tells the two apart.
-    # So, as in OpenVINO GenAI, it counts only where the target's has another width than the draft.
-    if (
-        _EMBEDDING in tensors
-        and "fc.weight" in tensors
-        and tensors["fc.weight"].columns == 3 * tensors["fc.weight"].rows
-    ):
-        del tensors[_EMBEDDING]
+    # If the checkpoint has no embedding of its own, the exporter writes a random one, which looks like a trained one.
+    # So, as in OpenVINO GenAI, the draft's embedding is dropped whenever the target's has the same width. That is so
+    # when `fc`, which reads three of the target's hidden states, has three times as many columns as rows.
+    fc = tensors.get("fc.weight")
+    if fc is not None and fc.columns == 3 * fc.rows:
+        tensors.pop(_EMBEDDING, None)
     return tensors
 
 
 def borrowed_tensors(export: Export) -> dict[str, Weight]:
-    """A whole model's embedding, and its head unless that is the same."""
+    """The tensors that a draft may borrow from an exported model: the embedding, and the LM head unless it is tied."""
     with export.parsed() as document:
-        found = {_name(reader): reader for reader in document.find("Gather", "MatMul")}
+        found = {_tensor_name(reader): reader for reader in document.find("Gather", "MatMul")}
         if missing := [name for name in (_EMBEDDING, _HEAD) if name not in found]:
             raise UnsupportedError(f"{export.path} has no {missing[0]} for a draft to borrow", remedy=REMEDY)
-        table, head = found[_EMBEDDING].inputs[0], found[_HEAD].inputs[1]
-        values = {f"model.{_EMBEDDING}": table} | ({} if _place(head) == _place(table) else {_HEAD: head})
+        table = found[_EMBEDDING].inputs[0]
+        head = found[_HEAD].inputs[1]
+        values = {f"model.{_EMBEDDING}": table}
+        if _file_offset(head) != _file_offset(table):
+            values[_HEAD] = head
         return {name: as_weight(export, value, name, value.shape()) for name, value in values.items()}
 
 
 def _weights(document: Document) -> Iterator[tuple[Layer, Layer]]:
-    """Each layer that has a weight, with that input. Whole numbers are shapes, and RoPE follows from the settings."""
+    """Yield each layer that reads a weight, with that weight's layer.
+
+    Integer constants are skipped because they are shapes, and RoPE's because they follow from the model's settings.
+    """
     for reader in document.layers:
         if not is_constant(reader) and "rotary_emb/" not in reader.name:
             for value in filter(is_constant, reader.inputs):
@@ -65,7 +74,7 @@ def _weights(document: Document) -> Iterator[tuple[Layer, Layer]]:
                     yield reader, value
 
 
-def _name(reader: Layer) -> str | None:
+def _tensor_name(reader: Layer) -> str | None:
     traced = _TRACED.fullmatch(reader.name)
     if not traced or (reader.type == "MatMul" and reader.data["transpose_b"] != "true"):
         return None
@@ -73,5 +82,5 @@ def _name(reader: Layer) -> str | None:
     return role and f"{traced['module']}.{role}"
 
 
-def _place(value: Layer) -> str | None:
-    return _place(value.inputs[0]) if value.inputs else value.data.get("offset")
+def _file_offset(value: Layer) -> str | None:
+    return _file_offset(value.inputs[0]) if value.inputs else value.data.get("offset")

@@ -1,1 +1,1 @@
-"""The route of the NPU: a compiled model for each fixed shape of step, on public operations only."""
+"""Static shapes, for the NPU: one compiled model for each shape of step, built from public operations only."""

@@ -13,6 +13,8 @@ _HIDDEN = np.finfo(np.float16).min  # not infinity, which the NPU's 16-bit arith
 
 
 class Mask(NamedTuple):
+    """The settings of an attention mask. Layers with equal settings share one mask input."""
+
     causal: bool
     window: int | None
 
@@ -21,11 +23,17 @@ class Mask(NamedTuple):
         return f"mask.{self.causal}.{self.window}"
 
     def values(self, past: int, count: int, tokens: int, context: int) -> NDArray[np.float32]:
-        """[1, 1, tokens, context + tokens]: the past's slots, then the step's. A padding row sees only itself."""
-        own = past + np.arange(tokens)
-        positions = np.concatenate([np.arange(context), own])
-        seen = np.concatenate([np.arange(context) < past, np.arange(tokens) < count]) & (own < past + count)[:, None]
-        distance = own[:, None] - positions
+        """The additive mask for `count` real tokens, padded to `tokens`, that follow `past` earlier ones.
+
+        Its shape is [1, 1, tokens, context + tokens]: the columns are the past's slots and then the step's own tokens.
+        A padding row sees only itself.
+        """
+        query_positions = past + np.arange(tokens)
+        positions = np.concatenate([np.arange(context), query_positions])
+        is_real_key = np.concatenate([np.arange(context) < past, np.arange(tokens) < count])
+        is_real_query = query_positions < past + count
+        seen = is_real_key & is_real_query[:, None]
+        distance = query_positions[:, None] - positions
         if self.causal:
             seen &= distance >= 0
         if self.window is not None:
@@ -35,25 +43,29 @@ class Mask(NamedTuple):
 
 
 class StaticAttention:
-    """Takes each layer's past keys and values as inputs, and gives only the step's new ones as results."""
+    """Builds attention that takes each layer's past KV as inputs, and returns only the step's new KV as results."""
 
     def __init__(self, tokens: int, context: int, kv_type: type) -> None:
-        self._tokens, self._context, self._kv_type = tokens, context, kv_type
+        self._tokens = tokens
+        self._context = context
+        self._kv_type = kv_type
         self._masks: dict[Mask, Any] = {}
         self.parameters: list[Any] = []
         self.results: list[Any] = []
 
     def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        # The query heads that share a KV head become further rows of it, so that no cache is repeated.
-        heads, size, group = node.cache.heads, node.cache.head_size, node.heads // node.cache.heads
+        # Query heads that share a KV head are stacked as extra rows of that head, so that KV is not repeated.
+        heads = node.cache.heads
+        size = node.cache.head_size
+        group = node.heads // node.cache.heads
         stacked = op.reshape(self._by_head(queries, node.heads, size), [1, heads, group * self._tokens, size], False)
         mask = op.concat([self._mask(Mask(node.causal, node.window))] * group, 2)
-        caches = [self._joined(new, heads, size) for new in (keys, values)]
+        caches = [self._append_to_past(new, heads, size) for new in (keys, values)]
         mixed = op.scaled_dot_product_attention(stacked, *caches, mask, op.constant(np.float32(node.scale)))
         by_token = op.transpose(op.reshape(mixed, [1, node.heads, self._tokens, size], False), [0, 2, 1, 3])
         return op.reshape(by_token, [self._tokens, node.width], False)
 
-    def _joined(self, new: Any, heads: int, size: int) -> Any:
+    def _append_to_past(self, new: Any, heads: int, size: int) -> Any:
         past = parameter(cache_name(len(self.results)), [1, heads, self._context, size], self._kv_type)
         self.parameters.append(past)
         self.results.append(op.convert(self._by_head(new, heads, size), self._kv_type))

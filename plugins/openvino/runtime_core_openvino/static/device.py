@@ -1,4 +1,4 @@
-"""The hooks of a device with static shapes. New KV buffers rebind, and a new context size rebuilds."""
+"""The hooks of a device with static shapes."""
 
 from runtime_core import backend
 from runtime_core.backend import Limits, MemoryPool, Reuse, State, Verdict, hookimpl
@@ -9,6 +9,8 @@ from runtime_core_openvino.static.program import Shape, StaticModel, StaticProgr
 
 
 class StaticDevice(OpenVINODevice):
+    """An open NPU, or the CPU with `shapes=static`. New KV buffers need a rebind, and a new context size a compile."""
+
     @hookimpl
     def supports(self, node: Node) -> bool:
         return lowering.supports(node)

@@ -1,4 +1,4 @@
-"""The running sequence's KV, end to end as a static model takes it. The paged buffers stay the true store."""
+"""A contiguous copy of the running sequence's paged KV, since a static model cannot read block tables."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ def cache_name(index: int) -> str:
 
 
 class Past:
-    """Every write to KV passes through here, so the copy is right for as long as the slots are the same."""
+    """Holds the copy, and remembers the KV slot that each position came from.
+
+    Every write to KV passes through `append`, so a position stays valid for as long as its slot is the same.
+    """
 
     def __init__(self, caches: Sequence[ops.KVWrite], context: int, kv_type: type) -> None:
         self.context = context
@@ -26,21 +29,25 @@ class Past:
         self.arrays: list[NDArray[Any]] = [  # whole pages, which the NPU reads in place
             np.ndarray(shape, kv_type, map_memory(math.prod(shape) * np.dtype(kv_type).itemsize)) for shape in shapes
         ]
-        self._slots: Slots = np.zeros(0, np.int32)  # where each position was copied from
+        self._slots: Slots = np.zeros(0, np.int32)  # the slot that each position was copied from
 
     def forget(self) -> None:
+        """Mark every position as stale, so that the next `load` copies them all."""
         self._slots = np.full_like(self._slots, -1)
 
     def load(self, state: State, slots: Slots) -> None:
+        """Make the copy hold the KV in `slots`. Only the positions from the first changed slot on are copied."""
         shared = min(len(slots), len(self._slots))
-        same = int(np.append(slots[:shared] == self._slots[:shared], False).argmin())
+        unchanged = slots[:shared] == self._slots[:shared]
+        same = int(np.append(unchanged, False).argmin())  # the length of the common prefix
         if same < max(len(slots), len(self._slots)):
             for index, array in enumerate(self.arrays):
                 array[0, :, same : len(slots)] = self._paged(state, index)[slots[same:]].swapaxes(0, 1)
-                array[0, :, len(slots) : len(self._slots)] = 0  # a mask cannot hide a NaN
+                array[0, :, len(slots) : len(self._slots)] = 0  # a stale NaN would get through the mask
         self._slots = slots
 
     def append(self, state: State, slots: Slots, rows: Sequence[NDArray[Any]]) -> None:
+        """Write a step's new keys and values to the end of the copy, and to their `slots` in the paged buffers."""
         start = len(self._slots)
         self._slots = np.append(self._slots, slots)
         for index, (array, new) in enumerate(zip(self.arrays, rows, strict=True)):

@@ -1,4 +1,4 @@
-"""A model that runs one sequence at a time, padded to a fixed shape: one for prefill and one for decode."""
+"""Runs one sequence at a time, padded to a fixed shape. Prefill and decode each have a compiled model."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,27 +18,34 @@ from runtime_core_openvino.static.past import Past, cache_name
 from runtime_core_openvino.vendor import infer, ov, reports_memory
 
 _PREFILL_TOKENS = 128
-_COPIES = 4  # of the weights, at worst: ours and OpenVINO's, for prefill and for decode
+_WEIGHT_COPIES = 4  # the most copies of the weights: ours and OpenVINO's, for prefill and for decode
 
 
 class Shape(NamedTuple):
+    """The padded numbers of tokens and of selected rows that a model is compiled for."""
+
     tokens: int
     rows: int  # 1, unless the logits of a whole prompt are wanted
 
 
 class StaticProgram(backend.Program):
+    """What a graph's static models share. Nothing is compiled until a step needs a `StaticModel`."""
+
     default_context = 2048
 
     def __init__(self, graph: Graph, limits: Limits, hardware: Hardware) -> None:
-        self.graph, self.host, self.compiler = graph, HostShare(graph), Compiler(graph, hardware)
+        self.graph = graph
+        self.host = HostShare(graph)
+        self.compiler = Compiler(graph, hardware)
         self.limits = Limits(tokens=min(limits.tokens, _PREFILL_TOKENS), sequences=1)
-        self.block_size, self.kv_type = hardware.block_size, {"f16": np.float16, "f32": np.float32}[hardware.kv_type]
+        self.block_size = hardware.block_size
+        self.kv_type = {"f16": np.float16, "f32": np.float32}[hardware.kv_type]
         self.masks = {Mask(node.causal, node.window) for node in graph.find(ops.Attention)}
         self.selected_inputs = {node.name for node in graph.find(ops.Input) if node.selected}
         self._caches = [node.cache for node in graph.find(ops.Attention)]
         token_bytes = [cache.width * np.dtype(self.kv_type).itemsize for cache in self._caches for _ in "kv"]
         self.block_bytes = {cache_name(index): self.block_size * nbytes for index, nbytes in enumerate(token_bytes)}
-        self.nbytes = self.default_context * sum(token_bytes) + _COPIES * self.compiler.weight_bytes
+        self.nbytes = self.default_context * sum(token_bytes) + _WEIGHT_COPIES * self.compiler.weight_bytes
         self._past: Past | None = None
 
     def shape_for(self, step: Step) -> Shape:
@@ -46,7 +53,7 @@ class StaticProgram(backend.Program):
         return Shape(tokens, tokens if len(step.rows) > 1 else 1)
 
     def past(self, context: int) -> Past:
-        """Prefill and decode share it."""
+        """The contiguous KV copy for this context size, which the prefill and decode models share."""
         if self._past is None or self._past.context != context:
             self._past = Past(self._caches, context, self.kv_type)
         return self._past
@@ -56,9 +63,12 @@ class StaticProgram(backend.Program):
 
 
 class StaticModel(backend.Executable):
+    """The graph compiled for one shape and one context size, with its infer request."""
+
     @reports_memory
     def __init__(self, program: StaticProgram, shape: Shape, state: State) -> None:
-        self._program, self._shape = program, shape
+        self._program = program
+        self._shape = shape
 
         def lower() -> Lowering:
             attention = StaticAttention(shape.tokens, state.context, program.kv_type)
@@ -71,17 +81,19 @@ class StaticModel(backend.Executable):
             self._infer(Step.padding(program.graph, 1))
 
     def bind(self, state: State) -> None:
-        self.state, self._past = state, self._program.past(state.context)
+        self.state = state
+        self._past = self._program.past(state.context)
         self._past.forget()
         for index, array in enumerate(self._past.arrays):
             self._request.set_tensor(cache_name(index), ov.Tensor(array, shared_memory=True))
 
     def unbind(self) -> bool:
-        return True  # the request reads only the past's copy
+        return True  # the request reads only the `Past`, and never the paged buffers
 
     @reports_memory
     def run(self, step: Step) -> Outputs:
-        program, past = self._program, int(step.past_lengths[0])
+        program = self._program
+        past = int(step.past_lengths[0])
         slots = step.slots(0, program.block_size)
         self._past.load(self.state, slots[:past])
         self._infer(step)
@@ -111,6 +123,6 @@ class StaticModel(backend.Executable):
 
 
 def _pad(values: NDArray[Any], rows: int) -> NDArray[Any]:
-    """With copies of the last row, so that padding is as finite as the step itself."""
+    """Pad to `rows` by repeating the last row, so that the padding is finite whenever the step is."""
     padding = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
     return np.pad(values, padding, "edge") if len(values) else np.pad(values, padding)
