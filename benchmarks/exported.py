@@ -19,7 +19,9 @@ parser.add_argument("--work", type=Path, default=DEFAULT_WORK, help="where model
 parser.add_argument("--rounds", type=int, default=4, choices=range(2, 100), metavar="N")
 arguments = parser.parse_args()
 arguments.work.mkdir(parents=True, exist_ok=True)
-runs, rows, differing = Runs(arguments.work, "openvino"), [], []
+runs = Runs(arguments.work, "openvino")
+rows = []
+differing = []
 
 
 def outcome(runtime: str, model: Path, task: str, **settings: object):
@@ -27,7 +29,8 @@ def outcome(runtime: str, model: Path, task: str, **settings: object):
 
 
 for weight_format in ("int8", "int4"):
-    model, rounds = exported_model(arguments.work, weight_format), {OURS: [], "GenAI": []}
+    model = exported_model(arguments.work, weight_format)
+    rounds = {OURS: [], "GenAI": []}
     like_ours = {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32"}
     texts = [outcome(runtime, model, "texts", prompts=PROMPTS, properties=like_ours) for runtime in rounds]
     differing += [pair for pair in zip(*texts, strict=True) if pair[0] != pair[1]]

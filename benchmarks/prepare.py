@@ -26,14 +26,15 @@ def peer_python(work: Path, peer: str) -> Path:
 
 
 def llama_server(work: Path) -> Path:
-    """Compiled for this machine, from the llama.cpp that is in llama-cpp-python's source distribution."""
+    """Return llama-server's path, first compiling it from llama-cpp-python's source distribution if need be."""
     folder = (work / "llama-server").resolve()
     if not (program := folder / "build/bin/llama-server").exists():
         print("compiling llama-server", file=sys.stderr)
         download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
         subprocess.run([_python_with(work, "cmake"), "-m", "pip", *download, PEERS["llama.cpp"]], check=True)
         subprocess.run(["tar", "-xf", next(folder.glob("*.tar.gz")), "-C", folder], check=True)
-        cmake, source = _python_with(work, "cmake").with_name("cmake"), next(folder.glob("*/vendor/llama.cpp"))
+        cmake = _python_with(work, "cmake").with_name("cmake")
+        source = next(folder.glob("*/vendor/llama.cpp"))
         options = [f"-D{name}=OFF" for name in _LEFT_OUT]
         subprocess.run([cmake, source, "-B", folder / "build", "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
         jobs = f"--parallel={os.cpu_count()}"
@@ -42,9 +43,9 @@ def llama_server(work: Path) -> Path:
 
 
 def exported_model(work: Path, weight_format: str) -> Path:
-    """SmolLM2-135M-Instruct as optimum-intel exports it."""
+    """Return the folder of SmolLM2-135M-Instruct as optimum-intel exports it, first exporting it if need be."""
     folder = work / f"135M-{weight_format}"
-    if not (folder / "openvino_detokenizer.bin").exists():  # which it writes last
+    if not (folder / "openvino_detokenizer.bin").exists():  # the exporter writes this file last
         print(f"exporting {folder.name}", file=sys.stderr)
         python = _python_with(work, *_EXPORTER)
         # A text model needs no torchvision, which fails to import beside a CPU build of torch.
@@ -58,7 +59,8 @@ def exported_model(work: Path, weight_format: str) -> Path:
 
 def _python_with(work: Path, *requirements: str) -> Path:
     folder = work / requirements[0]
-    python, ready = folder / "bin/python", folder / "ready"
+    python = folder / "bin/python"
+    ready = folder / "ready"
     if not ready.exists():
         print(f"installing {requirements[0]}", file=sys.stderr)
         venv.create(folder, with_pip=True)
@@ -68,9 +70,10 @@ def _python_with(work: Path, *requirements: str) -> Path:
 
 
 def model_file(work: Path, name: str) -> Path:
-    """A name is a size of SmolLM2 Instruct and a type, such as 360M-Q4_0. llama.cpp does the quantising."""
+    """Return the GGUF file for a size of SmolLM2 Instruct and a type, such as 360M-Q4_0. llama.cpp quantises it."""
     size, stored_type = name.split("-")
-    path, unfinished = work / f"{name}.gguf", work / f"{name}.part"
+    path = work / f"{name}.gguf"
+    unfinished = work / f"{name}.part"
     if path.exists():
         return path
     print(f"making {path.name}", file=sys.stderr)

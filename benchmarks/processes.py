@@ -1,4 +1,4 @@
-"""Fresh processes that stay up, so that contenders can take turns request by request. An idle one sleeps."""
+"""Starts contenders as processes that stay up, so that they can take turns request by request. An idle one sleeps."""
 
 import contextlib
 import http.client
@@ -19,6 +19,8 @@ OUR_SERVER = (sys.executable, "-m", "runtime_core", "serve", "--device", "cpu")
 
 @dataclass(frozen=True)
 class Server:
+    """A client of a server that is running on this machine."""
+
     port: int
 
     @contextlib.contextmanager
@@ -41,6 +43,7 @@ class Server:
 
 @contextlib.contextmanager
 def server(*command: object) -> Iterator[Server]:
+    """Start a server on a free loopback port, wait until it is healthy, and stop it afterwards."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         running = Server(free.getsockname()[1])
     command += ("--host", "127.0.0.1", "--port", running.port, "--threads", default_threads())
@@ -55,7 +58,10 @@ def server(*command: object) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def piped(*command: object) -> Iterator[Callable[[dict], dict]]:
-    """A program that answers each line of JSON with another, and first says when it is ready."""
+    """Start a program that answers each line of JSON with another, and yield a function that asks it.
+
+    The program must first print one line of JSON, to say that it is ready.
+    """
     with _process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def answer() -> dict:

@@ -13,7 +13,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def publish(page: str, name: str, text: str) -> None:
-    path, start, end = DOCS / page, f"<!-- {name} -->", f"<!-- /{name} -->"
+    path = DOCS / page
+    start = f"<!-- {name} -->"
+    end = f"<!-- /{name} -->"
     content, found = re.subn(f"(?s){start}.*{end}", lambda _: f"{start}\n{text}\n{end}", path.read_text("utf-8"))
     if not found:
         raise SystemExit(f"{path} lacks the markers {start} and {end}")

@@ -1,4 +1,7 @@
-"""Each has `generate(prompts, count)`, which gives the seconds to the first token, and `logits(tokens)`."""
+"""The runtimes that the CUDA benchmark compares.
+
+Each has `generate(prompts, count)`, which returns the seconds to the first token, and `logits(tokens)`.
+"""
 
 import contextlib
 import inspect
@@ -25,7 +28,7 @@ class Ours(contextlib.AbstractContextManager):
         return max(result.timings["prompt_ms"] for result in results) / 1000
 
     def logits(self, tokens):
-        """In steps of eight, so that the kernels of decode are the ones judged."""
+        """Compute the logits in steps of eight tokens, so that the accuracy measured is that of decode's kernels."""
         with self._load(max_step_tokens=8) as llm:
             return llm.logits(tokens)
 
@@ -34,7 +37,7 @@ class Ours(contextlib.AbstractContextManager):
 
 
 class Transformers(contextlib.AbstractContextManager):
-    """A bare loop over the model, which is quicker than its own `generate`."""
+    """Runs transformers' model in a bare loop, which is quicker than its own `generate`."""
 
     def __init__(self, model, context):
         import torch
@@ -49,10 +52,12 @@ class Transformers(contextlib.AbstractContextManager):
 
         renamed = "cache" in inspect.signature(self._model.forward).parameters
         cache = {"cache" if renamed else "past_key_values": DynamicCache(config=self._model.config)}
-        started, tokens, times = time.perf_counter(), self._tensor(prompts), []
+        started = time.perf_counter()
+        tokens = self._tensor(prompts)
+        times = []
         for _ in range(count):
             tokens = self._model(tokens, use_cache=True, logits_to_keep=1, **cache).logits.argmax(dim=-1)
-            tokens.tolist()  # as anyone who streams must
+            tokens.tolist()  # wait for the token, as a streaming server must
             times.append(time.perf_counter())
         return times[0] - started
 
@@ -67,7 +72,7 @@ CONTENDERS = {OURS: partial(Ours, graphs="on"), "no graphs": partial(Ours, graph
 
 
 def peak_bandwidth():
-    """The GPU's name, and bytes a second by its data sheet: two transfers a clock."""
+    """Return the GPU's name and its theoretical bandwidth in bytes a second, at two transfers for each clock."""
     name = choose_device("cuda:0").device.name
     from runtime_core_cuda.vendor.discovery import attribute
 
@@ -75,11 +80,12 @@ def peak_bandwidth():
 
 
 def reference(model):
-    """A passage's tokens and their float32 logits, the weights' bytes that a step reads, and the vocabulary's size."""
+    """Return a passage's tokens, their float32 logits, the weight bytes that a step reads, and the vocabulary size."""
     import torch
 
     from tests.support.reference import PASSAGE, load_reference, reference_logits
 
-    tokens, loaded = Tokenizer(model).encode(PASSAGE)[:384], load_reference(model)
+    tokens = Tokenizer(model).encode(PASSAGE)[:384]
+    loaded = load_reference(model)
     nbytes = sum(2 * module.weight.numel() for module in loaded.modules() if isinstance(module, torch.nn.Linear))
     return tokens, reference_logits(loaded, tokens), nbytes, loaded.config.vocab_size

@@ -12,7 +12,7 @@ from benchmarks.publish import table
 from benchmarks.ratios import Ratio
 from runtime_core import Error
 
-# The prompt's tokens, the steps after it, and the sequences.
+# Each case is (prompt tokens, decode steps, sequences).
 CASES = {"Decode": (16, 128, 1), "Decode after 4,096": (4096, 64, 1), "Eight sequences": (16, 64, 8)}
 PREFILL = 512
 
@@ -25,7 +25,8 @@ def compare(model: str, rounds: int) -> str:
     from tests.support.reference import mean_kl
 
     tokens, expected, nbytes, vocab_size = in_fresh_process(reference, model)
-    names, runs = list(CONTENDERS), {name: [] for name in CONTENDERS}
+    names = list(CONTENDERS)
+    runs = {name: [] for name in CONTENDERS}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
@@ -56,15 +57,19 @@ def _rates(name: str, model: str, vocab_size: int) -> dict[str, float]:
     with CONTENDERS[name](model, max(prompt + steps + 1 for prompt, steps, _ in CASES.values())) as contender:
 
         def seconds(prompt: int, steps: int, sequences: int) -> tuple[float, float]:
-            """To the first token and after it, the second time."""
+            """Run a case twice, and return the second run's seconds up to the first token and after it."""
             for _ in range(2):
                 prompts = [draw.choices(range(vocab_size), k=prompt) for _ in range(sequences)]
                 started = time.perf_counter()
                 to_first = contender.generate(prompts, steps + 1)
             return to_first, time.perf_counter() - started - to_first
 
-        rates = {figure: case[1] * case[2] / seconds(*case)[1] for figure, case in CASES.items()}
-        return rates | {f"Prefill of {PREFILL}": PREFILL / seconds(PREFILL, 0, 1)[0]}
+        rates = {}
+        for figure, (prompt, steps, sequences) in CASES.items():
+            _, decode_seconds = seconds(prompt, steps, sequences)
+            rates[figure] = steps * sequences / decode_seconds
+        prefill_seconds, _ = seconds(PREFILL, 0, 1)
+        return rates | {f"Prefill of {PREFILL}": PREFILL / prefill_seconds}
 
 
 def _logits(name: str, model: str, tokens: list[int]):

@@ -16,14 +16,16 @@ from benchmarks.ratios import Ratio
 from runtime_core.backend.host import default_threads
 
 TOKENS = 72
-OURS, PLAIN = "runtime-core", "None"
-PEERS_DRAFTS = {"Prose": "135M", "Code": "135M", "Editing": "`ngram`"}  # they are too slow to try all on everything
+OURS = "runtime-core"
+PLAIN = "None"
+PEERS_DRAFTS = {"Prose": "135M", "Code": "135M", "Editing": "`ngram`"}  # the peers are too slow to try every pair
 
 
 @contextlib.contextmanager
 def contender(runtime: str, draft: str, work: Path) -> Iterator[Callable[[dict], dict]]:
+    """Start a runtime with a draft, and yield a function that sends it a chat request and returns text and rate."""
     target, small = (model_file(work, f"{size}-Q8_0") for size in ("1.7B", "135M"))
-    if runtime == "GenAI":  # which takes no GGUF file as a draft
+    if runtime == "GenAI":  # GenAI takes no GGUF file as a draft, so it gets an export
         source = {PLAIN: "", "`ngram`": "ngram", "135M": exported_model(work, "int8")}[draft]
         script = Path(__file__).with_name("run_genai.py")
         with piped(peer_python(work, runtime), script, target, source, default_threads()) as ask:
@@ -38,7 +40,8 @@ def contender(runtime: str, draft: str, work: Path) -> Iterator[Callable[[dict],
 
     def ask(job: dict) -> dict:
         reply = running.ask("/v1/chat/completions", job | {"temperature": 0})
-        timings, text = reply["timings"], reply["choices"][0]["message"]["content"]
+        timings = reply["timings"]
+        text = reply["choices"][0]["message"]["content"]
         return timings | {"text": text, "rate": 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]}
 
     with server(*command, "--ctx-size", 1024) as running:
@@ -46,17 +49,19 @@ def contender(runtime: str, draft: str, work: Path) -> Iterator[Callable[[dict],
 
 
 def measure(runtime: str, number: int, work: Path, runs: dict) -> None:
-    """One round. The plain answer stands among the drafted ones, whose order turns."""
+    """Run one round, and add each pair of a drafted and a plain answer to `runs`. Their order alternates."""
     drafts = ["135M", "`ngram`", *(["Useless"] if runtime == OURS else [])]
     with contextlib.ExitStack() as stack:
         asks = {draft: stack.enter_context(contender(runtime, draft, work)) for draft in (PLAIN, *drafts)}
-        for ask in asks.values():  # maps the weights, and teaches no draft's odds
+        for ask in asks.values():  # a warm-up that is too short to affect a draft's acceptance estimate
             ask({"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 2})
         for kind, prompts in PROMPTS.items():
             for index, prompt in enumerate(prompts if runtime == OURS else prompts[:1]):
                 own = drafts if runtime == OURS else [PEERS_DRAFTS[kind]]
                 job = {"messages": [{"role": "user", "content": prompt}], "max_tokens": TOKENS}
-                order = [*own[:-1], PLAIN, own[-1]][:: 1 if (number + index) % 2 else -1]
+                order = [*own[:-1], PLAIN, own[-1]]
+                if (number + index) % 2 == 0:
+                    order.reverse()
                 answers = {draft: asks[draft](job) for draft in order}
                 for draft in own:
                     if runtime == OURS and answers[draft]["text"] != answers[PLAIN]["text"]:

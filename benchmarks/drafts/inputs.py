@@ -1,4 +1,4 @@
-"""The prompts, and a draft that is of no use."""
+"""The prompts of the drafts benchmark, and a draft model whose guesses are wrong."""
 
 import shutil
 from pathlib import Path
@@ -20,7 +20,7 @@ PROMPTS = {
 
 
 def useless(source: Path) -> Path:
-    """As sure of itself as the real one, and as slow."""
+    """Copy a draft model with its embedding's rows shuffled. It is as confident and as slow, but guesses wrongly."""
     path = source.with_stem(f"{source.stem}-useless")
     if not path.exists():
         copy = shutil.copy(source, path.with_suffix(".part"))

@@ -13,20 +13,24 @@ CAPACITIES = (8, 12, 16, 64)  # llama.cpp's CANN backend keeps 12, and our defau
 
 
 class Nothing(Executable):
+    """A placeholder to put in the cache. It is never run."""
+
     def run(self, step):
         raise NotImplementedError
 
 
 def key(shape: Shape) -> Hashable:
-    """As a device that captures graphs keys them: by powers of two, KV length included."""
+    """The key that a graph-capturing device gives a step: its sizes, KV length included, raised to powers of two."""
     return tuple(2 ** (size - 1).bit_length() for size in (shape.tokens, shape.sequences, max(256, shape.longest)))
 
 
 def traces(steps: int = STEPS) -> dict[str, list[Hashable]]:
     drafts = [key(shape) for shape in record(users=2, steps=steps, drafted=lambda draw: draw.randint(0, 7)).steps]
-    draw, scanned = random.Random(0), []
+    draw = random.Random(0)
+    scanned = []
     for index, recurring in enumerate(drafts):
-        scanned += [recurring, *((index, n) for n in range(draw.randint(5, 40) if draw.random() < 0.01 else 0))]
+        one_offs = draw.randint(5, 40) if draw.random() < 0.01 else 0
+        scanned += [recurring, *((index, n) for n in range(one_offs))]
     return {
         "Chat": [key(shape) for shape in record(users=1, steps=steps).steps],
         "Batches": [key(shape) for shape in record(users=16, steps=steps).steps],
@@ -44,12 +48,14 @@ def hit_rate(keys: list[Hashable], capacity: int, **policy: str) -> float:
 
 
 def optimal_hit_rate(keys: list[Hashable], capacity: int) -> float:
-    """Belady's rule: evict the entry whose next use is farthest away."""
-    next_use, upcoming = [], {}
+    """The hit rate in per cent under Belady's rule, which evicts the entry whose next use is farthest away."""
+    next_use = []
+    upcoming = {}
     for index in reversed(range(len(keys))):
         next_use.append(upcoming.get(keys[index], len(keys)))
         upcoming[keys[index]] = index
-    held, hits = {}, 0
+    held = {}
+    hits = 0
     for each, later in zip(keys, reversed(next_use), strict=True):
         hits += each in held
         if each not in held and len(held) == capacity:

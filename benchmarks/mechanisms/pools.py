@@ -19,13 +19,14 @@ Event = tuple[Hashable, int, int]  # a buffer's name, its new size or 0 to free 
 
 
 def kv_growth(graph: Graph, recording: Recording) -> Iterator[Event]:
+    """Yield the events of every KV buffer growing as it did in the recording and then being freed, twice over."""
     for blocks in [*recording.growth, 0] * 2:
         for node in graph.find(ops.KVWrite):
             yield node, blocks * BLOCK * node.width * 4, recording.max_blocks.full * BLOCK * node.width * 4
 
 
 def activations(graph: Graph, recording: Recording) -> Iterator[Event]:
-    """Each node's result lives until its last reader has run."""
+    """Yield the events of allocating each node's result, and of freeing it once its last reader has run."""
     last_reader = {source: node for node in graph.nodes for source in node.inputs}
     for shape in recording.steps[:1500:25] + [shape for shape in recording.steps if shape.tokens > 16][:10]:
         for node in graph.nodes:
@@ -35,13 +36,17 @@ def activations(graph: Graph, recording: Recording) -> Iterator[Event]:
 
 
 def requests(graph: Graph, recording: Recording) -> Iterator[Event]:
+    """Yield the events of giving each request one buffer that grows with its KV."""
     block_bytes = BLOCK * graph.find(ops.KVWrite)[0].width * 4
     return ((request, blocks * block_bytes, 4800 // BLOCK * block_bytes) for request, blocks in recording.lives)
 
 
 def replay(events: list[Event], strategy: str) -> tuple[float, float]:
-    """The seconds, with every new page written to, and the reserved over the live bytes at their peaks."""
-    pool, buffers, live, most = MemoryPool(host_allocator(), strategy=strategy), {}, 0, 0
+    """Replay the events, writing to every new page. Returns the seconds, and peak reserved over peak live bytes."""
+    pool = MemoryPool(host_allocator(), strategy=strategy)
+    buffers = {}
+    live = 0
+    most = 0
     started = time.perf_counter()
     for name, nbytes, may_grow_to in events:
         old = buffers.pop(name, None)
@@ -59,8 +64,10 @@ def replay(events: list[Event], strategy: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    checkpoint, recording = open_checkpoint(MODEL), record(users=16, steps=10_000)
-    graph, strategies = build_decoder(DecoderConfig.read(checkpoint), checkpoint), ("vmm", "priority", "buffer")
+    checkpoint = open_checkpoint(MODEL)
+    recording = record(users=16, steps=10_000)
+    graph = build_decoder(DecoderConfig.read(checkpoint), checkpoint)
+    strategies = ("vmm", "priority", "buffer")
     rows = []
     for title, trace in {
         "KV growth": kv_growth,

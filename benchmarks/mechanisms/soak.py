@@ -23,7 +23,8 @@ def main() -> None:
         for requests in range(10, MARKS[-1] + 1, 10):
             workload.wave(10)
             if requests in MARKS:
-                stats, resident = llm.stats(), psutil.Process().memory_info().rss
+                stats = llm.stats()
+                resident = psutil.Process().memory_info().rss
                 megabytes = [f"{nbytes / 1e6:.1f}" for nbytes in (resident, stats["pool"]["reserved_bytes"])]
                 counts = [workload.outcomes["cancelled"], workload.outcomes["failed"], stats["steps"]["count"]]
                 rows.append([*(f"{n:,}" for n in (requests, *counts)), stats["graph_cache"]["compiles"], *megabytes])

@@ -1,4 +1,4 @@
-"""Records the steps that the engine's own batcher makes of seeded traffic. No model runs."""
+"""Records the steps that the engine's own `BatchScheduler` makes of seeded traffic. No model runs."""
 
 import random
 from collections.abc import Callable
@@ -16,6 +16,8 @@ BLOCK = 32
 
 @dataclass(frozen=True)
 class Shape:
+    """The size of one step: its tokens, its sequences and its longest KV."""
+
     tokens: int
     sequences: int
     longest: int
@@ -23,6 +25,8 @@ class Shape:
 
 @dataclass(eq=False)
 class Request:
+    """Stands in for the engine's `Sequence`. It finishes when it has `end` tokens."""
+
     tokens: list[int]
     end: int
     computed: int = 0
@@ -36,6 +40,8 @@ class Request:
 
 @dataclass
 class Recording:
+    """What `record` saw. It also stands in for the `BlockManager`'s KV storage, so that it sees KV grow."""
+
     steps: list[Shape] = field(default_factory=list)
     growth: list[int] = field(default_factory=list)  # KV's blocks after each growth
     lives: list[tuple[Request, int]] = field(default_factory=list)  # a request's blocks, as they change; 0 at its end
@@ -49,17 +55,24 @@ class Recording:
 
 
 def record(*, users: int, steps: int, drafted: Callable[[random.Random], int] = lambda _: 0) -> Recording:
-    """Each user chats for some turns, with pauses, then starts afresh. Earlier turns come from the prefix cache."""
-    draw, recording = random.Random(f"{users} users"), Recording()
+    """Simulate chatting users for that many steps. `drafted` draws the number of draft tokens in a step.
+
+    Each user chats for some turns, with pauses, then starts afresh. Earlier turns count as being in the prefix cache.
+    """
+    draw = random.Random(f"{users} users")
+    recording = Recording()
     batcher = BatchScheduler(Limits(tokens=512, sequences=64), BlockManager(recording))
-    histories, asking, held = [0] * users, {}, {}
+    histories = [0] * users
+    asking = {}
+    held = {}
     while len(recording.steps) < steps:
         for user in set(range(users)) - set(asking.values()):
             if not asking or draw.random() < 0.01:
                 history = histories[user] if histories[user] < 3000 and draw.random() < 0.8 else 0
                 length = history + 1 + min(1000, int(draw.lognormvariate(4, 1)))
                 histories[user] = length + 1 + min(600, int(draw.lognormvariate(4.3, 0.8)))
-                batcher.waiting.append(request := Request([0] * length, histories[user], history // BLOCK * BLOCK))
+                request = Request([0] * length, end=histories[user], computed=history // BLOCK * BLOCK)
+                batcher.waiting.append(request)
                 asking[request] = user
         batch = batcher.next_batch()
         longest = max(request.computed + count for request, count in batch)

@@ -26,7 +26,8 @@ if arguments.second_cpu and arguments.device != "cpu":
     parser.error("--second-cpu is for the device cpu; leave one of them out")
 
 arguments.work.mkdir(parents=True, exist_ok=True)
-runs, raw = Runs(arguments.work, arguments.device), arguments.work / f"results-{arguments.device}.json"
+runs = Runs(arguments.work, arguments.device)
+raw = arguments.work / f"results-{arguments.device}.json"
 files = {name: model_file(arguments.work, name) for name in arguments.models}
 kept = json.loads(raw.read_text()) if arguments.resume and raw.exists() else {}
 results = {name: kept.get(name, {"short": [], "long": []}) for name in files}

@@ -1,4 +1,5 @@
-// Prints the bytes a second at which so many threads read memory: the best of several ways, each the median of five.
+// Prints the bytes a second at which the given number of threads read memory. It tries six ways of reading, takes the
+// median of five runs of each, and prints the best.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>

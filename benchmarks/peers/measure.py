@@ -25,9 +25,12 @@ _CANNOT_OPEN = {("GenAI", "360M-Q4_K_M")}  # its row length makes it a mix with 
 
 
 class Runs:
+    """Starts the scripts in runners/, each in a fresh process of its runtime's own Python environment."""
+
     def __init__(self, work: Path, device: str) -> None:
-        self._work, self._device = work, device
-        for package in (runtime_core, import_module(f"runtime_core_{device}")):  # as pip did for the peers
+        self._work = work
+        self._device = device
+        for package in (runtime_core, import_module(f"runtime_core_{device}")):  # pip did this for the peers
             compileall.compile_dir(package.__path__[0], quiet=1)
 
     def run(self, runtime: str, model: Path, task: str, **settings: object) -> str:
@@ -45,8 +48,8 @@ class Runs:
         return finished.stdout
 
     def round(self, model: Path, task: str, number: int) -> dict[str, dict[str, float]]:
-        """One process for each runtime. Who goes first changes from round to round."""
-        with model.open("rb") as file:  # nobody pays for the disk
+        """Measure each runtime once, and return the figures by runtime. The order rotates from round to round."""
+        with model.open("rb") as file:  # fill the page cache, so that no runtime waits for the disk
             while file.read(2**24):
                 pass
         first = number % len(RUNNERS)
@@ -55,7 +58,7 @@ class Runs:
         return {runtime: {} if runtime == left_out else self._figures(runtime, model, task) for runtime in order}
 
     def _figures(self, runtime: str, model: Path, task: str) -> dict[str, float]:
-        """Ours starts with an empty disk cache, and then once more with the entry that it made."""
+        """Run a task with an empty disk cache. On OpenVINO, our short task is followed by a restart from that cache."""
         shutil.rmtree(self._work / "cache", ignore_errors=True)
         figures = {}
         ours = (runtime, task) == (OURS, "short")
@@ -70,10 +73,14 @@ class Runs:
         return float(subprocess.check_output([program, str(default_threads())]))
 
     def divergence(self, model: Path) -> dict[str, float]:
-        """Mean KL from float32 transformers on this file. GenAI gives no logits; llama.cpp gets its better mode."""
+        """The mean KL divergence from float32 transformers on this file, by runtime.
+
+        GenAI gives no logits. llama.cpp's figure is the better of flash attention on and off.
+        """
         from tests.support.reference import PASSAGE, load_reference, mean_kl, reference_logits
 
-        tokens, output = Tokenizer(model).encode(PASSAGE)[:384], self._work / "logits.npy"
+        tokens = Tokenizer(model).encode(PASSAGE)[:384]
+        output = self._work / "logits.npy"
         expected = reference_logits(load_reference(model), tokens)
 
         def divergence_of(runtime: str, **settings: object) -> float:

@@ -84,13 +84,14 @@ def _python_time(result: dict[str, Any], length: int) -> str:
 
 def _restart(entry: tuple[str, dict[str, Any]]) -> list[object]:
     name, result = entry
-    times, sizes = ("first_token_seconds", "restart_seconds"), ("start_megabytes", "restart_megabytes")
+    times = ("first_token_seconds", "restart_seconds")
+    sizes = ("start_megabytes", "restart_megabytes")
     medians = [_number(_median(result, figure)) for figure in (*times, *sizes)]
     return [name, *medians[:2], Ratio.of(_series(result, times[1]), _series(result, times[0])), *medians[2:]]
 
 
 def _limits(entry: tuple[str, dict[str, Any]]) -> list[object]:
-    """These models' embeddings are tied, so a step reads the whole file."""
+    """A row of the limits table. These models tie their embeddings, so a step reads the whole file."""
     name, result = entry
     read = [rate * _median(result, "file_bytes") for rate in _series(result, "decode_after_16")]
     steps = [Ratio.of(_series(result, f"step_of_{size}"), _series(result, "step_of_1")) for size in (4, 8)]
@@ -98,7 +99,9 @@ def _limits(entry: tuple[str, dict[str, Any]]) -> list[object]:
 
 
 def _accuracy(entry: tuple[str, dict[str, Any]]) -> list[str]:
-    name, (ours, theirs) = entry[0], (entry[1]["divergence"][runtime] for runtime in (OURS, "llama.cpp"))
+    name, result = entry
+    ours = result["divergence"][OURS]
+    theirs = result["divergence"]["llama.cpp"]
     return [name, f"{ours:.4f}", f"{theirs:.4f}", f"{ours / theirs:.2f}"]
 
 

@@ -13,16 +13,21 @@ from benchmarks.ratios import Ratio
 from benchmarks.server import loads
 from runtime_core import LLM
 
-LIBRARY, ALONE = "One client, tokens a second; beside our library", "The same, beside llama-server"
-TOTAL, FIRST = "Eight clients, tokens a second; beside llama-server", "Their 95th-percentile seconds to the first token"
+LIBRARY = "One client, tokens a second; beside our library"
+ALONE = "The same, beside llama-server"
+TOTAL = "Eight clients, tokens a second; beside llama-server"
+FIRST = "Their 95th-percentile seconds to the first token"
 SCHEMA = "With a JSON schema, tokens a second; beside free text"
 
 
 def measure(model: Path, number: int, repeats: int, pairs: dict[str, list]) -> None:
-    """One round, of fresh processes. Within it, who goes first alternates."""
+    """Run one round in fresh processes, and add each load's (ours, theirs) to `pairs`. Their order alternates."""
 
     def pair(turn: int, ours, theirs) -> tuple:
-        return (ours(), theirs()) if (number + turn) % 2 else (theirs(), ours())[::-1]
+        if (number + turn) % 2:
+            return ours(), theirs()
+        their_result = theirs()
+        return ours(), their_result
 
     theirs = [llama_server(arguments.work), "--model", model, "--parallel", 8, "--ctx-size", 8 * 1024]
     with (
@@ -30,8 +35,11 @@ def measure(model: Path, number: int, repeats: int, pairs: dict[str, list]) -> N
         server(*theirs) as peer,
         piped(sys.executable, Path(__file__).with_name("run_library.py"), model) as library,
     ):
-        warm_up, one = loads.job("warm-up", 16, 4), loads.job(number, 512, 256)
-        loads.stream(ours, warm_up), loads.stream(peer, warm_up), library(warm_up)
+        warm_up = loads.job("warm-up", 16, 4)
+        one = loads.job(number, 512, 256)
+        loads.stream(ours, warm_up)
+        loads.stream(peer, warm_up)
+        library(warm_up)
         loads.cities(ours, with_schema=True)  # the first schema also indexes the vocabulary
 
         def our_rate() -> float:
@@ -50,7 +58,7 @@ def measure(model: Path, number: int, repeats: int, pairs: dict[str, list]) -> N
 
 
 def crowd(model: Path, *flags: object) -> str:
-    """200 clients at once. An answer is right if the library gives the same."""
+    """Send 200 requests at once, and summarise the outcome. An answer is right if the library gives the same text."""
     bodies = [loads.job(("crowd", client), 8, 8) for client in range(200)]
     with server(*OUR_SERVER, model, "--ctx-size", 1024, *flags) as ours:
         answers, seconds = loads.together(ours, bodies)
@@ -73,9 +81,11 @@ parser.add_argument("--rounds", type=int, default=5, choices=range(2, 100), meta
 arguments = parser.parse_args()
 arguments.work.mkdir(parents=True, exist_ok=True)
 
-rows, crowds = [], []
+rows = []
+crowds = []
 for name in arguments.models:
-    file, pairs = model_file(arguments.work, name), defaultdict(list)
+    file = model_file(arguments.work, name)
+    pairs = defaultdict(list)
     for number in range(arguments.rounds):
         measure(file, number, 3 if file.stat().st_size < 2**30 else 1, pairs)
         print(f"{name}: round {number + 1}: {dict(pairs)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Our library, with no server, asked as /completion is."""
+"""Answers /completion requests from standard input with our library alone, as the baseline for the server."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI, opening the model with its default settings."""
+"""Runs the workload on OpenVINO GenAI, with its default settings."""
 
 import numpy as np
 import openvino

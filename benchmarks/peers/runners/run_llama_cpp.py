@@ -1,4 +1,4 @@
-"""llama.cpp through its C API, since llama-cpp-python's own loop is slower and runs only one sequence."""
+"""Runs the workload on llama.cpp's C API, since llama-cpp-python's own loop is slower and runs only one sequence."""
 
 import time
 
@@ -14,7 +14,9 @@ class LlamaCpp:
         llama.llama_backend_init()
         model = llama.llama_model_load_from_file(job["model"].encode(), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max, settings.kv_unified = context, 8, True
+        settings.n_ctx = context
+        settings.n_seq_max = 8
+        settings.kv_unified = True
         settings.n_threads = settings.n_threads_batch = job["threads"]
         settings.flash_attn_type = int(job.get("flash_attention", True))
         self._context = llama.llama_init_from_model(model, settings)
@@ -23,11 +25,13 @@ class LlamaCpp:
         self._batch = llama.llama_batch_init(_CHUNK, 0, 1)
 
     def first_token(self, text):
-        tokens, data = (llama.llama_token * 64)(), text.encode()
+        tokens = (llama.llama_token * 64)()
+        data = text.encode()
         self.generate([tokens[: llama.llama_tokenize(self._vocabulary, data, len(data), tokens, 64, True, True)]], 1)
 
     def generate(self, prompts, count):
-        started, length = time.perf_counter(), len(prompts[0])
+        started = time.perf_counter()
+        length = len(prompts[0])
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
         entries = [
             (token, at, s, at == length - 1) for s, prompt in enumerate(prompts) for at, token in enumerate(prompt)
@@ -43,7 +47,7 @@ class LlamaCpp:
         return np.stack(self._step([(token, at, 0, True) for at, token in enumerate(tokens)]))
 
     def _step(self, entries):
-        """Each entry is a token, its position, its sequence, and whether its logits are wanted."""
+        """Decode one batch and return the wanted logits. An entry is (token, position, sequence, wants logits)."""
         batch = self._batch
         batch.n_tokens = len(entries)
         for i, entry in enumerate(entries):

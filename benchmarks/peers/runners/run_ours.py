@@ -1,3 +1,5 @@
+"""Runs the workload on runtime-core, and also times each backend call."""
+
 import statistics
 import time
 from itertools import pairwise
@@ -30,11 +32,11 @@ class Ours:
         return self.llm.logits(tokens)
 
     def python_ms(self, steps):
-        """The times from the end of one backend call to the start of the next, over the last steps."""
+        """The milliseconds from the end of one backend call to the start of the next, for the last `steps` steps."""
         return [1000 * (start - end) for (_, end), (start, _) in pairwise(self._runs[-steps - 1 :])]
 
     def step_seconds(self, sizes):
-        """A step of one sequence that yields every row's logits, as when a draft is verified."""
+        """Time a step of each size that has one sequence and yields every row's logits, as when a draft is verified."""
         times = {size: [] for size in sizes}
         for size in sizes * 7:
             self.llm.logits([1000] * size)

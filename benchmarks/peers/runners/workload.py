@@ -11,7 +11,10 @@ SHORT_PROMPT = 16
 
 
 def main(runtime_class):
-    """A runtime has `first_token(text)`, and `generate(prompts, count)`, which gives the seconds to the first token."""
+    """Run the job that the command line gives as JSON, and print its figures as JSON.
+
+    The runtime needs `first_token(text)`, and `generate(prompts, count)`, which returns the seconds to the first token.
+    """
     job = json.loads(sys.argv[1])
     if job["task"] == "logits":
         import numpy as np
@@ -67,7 +70,7 @@ _random = random.Random(0)  # the same prompts for every runtime, and no two ali
 
 
 def _measure(runtime, prompt_length, steps, sequences=1):
-    """Prefill and decode rates. The first token comes from the prompt's pass, so there is one more than `steps`."""
+    """Return the prefill and decode rates. Prefill yields the first token, so `steps + 1` tokens are generated."""
     prompts = [_random.choices(range(100, 40_000), k=prompt_length) for _ in range(sequences)]
     started = time.perf_counter()
     to_first = runtime.generate(prompts, steps + 1)
