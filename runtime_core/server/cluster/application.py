@@ -88,9 +88,8 @@ class Ingress:
 
 def _application(model: str, options: Any = None, settings: Any = None, replicas: Any = None) -> serve.Application:
     server_settings = _call_with_section(Settings, "settings", {"name": model, **(settings or {})})
-    models = model_deployment(
-        model, options or {}, server_settings, _call_with_section(Replicas, "replicas", replicas or {})
-    )
+    resources = _call_with_section(Replicas, "replicas", replicas or {})
+    models = model_deployment(model, options or {}, server_settings, resources)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": 0},

@@ -15,12 +15,11 @@ from ray.serve.handle import DeploymentHandle
 import runtime_core
 from runtime_core.options import defaults
 from runtime_core.server.cluster import local
+from runtime_core.server.cluster.accelerators import with_accelerators
 from runtime_core.server.cluster.application import Replicas, model_deployment
 from runtime_core.server.cluster.frontend import Frontend
 from runtime_core.server.process import run
 from runtime_core.server.settings import Settings
-
-_ACCELERATORS = {"cuda": "gpus", "cann": "npus"}
 
 
 def serve(
@@ -40,7 +39,7 @@ def serve(
     def loaded() -> Iterator[str]:
         if not address:  # a wrong path need not wait for Ray
             runtime_core.inspect(model)
-        wanted = _with_accelerators(replicas, options.get("device", "auto"), is_local=not address)
+        wanted = with_accelerators(replicas, options.get("device", "auto"), is_local=not address)
         with _connected(address):
             if not address:
                 wanted = _fit_to_machine(wanted, options.get("threads"))
@@ -98,16 +97,6 @@ def _startup_error(name: str, error: RuntimeError) -> runtime_core.Error:
     if ours := re.findall(r"runtime_core\.errors\.\w+: (.*)", text):
         return runtime_core.Error(ours[-1])
     return runtime_core.Error(f"a replica did not start ({text.strip().splitlines()[-1]})", remedy="-v shows Ray's log")
-
-
-def _with_accelerators(replicas: Replicas, device: str, *, is_local: bool) -> Replicas:
-    """One each unless told otherwise, or every replica would take the same one."""
-    if replicas.gpus is not None or replicas.npus is not None:
-        return replicas
-    if device == "auto" and is_local:
-        device = runtime_core.devices()["auto"] or ""
-    taken: dict[str, Any] = {kind: 1 for backend, kind in _ACCELERATORS.items() if backend in device}
-    return dataclasses.replace(replicas, **taken)
 
 
 def _fit_to_machine(replicas: Replicas, threads: int | None) -> Replicas:
