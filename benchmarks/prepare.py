@@ -6,7 +6,8 @@ import sys
 import venv
 from pathlib import Path
 
-DEFAULT_WORK = Path(__file__).parent.parent / "build/benchmarks"
+_ROOT = Path(__file__).resolve().parent.parent
+DEFAULT_WORK = _ROOT / "build/benchmarks"
 PEERS = {
     "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
     "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer
@@ -57,8 +58,15 @@ def exported_model(work: Path, weight_format: str) -> Path:
     return folder
 
 
-def _python_with(work: Path, *requirements: str) -> Path:
-    folder = work / requirements[0]
+def commit_python(work: Path, commit: str) -> Path:
+    """Return a Python that has this repository's core and CPU backends, as they were at a commit."""
+    url = f"git+{_ROOT.as_uri()}@{commit}"
+    plugins = (f"{url}#subdirectory=plugins/{name}" for name in ("cpu", "openvino"))
+    return _python_with(work, url, *plugins, name=f"commit-{commit}")
+
+
+def _python_with(work: Path, *requirements: str, name: str = "") -> Path:
+    folder = work / (name or requirements[0])
     python = folder / "bin/python"
     ready = folder / "ready"
     if not ready.exists():
