@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from runtime_core import renamed as renamed
+from runtime_core import compat as compat
 from runtime_core.errors import (
     ClosedError,
     DeviceError,

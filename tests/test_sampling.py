@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime_core import LLM, OptionError
-from runtime_core.engine.options import Options
 from runtime_core.engine.sampling import Sampler, candidates, token_logprobs
+from runtime_core.options.generation import Options
 from tests.support.convert import write_gguf
 from tests.support.tiny import VOCAB_SIZE, edit_json
 

@@ -5,6 +5,7 @@ from runtime_core_cann.device import CannDevice
 from runtime_core_cann.hardware import find_devices
 
 API_VERSION = 1
+RAY_RESOURCE = "NPU"  # a Ray Serve replica reserves one
 
 
 @hookimpl

@@ -3,6 +3,7 @@
 from runtime_core.backend import Device, DeviceOptions, hookimpl
 
 API_VERSION = 1
+RAY_RESOURCE = "GPU"  # a Ray Serve replica reserves one
 
 
 @hookimpl

@@ -11,12 +11,12 @@ from typing import Any
 
 import runtime_core
 from runtime_core.backend.hooks import ENTRY_POINT_GROUP
+from runtime_core.compat import FIRST_RAY_RESOURCES
 from runtime_core.server.cluster.application import Replicas
 
 log = logging.getLogger(__name__)
 
 _FIELDS = {"GPU": "gpus", "NPU": "npus"}  # each of Ray's resources, with its field in `Replicas`
-_UNDECLARED = {"cuda": "GPU", "cann": "NPU"}  # for the first release's plugins, which do not set RAY_RESOURCE
 
 
 def with_accelerators(replicas: Replicas, device: str, *, is_local: bool) -> Replicas:
@@ -37,7 +37,7 @@ def with_accelerators(replicas: Replicas, device: str, *, is_local: bool) -> Rep
             if not is_local:  # on this machine, the replica will fail with the reason
                 log.warning("%s", error)
             resource = None
-        resource = resource or _UNDECLARED.get(backend)
+        resource = resource or FIRST_RAY_RESOURCES.get(backend)
         if resource is not None:
             if resource not in tuple(_FIELDS):
                 cause = f"the plugin {backend} sets RAY_RESOURCE to {resource!r:.60}"
