@@ -38,7 +38,7 @@ def test_a_failed_capture_is_reported_once_and_seldom_tried_again(failure, caplo
 
     def fail():
         tries.append(None)
-        raise failure("no streams are left; close something")
+        raise failure("no streams are left", remedy="close something")
 
     assert not any(captures.attempt("a", fail) for _ in range(600))
     assert len(tries) == 3

@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from runtime_core import LLM, DeviceError, Request
-from runtime_core.server import exchange
+from runtime_core.server import responses
 from tests.support.probe import Gate
 from tests.support.servers import in_a_thread, read, until
 
@@ -93,9 +93,9 @@ def test_one_that_stalls_for_too_long_is_told_so(serve, monkeypatch):
             await anyio.sleep_forever()
         sent.append(message)
 
-    monkeypatch.setattr(exchange, "READER_SECONDS", 0.01)
+    monkeypatch.setattr(responses, "READER_SECONDS", 0.01)
     sent, wording = [], mock.Mock(events=lambda index, chunk: [{}])
-    answer = exchange.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
+    answer = responses.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
     anyio.run(answer, {}, anyio.sleep_forever, send)
     assert b"went unread" in sent[-1]["body"]
 
@@ -114,7 +114,7 @@ def test_a_device_fault_is_a_status_or_a_last_event_and_the_server_goes_on(step,
     def fail(_):
         if len(probe.steps) == step:
             assert step == 1 or begun.wait(30)
-            raise DeviceError("it caught fire; let it cool")
+            raise DeviceError("it caught fire", remedy="let it cool")
 
     server, probe.before_run, begun = serve(), fail, threading.Event()
     with contextlib.closing(server.send("/v1/completions", ENDLESS | {"stream": True})) as connection:
@@ -134,6 +134,11 @@ def test_health_tells_of_a_model_that_is_loading_and_of_one_that_has_stopped(tin
         assert [reply.status for reply in (server.ask("/health"), server.ask("/completion", SHORT))] == [503, 503]
 
 
+def no_request_is_alive():
+    gc.collect()
+    return not any(type(each) is Request for each in gc.get_objects())
+
+
 def test_two_hundred_clients_get_their_own_answers_or_a_refusal_and_nothing_is_kept(serve, alone):
     def ask(token):
         reply = server.ask("/completion", {"prompt": [token], "n_predict": 8, "stream": token % 2 == 0})
@@ -147,4 +152,4 @@ def test_two_hundred_clients_get_their_own_answers_or_a_refusal_and_nothing_is_k
         texts = list(clients.map(ask, tokens))
     assert [text for text, right in zip(texts, expected, strict=True) if text not in (None, right)] == []
     assert sum(text is not None for text in texts) >= 56
-    until(lambda: gc.collect() < 0 or not any(type(each) is Request for each in gc.get_objects()), seconds=20)
+    until(no_request_is_alive, seconds=20)
