@@ -106,9 +106,11 @@ def cann(session: nox.Session) -> None:
 
 @nox.session(venv_backend=QUICK)
 def serving(session: nox.Session) -> None:
-    """The page in Chromium, and replicas on a local Ray instance. One process, since each starts a large one."""
-    session.install(*_group("pytest"), *_group("browser"), "--editable=.[ray]")
-    session.run(*PYTEST, "tests/page", "tests/cluster", *session.posargs, env=QUIET_THREADS)
+    """The page in Chromium, and every test that needs Ray. One process, since each starts a large one."""
+    plugins = [_plugin(session, name) for name in PLUGINS if name != "cpu"]  # for the resources that replicas reserve
+    session.install(*_group("pytest"), *_group("browser"), "--editable=.[ray]", *plugins)
+    paths = ["tests/page", "tests/cluster", "tests/release/test_surface.py"]
+    session.run(*PYTEST, *paths, *session.posargs, env=QUIET_THREADS)
 
 
 @nox.session(reuse_venv=False, requires=["cpu_wheel"])

@@ -33,3 +33,5 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes gcc-aarch64-linux-gnu qemu-user
       - run: pip install 'nox[uv]'
       - run: nox --sessions ${{ matrix.sessions }}
+        env:
+          RUNTIME_CORE_TEST_EVERYTHING: "1" # no other run has CANN's full sweep, or joins a Ray cluster
