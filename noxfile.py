@@ -213,6 +213,13 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_release(session: nox.Session) -> None:
+    """Measure decode and prefill beside the commit given after --, and write the figures into the docs."""
+    session.install(*_editable(ON_THE_CPU))
+    session.run("python", "-m", "benchmarks.release", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_drafts(session: nox.Session) -> None:
     """Measure decode with drafts over plain decode, and write the figures into the docs."""
     session.install(*_group("reference"), *_editable(["cpu"]))

@@ -8,8 +8,9 @@ class Error(Exception):
 
     def __init__(self, *args: object, remedy: str = "") -> None:
         super().__init__(*args)
-        self.cause = _one_line(super().__str__())
-        self.remedy = _one_line(remedy)
+        # A subclass from before these fields may have attributes of the same names.
+        vars(self).setdefault("cause", _one_line(super().__str__()))
+        vars(self).setdefault("remedy", _one_line(remedy))
         if remedy:
             self.args = (f"{self.cause}; {self.remedy}",)
 
@@ -54,7 +55,7 @@ class ClosedError(Error):
 
 
 def cause_of(error: Error) -> str:
-    """`error.cause`, for plugins of the first release, which wrote the remedy into the message."""
+    """The cause of an error that a plugin may have raised. The first release's wrote the remedy into the message."""
     return error.cause if error.remedy else str(error).rpartition(";")[0] or str(error)
 
 

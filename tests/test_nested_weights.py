@@ -1,6 +1,6 @@
 """Every weight that a node holds is counted and hashed, however it is nested."""
 
-from collections import namedtuple
+from collections import deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,8 +33,19 @@ class Plain:
     def __init__(self, weights):
         self.weights, self.itself = weights, self
 
-    def __repr__(self):
-        return "Plain"
+
+class Slotted:
+    __slots__ = "weights"
+
+    def __init__(self, weights):
+        self.weights = weights
+
+
+def deep(a, b):
+    chain = [b]
+    for _ in range(3000):
+        chain = [chain]
+    return a, chain
 
 
 NESTINGS = {
@@ -43,6 +54,8 @@ NESTINGS = {
     "dict of lists": lambda a, b: {"gate": [a], "up": [None, b]},
     "dataclasses": lambda a, b: (Expert(a), Expert(Expert(b))),
     "any object": lambda a, b: Plain([a, b]),
+    "a slot and a deque": lambda a, b: Slotted(deque([a, b])),
+    "beyond the recursion limit": deep,
 }
 
 
@@ -59,10 +72,11 @@ def test_they_are_found_in_order_and_their_bytes_are_hashed(nest):
     assert len(set(digests)) == 3
 
 
-def test_what_lies_beside_them_is_hashed_in_full():
+@pytest.mark.parametrize("holder", [Expert, Plain, Slotted])
+def test_what_lies_beside_them_is_hashed_in_full(holder):
     changed = np.zeros(5000)
     changed[2500] = 1  # which `repr` would leave out
-    assert graph_digest(graph_of([Expert((A, np.zeros(5000)))])) != graph_digest(graph_of([Expert((A, changed))]))
+    assert graph_digest(graph_of(holder((A, np.zeros(5000))))) != graph_digest(graph_of(holder((A, changed))))
 
 
 def test_they_count_against_a_devices_memory(install_plugin):

@@ -162,6 +162,24 @@ def test_auto_moves_past_a_broken_driver_but_a_named_device_fails(call, deep, ca
         LLM(deep, device="card")
 
 
+def test_planning_again_asks_no_device_twice_and_reads_a_first_release_error(deep, card, caplog):
+    def busy():
+        opened.append("busy")
+        raise DeviceError("the card is busy; stop the other program")
+
+    opened, asked = [], []
+    card("busy", free=10**10).cache.configure = lambda *arguments: busy()
+    small = card(free=int((FIXED + 3 * LAYER) / 0.9))
+    small.block_size, small.refuses = 12, asked.append
+    card("rest", kind=DeviceKind.INTEGRATED)
+    assert inspect(deep, device="auto", ctx_size=320)["fits"]
+    assert (opened, len(asked)) == (["busy"], len(set(asked)))
+    with LLM(deep, **SMALL) as llm:
+        assert llm.stats()["kv"]["block_size"] == 48  # which the first plan did not assume
+    assert opened == ["busy"] * 2
+    assert "the card is busy; card:0 has only" in caplog.text
+
+
 def test_a_layer_with_an_unsupported_node_moves_whole(deep, card, cpu, assert_right, caplog):
     device = card()
     device.refuses = lambda node: node.name == "model.layers.1.mlp.act"

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class DeviceKind(Enum):
-    """In the order that `auto` prefers."""
+    """What memory a device uses. The device `auto` prefers the kinds in this order."""
 
     DISCRETE = "discrete"  # a GPU or another accelerator with memory of its own
     INTEGRATED = "integrated"  # a GPU or another accelerator that shares the host's memory
@@ -22,6 +22,8 @@ class DeviceKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    """One device that a plugin offers, as `list_devices` returns it."""
+
     id: str  # within its plugin: "0" makes "cuda:0"
     name: str
     kind: DeviceKind
@@ -32,7 +34,7 @@ class Device:
     automatic: bool = True  # False if it is to be used only when named
 
     def __post_init__(self) -> None:
-        """A slip here fails its own plugin, and not the ranking of all."""
+        """Check the types here, so that a mistake fails this plugin alone, and not the ranking of all devices."""
         for name, kind in get_type_hints(Device).items():
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"Device.{name} is {getattr(self, name)!r:.60}, which is of a wrong type")
@@ -40,6 +42,8 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
+    """What the user chose for a device: its threads, and the backend options that its plugin may read."""
+
     threads: int  # for every thread pool that the backend uses
     given: Mapping[str, object] = field(default_factory=dict)  # `backend_options`, which beat RUNTIME_CORE_<NAME>
     offered: set[str] = field(default_factory=set)  # the core refuses a given option that no backend asked for

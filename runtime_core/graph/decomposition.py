@@ -10,6 +10,8 @@ Supports = Callable[[Node], bool]
 
 def decompose_node(node: Node, supports: Supports) -> tuple[Node, ...]:
     """The nodes that compute this node's value from its inputs. An unsupported node with no decomposition stays."""
+    if supports(node):
+        return (node,)
     return in_order([_simplest(node, supports, {})], given=node.inputs)
 
 

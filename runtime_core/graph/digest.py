@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, is_dataclass
-from typing import Any
+from dataclasses import fields
 
 import numpy as np
 import xxhash
 
 from runtime_core.graph.graph import Graph
+from runtime_core.graph.nesting import walk
 from runtime_core.graph.ops import Node
 from runtime_core.graph.weight import Weight
 
@@ -17,30 +17,29 @@ def graph_digest(graph: Graph, threads: int = 1) -> str:
     """Hash the structure, every attribute and every byte of the weights. A file's path or time could mislead."""
     with ThreadPoolExecutor(threads) as workers:
         digests = dict(zip(graph.weights, workers.map(_weight_digest, graph.weights), strict=True))
-    nodes = [(_describe_fields(node), [digests[weight] for weight in node.weights]) for node in graph.nodes]
+    nodes = [(type(node).__name__, _describe_fields(node, digests)) for node in graph.nodes]
     outputs = {name: node.name for name, node in graph.outputs.items()}
     return xxhash.xxh3_128_hexdigest(repr((nodes, outputs)).encode())
 
 
-def _describe(value: object) -> object:
-    """A stand-in for a field's value whose `repr` is complete, and the same in every process."""
-    match value:
-        case Node():
-            return value.name
-        case Weight():
-            return Weight.__name__  # only its place: its bytes are hashed with the node's other weights
-        case np.ndarray():
-            return value.dtype.str, value.shape, value.tobytes()
-        case Mapping():
-            return [(key, _describe(member)) for key, member in value.items()]
-        case tuple() | list():
-            return [_describe(member) for member in value]
-    return _describe_fields(value) if is_dataclass(value) else value
-
-
-def _describe_fields(record: Any) -> object:
-    values = [_describe(getattr(record, each.name)) for each in fields(record) if each.metadata.get("digest", True)]
-    return type(record).__name__, values
+def _describe_fields(node: Node, digests: Mapping[Weight, str]) -> list[object]:
+    """Stand-ins for all that the node's fields hold, whose `repr` is complete and the same in every process."""
+    values = [getattr(node, each.name) for each in fields(node) if each.metadata.get("digest", True)]
+    order: dict[int, int] = {}  # of the containers, by id
+    described: list[object] = []
+    for value, members in walk(values, stop_at=Node):
+        if isinstance(value, Node):
+            described.append(value.name)
+        elif isinstance(value, Weight):
+            described.append(digests[value])
+        elif isinstance(value, np.ndarray):
+            described.append((value.dtype.str, value.shape, value.tobytes()))
+        elif members:
+            order[id(value)] = len(order)
+            described.append((type(value).__name__, members))
+        else:
+            described.append(("again", order[id(value)]) if id(value) in order else value)
+    return described
 
 
 def _weight_digest(weight: Weight) -> str:

@@ -1,38 +1,42 @@
-"""Finds the weights that a node holds, however deep they lie in its fields."""
+"""Walks through everything that a node's fields hold, to find weights however deep they lie."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 
 import numpy as np
 
 from runtime_core.graph.weight import Weight
 
-_PLAIN = (str, bytes, int, float, np.ndarray, type(None), type, ModuleType)
+_LEAVES = (Weight, str, bytes, int, float, np.ndarray, type(None), type, ModuleType)
+_COLLECTIONS = (tuple, list, set, frozenset, deque)
 
 
-def weights_in(values: Iterable[object], *, stop_at: type) -> Iterator[Weight]:
-    """Yield each weight among the values, or in their collections and attributes, in order.
+def walk(values: Iterable[object], *, stop_at: type) -> Iterator[tuple[object, int | None]]:
+    """Yield the values and all that they hold, depth first, each with its number of members.
 
-    Objects of the type `stop_at` are not entered.
+    That number is None for a value that is not entered: a weight, a plain value, an object of the type `stop_at`, or
+    an object that was entered before.
     """
-    entered: set[int] = set()
+    entered: dict[int, object] = {}  # holding the objects keeps their ids from being used again
+    pending = list(values)[::-1]
+    while pending:  # a loop, since a plugin's object may be deeper than Python's recursion limit
+        value = pending.pop()
+        if isinstance(value, (*_LEAVES, stop_at)) or id(value) in entered:
+            yield value, None
+        else:
+            entered[id(value)] = value
+            members = _members(value)
+            yield value, len(members)
+            pending += reversed(members)
 
-    def search(value: object) -> Iterator[Weight]:
-        if isinstance(value, Weight):
-            yield value
-        elif not isinstance(value, (stop_at, *_PLAIN)) and id(value) not in entered:
-            entered.add(id(value))
-            for member in _members(value):
-                yield from search(member)
 
-    for value in values:
-        yield from search(value)
-
-
-def _members(value: object) -> Iterable[object]:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, tuple | list | set | frozenset):
-        return value
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+def _members(value: object) -> list[object]:
+    """A collection's items, or an object's attributes. Keys and attribute names are included."""
+    if isinstance(value, _COLLECTIONS):
+        return list(value)
+    if not isinstance(value, Mapping):
+        descriptors = [item for kind in type(value).__mro__ for item in vars(kind).items()]
+        slots = [name for name, each in descriptors if isinstance(each, MemberDescriptorType) and name[:2] != "__"]
+        value = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    return [member for item in value.items() for member in item]

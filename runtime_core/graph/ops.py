@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from runtime_core.graph.nesting import weights_in
+from runtime_core.graph.nesting import walk
 from runtime_core.graph.weight import Weight
 
 RowsByPosition = Callable[[NDArray[np.int32]], NDArray[np.float32]]
@@ -37,10 +37,10 @@ class Node:
     def inputs(self) -> tuple["Node", ...]:
         return tuple(value for value in vars(self).values() if isinstance(value, Node))
 
-    @property
+    @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """Every weight that the node holds, in the order of its fields, even inside collections and other objects."""
-        return tuple(weights_in(vars(self).values(), stop_at=Node))
+        return tuple(value for value, _ in walk(vars(self).values(), stop_at=Node) if isinstance(value, Weight))
 
     def decompose(self) -> "Node | None":
         """Compute the same value from the same inputs with simpler nodes, for a device that lacks this operation.
@@ -174,6 +174,11 @@ class Attention(Node):
     @property
     def heads(self) -> int:
         return self.width // self.cache.head_size
+
+    def __repr__(self) -> str:
+        """Name the variant too, since it is the usual reason for a device to refuse attention."""
+        window = f", with a sliding window of {self.window}" if self.window else ""
+        return super().__repr__() + window + ("" if self.causal else ", not causal")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

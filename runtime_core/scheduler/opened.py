@@ -29,6 +29,7 @@ class OpenedDevice:
         self.placement = placement
         self.name = str(placement)
         self.timeline = timeline
+        self._supported: dict[Node, bool] = {}
         with self.as_error("open"):
             assert placement.plugin.hooks is not None
             opened = placement.plugin.hooks.open_device(device=placement.device, options=options)
@@ -54,9 +55,11 @@ class OpenedDevice:
         return min(self.cache.max_bytes, self.placement.device.free_bytes // 2)
 
     def supports(self, node: Node) -> bool:
-        """Whether the device runs this node natively."""
-        with self.as_error("say what it supports"):
-            return bool(self.hooks.supports(node=node))
+        """Whether the device runs this node natively. The plugin is asked only once for each node."""
+        if node not in self._supported:
+            with self.as_error("say what it supports"):
+                self._supported[node] = bool(self.hooks.supports(node=node))
+        return self._supported[node]
 
     def refusal(self, nodes: Iterable[Node]) -> str | None:
         """Name the first of these nodes that the device can run neither natively nor decomposed, if there is one."""
@@ -97,6 +100,7 @@ class OpenedDevice:
             return attempt()
 
     def close(self) -> None:
+        self._supported.clear()
         with self.closing():
             self.pool.trim()
         with self.closing():

@@ -5,10 +5,11 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 from runtime_core.backend import Limits
-from runtime_core.errors import DeviceError, OutOfMemory, format_bytes
+from runtime_core.errors import DeviceError, OutOfMemory, cause_of, format_bytes
 from runtime_core.graph import Graph, Node, ops
 from runtime_core.graph.graph import windows_of
 from runtime_core.scheduler.budget import MemoryBudget, memories_used_by, memory_of, scratch_bytes, share_of
@@ -36,13 +37,11 @@ def plan_placement(
     The engine's KV block is a multiple of every chosen device's, and its size decides what fits. So the plan is made
     again until it has assumed such a size.
     """
-    block_size = 1
-    while True:
-        plan = PlacementPlan(graph, candidates, open_device, limits=limits, context=context, block_size=block_size)
-        needed = math.lcm(*(device.kv_layout.block_size for device, _ in plan.parts))
-        if block_size % needed == 0:
-            break
-        block_size = math.lcm(block_size, needed)
+    broken: dict[str, str] = {}
+    make = partial(PlacementPlan, graph, candidates, open_device, limits=limits, context=context, broken=broken)
+    plan = make(block_size=None)
+    while plan.block_size % (needed := math.lcm(*(device.kv_layout.block_size for device, _ in plan.parts))):
+        plan = make(block_size=math.lcm(plan.block_size, needed))
     if plan.reasons:
         log.warning("%s, so the model runs on %s", "; ".join(plan.reasons.values()), plan)
     return plan
@@ -53,6 +52,9 @@ class PlacementPlan:
 
     A device has room if it can also hold KV for `context` tokens. The last candidate only has to hold the weights,
     and there the context shrinks to what is left. `parts` is the result: each run of stages, with its device.
+
+    KV is counted in blocks of `block_size` tokens, by default the first device's. `broken` has the devices that failed
+    to open, with the causes, so that no later plan waits for them again.
     """
 
     def __init__(
@@ -63,20 +65,22 @@ class PlacementPlan:
         *,
         limits: Limits,
         context: int,
-        block_size: int,
+        block_size: int | None,
+        broken: dict[str, str],
     ) -> None:
-        self.reasons: dict[str, str] = {}  # why each device was first passed over
+        self.reasons: dict[str, str] = dict(broken)  # why each device was first passed over
         self._open = open_device
         self._context = context
         self._scratch = scratch_bytes(graph, limits)
         self._stages = graph.stages
+        self.block_size = block_size or 0
         window = max(graph.windows.values(), default=0)
-        self._groups = make_groups(block_size=block_size, window=window, step_tokens=limits.tokens)
+        self._make_groups = partial(make_groups, window=window, step_tokens=limits.tokens)
         self._budget = MemoryBudget()  # everything but KV
         self._token_bytes: dict[OpenedDevice, Counter[str]] = {}  # a token's KV on each device, by group
         self._weight_bytes: Counter[str] = Counter()  # by memory
         self._full_memories: set[str] = set()
-        self._broken: set[str] = set()
+        self._broken = broken
         self._devices: list[OpenedDevice] = []  # one for each stage
 
         by_layer = [placements for layers, placements in candidates for _ in range(layers)]
@@ -113,8 +117,7 @@ class PlacementPlan:
             except DeviceError as error:
                 if placement is placements[-1]:
                     raise
-                self._broken.add(str(placement))
-                self.reasons[str(placement)] = error.cause
+                self._broken[str(placement)] = self.reasons[str(placement)] = cause_of(error)
                 continue
             if refusal := device.refusal(stage):
                 if only_backend in (None, placement.plugin.name):
@@ -130,6 +133,7 @@ class PlacementPlan:
         weights = device.memory_needed(nodes)
         fixed = weights if device in self._devices else weights + self._scratch + device.cache_bytes
         token_bytes = _token_bytes(device, nodes)
+        self.block_size = self.block_size or device.kv_layout.block_size
         if last_resort:
             if self._weight_bytes[memory] + weights > placement.device.free_bytes:
                 raise self._too_large(device)
@@ -150,8 +154,8 @@ class PlacementPlan:
         return [(device.placement, self._kv_bytes(each, context)) for device, each in self._token_bytes.items()]
 
     def _kv_bytes(self, token_bytes: Counter[str], context: int) -> int:
-        blocks = blocks_for_one_sequence(self._groups, context)
-        return sum(blocks[name] * group.block_size * token_bytes[name] for name, group in self._groups.items())
+        blocks = blocks_for_one_sequence(self._make_groups(block_size=self.block_size), context)
+        return sum(count * self.block_size * token_bytes[name] for name, count in blocks.items())
 
     def _too_large(self, device: OpenedDevice) -> OutOfMemory:
         unplaced = [node for stage in self._stages[len(self._devices) :] for node in stage]

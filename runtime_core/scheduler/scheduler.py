@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime_core.backend import DeviceOptions, Limits
-from runtime_core.errors import DeviceError
+from runtime_core.errors import DeviceError, cause_of
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.options import checks
@@ -163,7 +163,7 @@ class Scheduler:
                 others = [(layers, [p for p in run if str(p) != device.name]) for layers, run in candidates if layers]
                 if not all(run for _, run in others):
                     raise
-                log.warning("%s, so the next device takes its place", error.cause)
+                log.warning("%s, so the next device takes its place", cause_of(error))
                 self._unload()
                 return others
         return None

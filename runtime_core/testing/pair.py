@@ -16,9 +16,11 @@ from runtime_core.models import DecoderConfig, build_decoder
 from runtime_core.scheduler import Scheduler, choose_device
 from runtime_core.scheduler.kv_groups import FULL, KVGroup, step_fields
 from runtime_core.testing.subject import Subject, expect_close, tiny_model
+from runtime_core.testing.support import require_support
 from runtime_core.testing.tiny import VOCAB_SIZE
 
 _LIMITS = Limits(tokens=128, sequences=16)
+skip_unless_supported = require_support  # its name in the first release
 _PLAIN = DeviceOptions(threads=1)
 
 
@@ -76,7 +78,7 @@ class Pair:
 
     def __init__(self, graph: Graph, tested: Scheduler, reference: Scheduler, tolerance: float) -> None:
         self.scheduler = tested
-        self.runner = tested.runners[0]
+        self.runner = self.part = tested.runners[0]  # the second is its name in the first release
         self.device = tested.devices[0]
         self._graph = graph
         self._tolerance = tolerance

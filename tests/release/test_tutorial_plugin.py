@@ -46,5 +46,7 @@ def test_it_runs_a_family_that_came_later(name, tmp_path):
 
 
 def test_it_is_refused_by_name_where_it_lacks_an_operation(tmp_path):
-    with pytest.raises(DeviceError, match=r"released:CPU cannot run model.layers.0.self_attn \(Attention\)"):
+    with pytest.raises(
+        DeviceError, match=r"released:CPU cannot run model.layers.0.self_attn \(Attention\), with a sliding"
+    ):
         LLM(save_tiny(tmp_path, **ONLY_IN_FOLDERS["Ministral 3 with a window"]), device="released")

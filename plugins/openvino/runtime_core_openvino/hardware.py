@@ -15,7 +15,8 @@ _DRIVERS = ("GPU_DRIVER_VERSION", "NPU_DRIVER_VERSION", "NPU_COMPILER_VERSION")
 
 
 def find_devices() -> list[Device]:
-    core, devices = ov.Core(), [host_device(priority=10)]
+    core = ov.Core()
+    devices = [host_device(priority=10)]
     for name in core.available_devices:
         if describe := {"GPU": _gpu, "NPU": _npu}.get(name.partition(".")[0]):
             try:
@@ -26,10 +27,15 @@ def find_devices() -> list[Device]:
 
 
 class Hardware:
-    """Every precision is stated, since OpenVINO's defaults differ by device and round KV to 8 or even 4 bits."""
+    """An opened OpenVINO device and its configuration.
+
+    Every precision is stated, since OpenVINO's defaults differ by device and round KV to 8 or even 4 bits.
+    """
 
     def __init__(self, device: Device, options: DeviceOptions) -> None:
-        self.device, self.name, self.threads = device, device.id, options.threads
+        self.device = device
+        self.name = device.id
+        self.threads = options.threads
         self.family = self.name.partition(".")[0]
         shapes = {"CPU": ["dynamic", "static"], "GPU": ["dynamic"], "NPU": ["static"]}[self.family]
         self.static = options.choose("shapes", shapes) == "static"

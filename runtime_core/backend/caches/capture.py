@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runtime_core.backend.caches.graph_cache import GraphCache
 from runtime_core.backend.device import DeviceOptions
 from runtime_core.backend.program import Executable, Limits
-from runtime_core.errors import DeviceError, format_bytes
+from runtime_core.errors import DeviceError, cause_of, format_bytes
 from runtime_core.graph import Step
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class CapturePolicy:
         try:
             executable = capture()
         except DeviceError as error:
-            self._give_up(key, error.cause)
+            self._give_up(key, cause_of(error))
             return None
         if self._cache.has_room_for(executable.nbytes):
             return executable

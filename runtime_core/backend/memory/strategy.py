@@ -39,7 +39,8 @@ class Strategy(ABC):
     """Decides where a pool's buffers lie. A call that fails leaves every buffer as it was."""
 
     def __init__(self, allocator: Allocator, ledger: Ledger) -> None:
-        self._allocator, self._ledger = allocator, ledger
+        self._allocator = allocator
+        self._ledger = ledger
 
     @abstractmethod
     def allocate(self, nbytes: int, may_grow_to: int, layout: Hashable) -> Buffer: ...

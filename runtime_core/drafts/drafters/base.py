@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.engine.sequence import Sequence
-from runtime_core.errors import Error, ModelError
+from runtime_core.errors import Error, ModelError, cause_of
 from runtime_core.scheduler import Scheduler
 from runtime_core.scheduler.kv_groups import ByGroup
 
@@ -80,7 +80,7 @@ class GraphDrafter(Drafter):
     def _warn(self, error: Error) -> None:
         level = logging.DEBUG if self._warned else logging.WARNING
         self._warned = True
-        log.log(level, "the draft failed (%s), so the request goes on without it", error.cause)
+        log.log(level, "the draft failed (%s), so the request goes on without it", cause_of(error))
 
 
 def likeliest(logits: Floats) -> DraftToken:

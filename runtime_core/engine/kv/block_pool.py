@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from runtime_core.engine.kv.prefix_cache import PrefixCache
-from runtime_core.errors import DeviceError
+from runtime_core.errors import DeviceError, cause_of
 from runtime_core.scheduler.kv_groups import ByGroup, KVGroup
 from runtime_core.tracing.timeline import Timeline
 
@@ -105,7 +105,7 @@ class BlockPool:
             self._storage.grow({self.group.name: total + 1})
         except DeviceError as error:
             self._refused_total = total
-            self.refusal = error.cause
+            self.refusal = cause_of(error)
             timeline.note(logging.INFO, "engine", "refused growth", self.refusal, blocks=total)
             return False
         size = f"{self.group.label} has {total} blocks of {self.group.block_size} tokens"
