@@ -1,6 +1,7 @@
 """The NumPy backend's hooks, program and executable."""
 
 import logging
+from functools import cache
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -14,6 +15,12 @@ from runtime_core.reference.operations import OPERATIONS, Array, Pass
 log = logging.getLogger(__name__)
 
 KV_LAYOUT = backend.KVLayout(block_size=16, value_bytes=4, frees_old_blocks=True)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """Find NumPy's BLAS, once, since that reads the list of every loaded library."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 class NumpyProgram(backend.Program):
@@ -45,8 +52,12 @@ class NumpyExecutable(backend.Executable):
     def __init__(self, program: NumpyProgram, state: State) -> None:
         self._program = program
         self.state = state
-        self._blas = ThreadpoolController().select(user_api="blas")
-        self._last_reader = {source: node for node in program.graph.nodes for source in node.inputs}
+        graph = program.graph
+        self._inputs = {node: node.inputs for node in graph.nodes}
+        self._dropped_after: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        last_reader = {source: node for node, sources in self._inputs.items() for source in sources}
+        for source in last_reader.keys() - graph.outputs.values():
+            self._dropped_after[last_reader[source]].append(source)
 
     def bind(self, state: State) -> None:
         self.state = state
@@ -59,13 +70,11 @@ class NumpyExecutable(backend.Executable):
         current = Pass(step=step, state=self.state, program=program, values=program.values)
         results: dict[Node, Array] = {}
         # Overflow is not hidden: the engine refuses non-finite logits.
-        with self._blas.limit(limits=program.threads), np.errstate(all="ignore"):
-            for node in program.graph.nodes:
-                inputs = [results[source] for source in node.inputs]
-                results[node] = OPERATIONS[type(node)](node, current, *inputs)
-                for source in set(node.inputs):
-                    if self._last_reader[source] is node and source not in program.graph.outputs.values():
-                        del results[source]
+        with _blas().limit(limits=program.threads), np.errstate(all="ignore"):
+            for node, sources in self._inputs.items():
+                results[node] = OPERATIONS[type(node)](node, current, *[results[source] for source in sources])
+                for source in self._dropped_after[node]:
+                    del results[source]
         return {name: results[program.graph.outputs[name]] for name in step.outputs}
 
 

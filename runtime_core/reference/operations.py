@@ -1,7 +1,7 @@
 """What each operation computes. Each function takes its node, the pass, and the values of the node's inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -23,8 +23,17 @@ class Pass:
     program: Program
     values: Callable[[Weight], Array]
 
-    def is_windowed(self, cache: ops.KVWrite) -> bool:
-        return cache.name in self.program.windowed
+    _slots: dict[bool, tuple[Array, list[Array]]] = field(default_factory=dict)
+
+    def slots(self, cache: ops.KVWrite) -> tuple[Array, list[Array]]:
+        """The slots of the step's tokens in a cache, and those of each whole sequence. Layers share them."""
+        windowed = cache.name in self.program.windowed
+        if windowed not in self._slots:
+            size = self.program.block_size
+            sequences = range(len(self.step.past_lengths))
+            whole = [self.step.slots(sequence, size, windowed=windowed) for sequence in sequences]
+            self._slots[windowed] = self.step.new_slots(size, windowed=windowed), whole
+        return self._slots[windowed]
 
 
 def linear(node: ops.Linear, current: Pass, x: Array) -> Array:
@@ -34,14 +43,14 @@ def linear(node: ops.Linear, current: Pass, x: Array) -> Array:
 
 def rms_norm(node: ops.RMSNorm, current: Pass, x: Array) -> Array:
     runs = x.reshape(-1, node.gain.columns)
-    runs = runs / np.sqrt(np.mean(runs * runs, axis=1, keepdims=True) + node.epsilon)
+    runs = runs / np.sqrt((runs * runs).sum(axis=1, keepdims=True) / runs.shape[1] + node.epsilon)
     return np.reshape(runs * current.values(node.gain), x.shape)
 
 
 def rope(node: ops.RoPE, current: Pass, x: Array) -> Array:
     angles = rope_angles(current.step.positions, node.frequencies)
     cos, sin = np.cos(angles), np.sin(angles)
-    first, second = np.split(x.reshape(len(x), -1, node.head_size), 2, axis=2)
+    first, second = x.reshape(len(x), -1, 2, node.head_size // 2).transpose(2, 0, 1, 3)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2).reshape(x.shape)
 
 
@@ -52,15 +61,15 @@ def scale_by_position(node: ops.ScaleByPosition, current: Pass, x: Array) -> Arr
 
 def kv_write(node: ops.KVWrite, current: Pass, keys: Array, values: Array) -> Array:
     cache = host_view(current.state[node.name]).view(np.float32).reshape(-1, 2, node.heads, node.head_size)
-    slots = current.step.new_slots(current.program.block_size, windowed=current.is_windowed(node))
-    cache[slots] = np.stack([keys, values], axis=1).reshape(-1, *cache.shape[1:])
+    slots, _ = current.slots(node)
+    cache[slots] = np.concatenate([keys, values], axis=1).reshape(-1, *cache.shape[1:])
     return cache
 
 
 def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) -> Array:
     result = np.empty_like(queries)
-    for sequence, (start, stop) in enumerate(pairwise(current.step.starts)):
-        slots = current.step.slots(sequence, current.program.block_size, windowed=current.is_windowed(node.cache))
+    _, slots_by_sequence = current.slots(node.cache)
+    for slots, (start, stop) in zip(slots_by_sequence, pairwise(current.step.starts.tolist()), strict=True):
         # [KV heads, 1, length, head size] each, against [KV heads, query heads for each, tokens, head size]
         keys, values = cache[slots].transpose(1, 2, 0, 3)[:, :, None]
         own = (
@@ -71,9 +80,9 @@ def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) 
         index = np.arange(keys.shape[2])
         distance = index[start - stop :, None] - index
         if node.causal:
-            scores[..., distance < 0] = -np.inf
+            np.copyto(scores, -np.inf, where=distance < 0)
         if node.window is not None:
-            scores[..., abs(distance) >= node.window] = -np.inf
+            np.copyto(scores, -np.inf, where=abs(distance) >= node.window)
 
         weights = np.exp(scores - scores.max(axis=3, keepdims=True))
         mixed = weights @ values / weights.sum(axis=3, keepdims=True)

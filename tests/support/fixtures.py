@@ -40,8 +40,10 @@ def pytest_collection():
 def _without_wasted_work(request, monkeypatch):
     """Plugins and the cgroup's limits are read once, except by their own tests.
 
-    Models get one thread, since a second spins while other tests hold its core.
+    Models get one thread, since a second spins while other tests hold its core. Closing one does not trim this
+    process's large heap, since the tests of that run in fresh processes.
     """
+    monkeypatch.setattr("runtime_core.engine.worker.trim_heap", lambda ended_threads: None)
     if "cgroup" not in request.fixturenames:
         monkeypatch.setattr(host, "_cgroup_memory", lambda: _CGROUP_MEMORY)
     if "install_plugin" not in request.fixturenames:
