@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from runtime_core.reports import cache_info, clear_cache, devices, inspect
     from runtime_core.text import Tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "TRACE",
