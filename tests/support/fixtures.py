@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import sys
@@ -51,6 +52,16 @@ def _without_wasted_work(request, monkeypatch):
     if not request.node.get_closest_marker("all_threads"):
         for module in ("llm", "testing.subject"):
             monkeypatch.setattr(f"runtime_core.{module}.default_threads", lambda: 1)
+
+
+@pytest.fixture(autouse=True)
+def _with_logging_restored():
+    """A command that runs in this process sets the logger's level and handler, which must not reach later tests."""
+    logger = logging.getLogger("runtime_core")
+    level, handlers = logger.level, list(logger.handlers)
+    yield
+    logger.setLevel(level)
+    logger.handlers = handlers
 
 
 @pytest.fixture(autouse=True, scope="session")
