@@ -9,7 +9,7 @@ from typer import Option
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import BackendOptions, Json, backend_options, start_logging
+from runtime_core.cli.options import BackendOptions, Json, backend_options, start_logging, verbose_flag
 
 
 def check(
@@ -17,9 +17,7 @@ def check(
     only: Annotated[str, Option("--only", "-k", help="Run only the checks whose names hold this text.")] = "",
     backend_option: BackendOptions = None,
     as_json: Json = False,
-    verbose: Annotated[
-        int, Option("--verbose", "-v", count=True, metavar="", show_default=False, help="Log decisions; -vvv, steps.")
-    ] = 0,
+    verbose: Annotated[int, verbose_flag()] = 0,
 ) -> None:
     """Check that a device computes, caches and frees as it should."""
     from runtime_core.testing import Subject, run_checks  # slow to import

@@ -22,6 +22,11 @@ BackendOptions = Annotated[list[str] | None, Option(help="May be repeated.", met
 System = Annotated[str | None, Option(help="A system message.")]
 
 
+def verbose_flag(make: Callable[..., Any] = Option) -> Any:
+    """Declare -v, which may be repeated. `make` can put it into a panel of the help."""
+    return make("--verbose", "-v", count=True, metavar="", show_default=False, help="Log decisions; -vvv, steps.")
+
+
 def _loading(*names: str, help: str, **settings: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Loading", **settings)
 
@@ -50,9 +55,7 @@ class LoadingFlags:
     draft: Annotated[str | None, _loading(help="A small model, an EAGLE-3 or DFlash draft, or ngram.")] = None
     draft_device: Annotated[str | None, _loading(help="By default, the model's.")] = None
     draft_strategy: Annotated[str | None, _loading(help="In place of the one that is detected.")] = None
-    verbose: Annotated[
-        int, _loading("--verbose", "-v", count=True, metavar="", show_default=False, help="Log decisions; -vvv, steps.")
-    ] = 0
+    verbose: Annotated[int, verbose_flag(_loading)] = 0
 
     def load(self) -> "runtime_core.LLM":
         start_logging(self.verbose)

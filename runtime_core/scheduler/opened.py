@@ -64,8 +64,6 @@ class OpenedDevice:
     def refusal(self, nodes: Iterable[Node]) -> str | None:
         """Name the first of these nodes that the device can run neither natively nor decomposed, if there is one."""
         for node in nodes:
-            if self.supports(node):
-                continue
             for lacking in filterfalse(self.supports, decompose_node(node, self.supports)):
                 detail = "" if lacking is node else f", nor the {type(lacking).__name__} in its decomposition"
                 return f"{self.name} cannot run {node}{detail}"

@@ -73,7 +73,7 @@ def choose_binding(wanted: str = "auto") -> tuple[Binding, str | None]:
         return PyaclBinding(toolkit, acl), None
     if wanted == "pyacl":
         remedy = "source CANN's set_env.sh, or use binding=ctypes"
-        raise Unavailable(f"{problem or 'pyACL (the module acl) is missing'}", remedy=remedy)
+        raise Unavailable(problem or "pyACL (the module acl) is missing", remedy=remedy)
     return Binding(toolkit), problem
 
 
