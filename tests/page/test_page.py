@@ -22,6 +22,10 @@ def test_the_policy_allows_only_the_page_itself(server):
     assert "unsafe" not in policy
 
 
+def test_the_message_box_has_the_focus_at_first(page):
+    expect(page.locator("#message")).to_be_focused()
+
+
 def test_all_text_stays_text(page, ask):
     answer = ask(HOSTILE)
     answer.say(reasoning=HOSTILE)

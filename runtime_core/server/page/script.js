@@ -253,5 +253,6 @@ for (const figure of document.querySelectorAll("dl > div")) {
   for (const className of ["value", "note"]) figure.append(Object.assign(document.createElement("dd"), { className }));
   show(figure.id);
 }
+$("message").focus(); // not by `autofocus`, which the browser may process after a poll has focused the key
 document.onvisibilitychange = poll;
 poll();
