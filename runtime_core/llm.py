@@ -25,7 +25,7 @@ from runtime_core.graph import LOGITS
 from runtime_core.models import Model, only_a_draft
 from runtime_core.options import checks, defaults
 from runtime_core.options.generation import GenerationOptions, Options
-from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
+from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer, candidates_for_experts, step_tokens
 from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
 from runtime_core.text.tokenizer import check_token_ids
 from runtime_core.tracing.timeline import Timeline
@@ -52,6 +52,7 @@ class LLM:
         ctx_size: int | None = None,
         threads: int | None = None,
         n_gpu_layers: int | None = None,
+        cpu_moe: bool | int = False,
         quantize: str | None = None,
         chat_template: TemplateSource | None = None,
         kv_cache_bytes: int | None = None,
@@ -72,10 +73,8 @@ class LLM:
             checks.integer("prefix_cache_tokens", prefix_cache_tokens, least=0)
         self.threads = default_threads() if threads is None else checks.integer("threads", threads, least=1, most=1024)
         options = DeviceOptions(threads=self.threads, given=dict(backend_options or {}))
-        limits = Limits(
-            tokens=checks.integer("max_step_tokens", max_step_tokens, least=1, most=2**16),
-            sequences=checks.integer("max_sequences", max_sequences, least=1, most=2**16),
-        )
+        checks.integer("max_step_tokens", max_step_tokens, least=1, most=2**16)
+        max_sequences = checks.integer("max_sequences", max_sequences, least=1, most=2**16)
 
         checkpoint = open_checkpoint(model)
         if checkpoint.draft_head:
@@ -84,12 +83,14 @@ class LLM:
         self.tokenizer = Tokenizer(checkpoint, chat_template=chat_template)
         self.sampling_defaults = checkpoint.sampling_defaults()
         candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
+        experts = candidates_for_experts(cpu_moe, candidates, has_experts=config.has_experts)
         draft_loader = DraftLoader(
             draft, strategy=draft_strategy, device=draft_device, quantize=quantize, target=self.tokenizer
         )
         self.draft_strategy = draft_loader.strategy
         # The graph is built after every other check, since it may download the weights.
         graph = draft_loader.build(config, checkpoint, config.graph_with_weights(checkpoint))
+        limits = Limits(tokens=step_tokens(max_step_tokens, graph, candidates), sequences=max_sequences)
         name = str(checkpoint.path)
         self._longest_context = config.longest_context
         self.vocab_size = vocab_size = graph.outputs[LOGITS].width
@@ -98,7 +99,9 @@ class LLM:
 
         def load() -> Engine:
             context = ctx_size or min(config.context, USUAL_CONTEXT)
-            scheduler = Scheduler(graph, candidates, options, limits, context=context, timeline=timeline)
+            scheduler = Scheduler(
+                graph, candidates, options, limits, context=context, timeline=timeline, experts=experts
+            )
             try:
                 speculator = draft_loader.load(scheduler, options, vocab_size, prefix_cache_tokens)
             except BaseException:

@@ -13,7 +13,7 @@ from runtime_core.scheduler import Scheduler
 from runtime_core.testing import CHECKS, Subject, run_checks, write_tiny_model
 from runtime_core.testing.tiny import random_tokens
 from tests.support.capturing import Captured, Capturing
-from tests.support.conformance import NATIVE_OPERATIONS, assert_passes
+from tests.support.conformance import EXPERT_OPERATIONS, NATIVE_OPERATIONS, assert_passes
 from tests.support.reference import load_reference, reference_logits
 from tests.support.sweeps import sweep
 
@@ -50,7 +50,7 @@ def test_every_operation_is_in_the_graph_of_an_operations_check(monkeypatch):
 
 def test_an_operation_that_plugins_need_not_run_natively_has_a_decomposition():
     decomposable = {kind for kind in OPERATIONS if kind.decompose is not ops.Node.decompose}
-    assert set(OPERATIONS) - set(NATIVE_OPERATIONS) <= decomposable
+    assert set(OPERATIONS) - {*NATIVE_OPERATIONS, *EXPERT_OPERATIONS} <= decomposable
 
 
 def edits(kind, change):

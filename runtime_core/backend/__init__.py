@@ -27,6 +27,7 @@ from runtime_core.backend.program import (
     rebuild_if_moved,
     what_grew,
 )
+from runtime_core.backend.progress import note_loaded
 
 __all__ = [
     "API_VERSION",
@@ -60,6 +61,7 @@ __all__ = [
     "host_device",
     "host_view",
     "map_memory",
+    "note_loaded",
     "plan_scratch",
     "rebind_if_changed",
     "rebuild_if_moved",

@@ -60,6 +60,10 @@ class DeviceOptions:
         source, value = self._look_up(name, default)
         return checks.integer(source, checks.from_text(value), least=least)
 
+    def is_set(self, name: str) -> bool:
+        """Whether the user gave the option, in `backend_options` or in the environment."""
+        return self._look_up(name, None)[1] is not None
+
     def _look_up(self, name: str, default: object) -> tuple[str, object]:
         self.offered.add(name)
         variable = f"RUNTIME_CORE_{name.upper()}"

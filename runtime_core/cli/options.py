@@ -21,6 +21,8 @@ TextFile = Annotated[Path | None, Option("--file", "-f", help="Read the text fro
 BackendOptions = Annotated[list[str] | None, Option(help="May be repeated.", metavar="NAME=VALUE")]
 System = Annotated[str | None, Option(help="A system message.")]
 
+_LONGER_STEP = defaults.MAX_STEP_TOKENS_WITH_EXPERTS
+
 
 def verbose_flag(make: Callable[..., Any] = Option) -> Any:
     """Declare -v, which may be repeated. `make` can put it into a panel of the help."""
@@ -29,6 +31,12 @@ def verbose_flag(make: Callable[..., Any] = Option) -> Any:
 
 def _loading(*names: str, help: str, **settings: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Loading", **settings)
+
+
+def _keep_default(context: typer.Context, parameter: typer.CallbackParam, value: int) -> Any:
+    """Pass a flag that was left out on as its own default, which parsing would turn into a plain int."""
+    source = context.get_parameter_source(parameter.name or "")
+    return parameter.default if source and source.name == "DEFAULT" else value
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class LoadingFlags:
     n_gpu_layers: Annotated[
         int | None, _loading("--n-gpu-layers", "-ngl", help="The last layers on the device, the rest on the CPU.")
     ] = None
+    cpu_moe: Annotated[bool, _loading("--cpu-moe", "-cmoe", help="Run every layer's experts on the CPU.")] = False
+    n_cpu_moe: Annotated[
+        int | None, _loading("--n-cpu-moe", "-ncmoe", min=0, help="Run the first layers' experts on the CPU.")
+    ] = None
     ctx_size: Annotated[int | None, _loading("--ctx-size", "-c", help="Most tokens in a prompt and its answer.")] = None
     threads: Annotated[int | None, _loading("--threads", "-t", help="By default, the cores that may be used.")] = None
     quantize: Annotated[str | None, _loading(help="Quantise float weights as they load.", metavar="q8_0|q4_0")] = None
@@ -49,7 +61,9 @@ class LoadingFlags:
     max_sequences: Annotated[int, _loading("--max-sequences", "-np", help="Most answers in one step.")] = (
         defaults.MAX_SEQUENCES
     )
-    max_step_tokens: Annotated[int, _loading(help="Most tokens in one step.")] = defaults.MAX_STEP_TOKENS
+    max_step_tokens: Annotated[
+        int, _loading(callback=_keep_default, help=f"Most tokens in one step; {_LONGER_STEP} with experts on a CPU.")
+    ] = defaults.MAX_STEP_TOKENS
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
     trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
     draft: Annotated[str | None, _loading(help="A small model, an EAGLE-3 or DFlash draft, or ngram.")] = None
@@ -63,8 +77,14 @@ class LoadingFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `LLM`."""
-        same = {name: value for name, value in vars(self).items() if name not in ("model", "backend_option", "verbose")}
-        return same | {"backend_options": backend_options(self.backend_option)}
+        if self.cpu_moe and self.n_cpu_moe is not None:
+            raise typer.BadParameter("give only one of --cpu-moe and --n-cpu-moe")
+        others = ("model", "n_cpu_moe", "backend_option", "verbose")
+        same = {name: value for name, value in vars(self).items() if name not in others}
+        return same | {
+            "cpu_moe": self.n_cpu_moe or self.cpu_moe,
+            "backend_options": backend_options(self.backend_option),
+        }
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

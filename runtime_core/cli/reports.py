@@ -32,10 +32,11 @@ def inspect(
     device: Annotated[str | None, Option(help="Ask whether it fits here, instead of in the host's memory.")] = None,
     ctx_size: Annotated[int | None, Option("--ctx-size", "-c", help="Ask whether it fits with this context.")] = None,
     quantize: Annotated[str | None, Option(help="Ask whether it fits if quantised so.", metavar="q8_0|q4_0")] = None,
+    cpu_moe: Annotated[bool, Option("--cpu-moe", help="Ask whether it fits with its experts on the CPU.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture and types, and whether it fits, from its headers."""
-    report = runtime_core.inspect(model, device=device, ctx_size=ctx_size, quantize=quantize)
+    report = runtime_core.inspect(model, device=device, ctx_size=ctx_size, quantize=quantize, cpu_moe=cpu_moe)
     if as_json:
         return terminal.write_json(report)
     terminal.write_table((name, _readable(name, value)) for name, value in report.items() if value is not None)

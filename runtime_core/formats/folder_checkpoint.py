@@ -20,6 +20,17 @@ _MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
 _OUTER_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# What Mixtral's and Granite's files call the parts of a mixture of experts, with the usual name of each.
+_OTHER_SPELLINGS = {
+    ".block_sparse_moe.": ".mlp.",
+    ".router.weight": ".gate.weight",
+    ".router.layer.weight": ".gate.weight",
+    ".input_linear.weight": ".experts.gate_up_proj",
+    ".output_linear.weight": ".experts.down_proj",
+    ".w1.": ".gate_proj.",
+    ".w2.": ".down_proj.",
+    ".w3.": ".up_proj.",
+}
 
 
 class FolderCheckpoint(Checkpoint):
@@ -60,6 +71,8 @@ class FolderCheckpoint(Checkpoint):
         return ["model.safetensors"]
 
     def stored_name(self, name: str) -> str:
+        for spelling in self._spellings:
+            name = name.replace(_OTHER_SPELLINGS[spelling], spelling)
         return self._stored_names.get(name, name)
 
     def vocabulary(self) -> JSONVocabulary:
@@ -111,6 +124,10 @@ class FolderCheckpoint(Checkpoint):
     @cached_property
     def _stored_names(self) -> dict[str, str]:
         return {_TEXT_PREFIX.sub("", name): name for name in self.tensors}
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return [spelling for spelling in _OTHER_SPELLINGS if any(spelling in name for name in self.tensors)]
 
     @cached_property
     def _tokenizer_config(self) -> Settings:

@@ -38,6 +38,21 @@ _SETTINGS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "n_shared_experts": "expert_shared_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "norm_topk_prob": "expert_weights_norm",
+    "routed_scaling_factor": "expert_weights_scale",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "expert_gating_func": "expert_gating_func",
+    "num_nextn_predict_layers": "nextn_predict_layers",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "attention_multiplier": "attention.scale",
+    "logits_scaling": "logit_scale",
+    "rope_finetuned": "rope.scaling.finetuned",
 }
 _TENSORS = {
     "model.embed_tokens": "token_embd",
@@ -59,7 +74,13 @@ _TENSORS = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate.weight": "ffn_gate_inp.weight",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate_up", "gate", "up", "down")},
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
+_ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj")  # Mixtral's first files have a tensor for each expert
+_SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, _TENSORS)))
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # GGUF has keys for three end tokens, but converters often fill in only one, or mark them as plain text. So these are
@@ -98,12 +119,14 @@ class GGUFCheckpoint(Checkpoint):
         self.settings = self.settings.with_defaults({"mscale": 1.0})  # a setting of YaRN for which GGUF has no key
         if "rope_factors_long.weight" in self._tensors:  # GGUF states LongRoPE's amplitude, so none is to be derived
             self.settings = self.settings.with_values({"rope_type": "longrope", "attention_factor": 1.0})
+        self.settings = self.settings.with_values(self._implied_settings())
 
     @property
     def tensors(self) -> dict[str, Weight]:
         return self._tensors
 
     def stored_name(self, name: str) -> str:
+        name = _ONE_EXPERT.sub(r"ffn_\2.\1", name)
         return _TENSOR_PATTERN.sub(lambda match: self._tensor_names[match[0]], name)
 
     def vocabulary(self) -> GGUFVocabulary:
@@ -157,6 +180,15 @@ class GGUFCheckpoint(Checkpoint):
         keys = {**_SAMPLING, "repetition_penalty": "penalty_repeat"}
         declared = {name: self.settings.values.get(f"general.sampling.{key}") for name, key in keys.items()}
         return {name: value for name, value in declared.items() if value is not None}
+
+    def _implied_settings(self) -> dict[str, Any]:
+        """The settings of transformers that GGUF states in another way."""
+        implied: dict[str, Any] = {"use_qk_norm": "blk.0.attn_q_norm.weight" in self._tensors}
+        if function := self.settings.get("expert_gating_func", int):
+            implied["scoring_func"] = _SCORING_FUNCTIONS.get(function, f"expert_gating_func {function}")
+        if mtp_layers := self.settings.get("num_nextn_predict_layers", int):  # block_count includes them
+            implied["num_hidden_layers"] = self.settings.require("num_hidden_layers", int) - mtp_layers
+        return implied
 
     @property
     def _tokens(self) -> list[str]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from types import MappingProxyType
 from typing import TypeVar
 
-from runtime_core.graph.ops import Attention, Input, KVWrite, Node
+from runtime_core.graph.ops import Attention, Experts, Input, KVWrite, Node
 from runtime_core.graph.weight import Weight
 
 LOGITS = "logits"
@@ -41,11 +41,26 @@ class Graph:
         """The caches that only sliding-window attention reads, each with its longest window."""
         return windows_of(self.nodes)
 
-    @property
+    @cached_property
     def stages(self) -> list[tuple[Node, ...]]:
-        """The nodes between cuts. A decoder's stages are its embedding, each layer, and its head."""
-        ends = [index + 1 for index, node in enumerate(self.nodes) if node in self.cuts]
+        """The nodes between cuts. A decoder's stages are its embedding, each layer, and its head.
+
+        A layer with experts is two stages: its mixer, and then its feed-forward network.
+        """
+        cuts = set(self.cuts)
+        ends = [index + 1 for index, node in enumerate(self.nodes) if node in cuts]
         return [self.nodes[start:stop] for start, stop in pairwise([0, *ends, len(self.nodes)])]
+
+    @cached_property
+    def expert_stages(self) -> frozenset[int]:
+        """The indexes of the stages that are the second half of a layer with experts."""
+        after_cuts = enumerate(self.stages[1:], start=1)
+        return frozenset(index for index, stage in after_cuts if any(isinstance(node, Experts) for node in stage))
+
+    @property
+    def layer_inputs(self) -> list[Node]:
+        """The cuts at which a layer begins."""
+        return [cut for stage, cut in enumerate(self.cuts[:-1], start=1) if stage not in self.expert_stages]
 
     def part(self, stages: range) -> "Graph":
         """A graph of those stages alone. At a cut, it takes an `Input` or gives an output that is named ONWARD."""

@@ -8,7 +8,7 @@ ignore the field and return wrong numbers, but it refuses a class that it does n
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -275,6 +275,58 @@ class PreviousRow(Node):
     """Shifts the step's rows down by one, across sequences, and puts zeros first. `x` must have every token's row."""
 
     x: Node
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SoftmaxRouter(Node):
+    """Gives the `active` experts with the largest logits their softmax probabilities, and every other expert zero.
+
+    In both routers a tie goes to the lower index, and a logit that is not finite makes its whole row NaN.
+    """
+
+    logits: Node
+    active: int
+    renormalise: bool  # whether the chosen experts' weights are divided by their sum
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SigmoidRouter(Node):
+    """Gives the `active` experts with the best scores, `sigmoid(logits) + bias`, their sigmoid, and the others zero.
+
+    The experts form `groups` equal runs. Only the `active_groups` whose two best scores sum highest may be chosen from.
+    """
+
+    logits: Node
+    bias: Weight
+    active: int
+    renormalise: bool  # whether the chosen experts' weights are divided by their sum plus 1e-20
+    groups: int = 1
+    active_groups: int = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Experts(Node):
+    """The sum over the chosen experts e of `routing[e] * down[e](activation(gate[e](x)) * up[e](x))`.
+
+    A row's chosen experts are its first `active` whose routing is not zero. The others must not be computed, which is
+    why there is no decomposition. The matrices of one field all have the same type and shape.
+    """
+
+    x: Node
+    routing: Node  # a column for each expert
+    active: int
+    gate: tuple[Weight, ...]
+    up: tuple[Weight, ...]
+    down: tuple[Weight, ...]
+    activation: Literal["silu", "gelu"]  # as the operations SiLU and GELU compute it
+
+    @property
+    def hidden_width(self) -> int:
+        return self.up[0].rows
+
+    def __repr__(self) -> str:
+        types = dict.fromkeys(matrices[0].type.name for matrices in (self.gate, self.up, self.down))
+        return f"{self.name} ({', '.join([type(self).__name__, *types])})"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -61,6 +61,10 @@ class Weight:
         size = max(1, weights // self.columns)
         return (slice(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
+    def touch_pages(self) -> None:
+        """Read a byte of each page, so that the system maps them all now."""
+        np.frombuffer(self.storage, np.uint8, self.nbytes, self.offset)[:: mmap.PAGESIZE].max()
+
     def release_pages(self) -> None:
         """Drop the file's pages from this process, once a backend has its own copy. Reading maps them again."""
         if isinstance(self.storage, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):

@@ -6,7 +6,8 @@ from typing import Any
 from runtime_core.formats import Checkpoint, Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.models.families import FAMILIES, Family
-from runtime_core.models.layers import AttentionMixer, DenseMLP, Layer
+from runtime_core.models.layers import AttentionMixer, DenseMLP, FeedForward, Layer, MixtureOfExperts
+from runtime_core.models.layers.moe import states_experts
 
 _MOST_LAYERS = 1024
 
@@ -19,6 +20,9 @@ class DecoderConfig:
     epsilon: float  # of every norm
     softcap: float | None  # of the logits
     context: int  # the length that it was trained for
+    embedding_factor: float
+    logit_factor: float
+    mtp_layers: int  # of a multi-token prediction head, which follow the model's layers in its files and are not run
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, ctx_size: int | None = None) -> "DecoderConfig":
@@ -34,24 +38,41 @@ class DecoderConfig:
     def of(cls, settings: Settings, family: Family, ctx_size: int | None = None) -> "DecoderConfig":
         """Read the settings of a known family. This is where each layer's mixer and feed-forward are chosen."""
         _refuse_extensions(settings, family)
-        feed_forward = DenseMLP.read(settings, family)
+        if family.optional_qk_norm and not settings.get("use_qk_norm", bool):
+            family = replace(family, qk_norm=None)
         count = settings.positive("num_hidden_layers", int)
         if count > _MOST_LAYERS:
             raise settings.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        feed_forwards = _feed_forwards(settings, family, count)
         mixers = AttentionMixer.read(settings, family, layers=count, ctx_size=ctx_size)
         capped = settings.get("final_logit_softcapping", float)
+        width = settings.positive("hidden_size", int)
+
+        def multiplier(name: str) -> float:
+            return settings.positive(name, float, 1.0) if family.multipliers else 1.0
+
         return cls(
             family=family,
-            layers=tuple(Layer(mixer=mixer, feed_forward=feed_forward) for mixer in mixers),
-            width=settings.positive("hidden_size", int),
+            layers=tuple(
+                Layer(mixer=mixer, feed_forward=feed_forward, residual_factor=multiplier("residual_multiplier"))
+                for mixer, feed_forward in zip(mixers, feed_forwards, strict=True)
+            ),
+            width=width,
             epsilon=settings.positive("rms_norm_eps", float, 1e-6),
             softcap=settings.positive("final_logit_softcapping", float) if capped else None,
             context=settings.positive("max_position_embeddings", int, 2048),
+            embedding_factor=width**0.5 if family.scaled_embedding else multiplier("embedding_multiplier"),
+            logit_factor=1 / multiplier("logits_scaling"),
+            mtp_layers=min(settings.get("num_nextn_predict_layers", int) or 0, _MOST_LAYERS),
         )
 
     @property
     def attention_mixers(self) -> list[AttentionMixer]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionMixer)]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in self.layers)
 
     @property
     def longest_context(self) -> int | None:
@@ -78,6 +99,16 @@ def _family(checkpoint: Checkpoint) -> Family:
         raise unsupported(checkpoint.path, f"the architecture {checkpoint.architecture!r:.60}", ", ".join(FAMILIES))
     family = FAMILIES[checkpoint.architecture]
     return replace(family, defaults={}, **family.in_gguf) if checkpoint.format == "gguf" else family
+
+
+def _feed_forwards(settings: Settings, family: Family, layers: int) -> list[FeedForward]:
+    mixture = family.mixture
+    if mixture is None and states_experts(settings):
+        raise unsupported(settings.path, "a mixture of experts", "dense layers, or a family that has experts")
+    if mixture is None or (mixture.optional and not states_experts(settings)):
+        return [DenseMLP.read(settings, family)] * layers
+    moe = MixtureOfExperts.read(settings, family, mixture)
+    return [moe if mixture.sparse(settings, layer) else DenseMLP.read(settings, family) for layer in range(layers)]
 
 
 def _refuse_extensions(settings: Settings, family: Family) -> None:

@@ -8,24 +8,27 @@ from runtime_core.models.tensors import Tensors
 
 
 def build_decoder(config: DecoderConfig, checkpoint: Checkpoint, quantize: WeightType | None = None) -> Graph:
-    """The graph has the outputs LOGITS and ARGMAX, and may be cut before each layer and before the head."""
+    """The graph has the outputs LOGITS and ARGMAX, and may be cut before each layer, its experts and the head."""
     tensors = Tensors(checkpoint)
     build = NodeBuilder(tensors, config.family, epsilon=config.epsilon, quantize=quantize)
     table_type = quantize and WEIGHT_TYPES["Q8_0"]  # four bits cost the most accuracy in the embedding and the head
     table = quantised(tensors.take("model.embed_tokens.weight", None, config.width), table_type)
     x: Node = ops.Embed(name="model.embed_tokens", table=table)
-    if config.family.scaled_embedding:
-        x = ops.Scale(name="model.embed_scale", x=x, factor=config.width**0.5)
-    cuts = [x]
+    x = build.scale("model.embed_scale", x, config.embedding_factor)
+    build.cuts.append(x)
     for index, layer in enumerate(config.layers):
         x = layer.apply(build, f"model.layers.{index}", x, last=index == len(config.layers) - 1)
-        cuts.append(x)
+        build.cuts.append(x)
 
     untied = checkpoint.settings.get("tie_word_embeddings", bool) is False
     head = (tensors.take if untied else tensors.find)("lm_head.weight", *table.shape)
     weight = quantised(head, table_type) if head else table
-    logits: Node = ops.Linear(name="lm_head", x=build.norm("model.norm", x), weight=weight)
+    # Scaling the head's input gives the same logits as scaling its output, which is far wider.
+    x = build.scale("model.norm.scaled", build.norm("model.norm", x), config.logit_factor)
+    logits: Node = ops.Linear(name="lm_head", x=x, weight=weight)
     if config.softcap:
         logits = ops.Softcap(name="lm_head.cap", x=logits, cap=config.softcap)
+    for index in range(len(config.layers), len(config.layers) + config.mtp_layers):
+        tensors.ignore_module(f"model.layers.{index}")
     tensors.refuse_unused()
-    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=cuts)
+    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=build.cuts)

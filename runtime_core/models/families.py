@@ -1,7 +1,7 @@
 """What sets each family apart from Llama, as data for the one decoder. docs/adding-a-family.md shows how to add one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from runtime_core.formats import Settings
@@ -28,6 +28,17 @@ def _every_layer(settings: Settings, layer: int) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """How a family's mixture of experts (MoE) differs from Mixtral's."""
+
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    renormalises: bool | None = None  # the default of `norm_topk_prob`; None if the family always renormalises
+    width_setting: str = "intermediate_size"  # the setting that gives one expert's hidden width
+    sparse: LayerRule = _every_layer  # the layers that have experts; the others have a dense MLP
+    optional: bool = False  # whether a model that states no experts is dense
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """How a family differs from Llama.
 
@@ -45,9 +56,12 @@ class Family:
     scaled_embedding: bool = False  # whether embeddings are multiplied by the square root of the width
     activation: str = "silu"
     fused_projections: bool = False  # whether QKV is one tensor, and gate and up another
+    multipliers: bool = False  # whether Granite's four factors apply: on embeddings, residuals, scores and logits
+    mixture: Mixture | None = None
 
     qkv_biases: bool = False  # whether a file without them is damaged
     qk_norm: Literal["head", "row"] | None = None  # queries and keys are normalised before RoPE, by head or all at once
+    optional_qk_norm: bool = False  # whether `use_qk_norm` must be true for that
     query_size: Callable[[Settings], float | None] = lambda settings: None  # scores are divided by its square root
     windowed: LayerRule | None = None  # the layers that take `sliding_window`, unless `layer_types` lists them
 
@@ -82,6 +96,19 @@ def _smollm_rope(settings: Settings, layer: int) -> bool:
 
 def _smollm_window(settings: Settings, layer: int) -> bool:
     return bool(settings.get("use_sliding_window", bool)) and not _smollm_rope(settings, layer)
+
+
+def _qwen_sparse(settings: Settings, layer: int) -> bool:
+    is_due = (layer + 1) % settings.positive("decoder_sparse_step", int, 1) == 0
+    return is_due and layer not in settings.list_of("mlp_only_layers", int)
+
+
+def _after_dense_layers(settings: Settings, layer: int) -> bool:
+    return layer >= (settings.get("first_k_dense_replace", int) or 0)
+
+
+def _granite_rope_in_gguf(settings: Settings, layer: int) -> bool:
+    return settings.get("rope_finetuned", bool) is not False  # llama.cpp uses this key to turn RoPE off
 
 
 _GEMMA3 = Family(
@@ -127,10 +154,61 @@ _MINISTRAL3 = Family(
     scales_queries_by_position=True,
 )
 
-# By `model_type` in config.json, and by `general.architecture` in a GGUF file, where most Mistrals are a "llama".
+_GRANITE = Family(
+    defaults={"attention_multiplier": 1.0},
+    multipliers=True,
+    in_gguf={"interleaved_rope": True, "rotated": _granite_rope_in_gguf},
+)
+
+_GLM4_MOE = Family(
+    defaults={
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131_072,
+        "partial_rotary_factor": 0.5,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "norm_topk_prob": True,
+    },
+    qk_norm="head",
+    optional_qk_norm=True,
+    partial_rope=True,
+    mixture=Mixture(
+        router="sigmoid", renormalises=False, width_setting="moe_intermediate_size", sparse=_after_dense_layers
+    ),
+)
+
+_QWEN3_MOE = Family(
+    defaults={
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32_768,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,  # GGUF has no such default: llama.cpp always renormalises
+    },
+    qk_norm="head",
+    windowed=_every_layer,
+    mixture=Mixture(renormalises=True, width_setting="moe_intermediate_size", sparse=_qwen_sparse),
+)
+
+# By `model_type` in config.json, and by `general.architecture` in a GGUF file, where Mixtral and most Mistrals are a
+# "llama".
 FAMILIES = {
-    "llama": Family(in_gguf={"interleaved_rope": True}),
+    "llama": Family(in_gguf={"interleaved_rope": True, "mixture": Mixture(optional=True)}),
     "mistral": Family(defaults={"sliding_window": 4096, "num_key_value_heads": 8}, windowed=_every_layer),
+    "mixtral": Family(
+        defaults={
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 1e6,
+            "num_experts_per_tok": 2,
+        },
+        windowed=_every_layer,
+        mixture=Mixture(),
+    ),
     "ministral3": _MINISTRAL3,
     "mistral3": Family(scales_queries_by_position=True, in_gguf={"interleaved_rope": True}),
     "olmo2": Family(
@@ -141,6 +219,12 @@ FAMILIES = {
     ),
     "qwen2": Family(defaults={"sliding_window": 4096}, qkv_biases=True, windowed=_qwen_window),
     "qwen3": Family(defaults={"sliding_window": 4096, "head_dim": 128}, qk_norm="head", windowed=_qwen_window),
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3moe": _QWEN3_MOE,
+    "glm4_moe": _GLM4_MOE,
+    "glm4moe": _GLM4_MOE,
+    "granite": _GRANITE,
+    "granitemoe": replace(_GRANITE, mixture=Mixture()),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "phi3": Family(

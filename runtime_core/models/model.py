@@ -6,7 +6,7 @@ from typing import Any
 
 from runtime_core.errors import OptionError, UnsupportedError
 from runtime_core.formats import Checkpoint, PluginCheckpoint
-from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Converted, Graph, WeightType, ops
+from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Converted, Graph, Weight, WeightType, ops
 from runtime_core.models.config import DecoderConfig
 from runtime_core.models.decoder import build_decoder
 
@@ -26,6 +26,7 @@ class Model:
             settings = checkpoint.settings
             self._config = None
             self.layers = 1
+            self.has_experts = False
             self.longest_context = None
             self.context = settings.positive(
                 "max_position_embeddings", int, settings.positive("n_positions", int, 2048)
@@ -33,6 +34,7 @@ class Model:
         else:
             self._config = config = DecoderConfig.read(checkpoint, ctx_size)
             self.layers = len(config.layers)
+            self.has_experts = config.has_experts
             self.longest_context = config.longest_context
             self.context = config.longest_context or config.context
 
@@ -44,8 +46,7 @@ class Model:
                 raise only_a_draft(checkpoint)
             return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)})
         graph = build_decoder(self._config, checkpoint, self.quantize)
-        left = [node.weight for node in graph.find(ops.Linear) if not isinstance(node.weight, Converted)]
-        if self.quantize and left:
+        if self.quantize and (left := [weight for weight in _matrices(graph) if not isinstance(weight, Converted)]):
             types = ", ".join(sorted({weight.type.name for weight in left}))
             log.warning(
                 "%d matrices stay in %s: quantize takes only floats, in rows of a multiple of 32", len(left), types
@@ -77,10 +78,28 @@ def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"parameters": parameters, "tensor_types": dict(types.most_common()), "weight_bytes": nbytes}
 
 
+def describe_active_weights(graph: Graph) -> dict[str, int]:
+    """Count the parameters and bytes of a model with experts that are left if only a token's own experts count."""
+    parameters = sum(weight.rows * weight.columns for weight in graph.weights)
+    nbytes = sum(weight.nbytes for weight in graph.weights)
+    for node in graph.find(ops.Experts):
+        for weight in (node.gate[0], node.up[0], node.down[0]):
+            parameters -= (len(node.gate) - node.active) * weight.rows * weight.columns
+            nbytes -= (len(node.gate) - node.active) * weight.nbytes
+    return {"active_parameters": parameters, "active_weight_bytes": nbytes} if graph.expert_stages else {}
+
+
 def only_a_draft(checkpoint: Checkpoint) -> UnsupportedError:
     return UnsupportedError(
         f"{checkpoint.path} is a draft, and cannot answer alone", remedy="give it with draft (--draft)"
     )
+
+
+def _matrices(graph: Graph) -> list[Weight]:
+    """The matrices that `quantize` is meant for, which are all but the routers'."""
+    routers = {node.logits for node in graph.nodes if isinstance(node, ops.SoftmaxRouter | ops.SigmoidRouter)}
+    experts = [weight for node in graph.find(ops.Experts) for weight in node.weights]
+    return [node.weight for node in graph.find(ops.Linear) if node not in routers] + experts
 
 
 def _weight_type(quantize: str | None) -> WeightType | None:

@@ -36,27 +36,24 @@ class Tensors:
 
     def find(self, name: str, *shape: int | None) -> Weight | None:
         """Return the checked tensor, or None if it is absent. A None in the shape stands for any size."""
-        path = self._checkpoint.path
-        weight = self.peek(name)
-        if weight is None:
-            return None
-        if WEIGHT_TYPES.get(weight.type.name) is not weight.type:
-            raise unsupported(path, f"the type {weight.type.name:.20} for {weight.name}", "F16, BF16 or a GGUF type")
-        expected = tuple(size or weight.shape[0] or 1 for size in shape)
-        if weight.shape != expected:
-            cause = f"{weight.name} has the shape {list(weight.shape)}, but the settings call for {list(expected)}"
-            raise damaged(path, cause)
-        if not np.isfinite(weight.to_float(slice(1))).all():  # reading every row would take as long as loading
-            raise damaged(path, f"{weight.name} holds NaN or infinite values")
-        self._unused.pop(weight.name, None)
-        return weight
+        return self.take(name, *shape) if name in self else None
 
     def take(self, name: str, *shape: int | None) -> Weight:
         """Like `find`, but the tensor must be there."""
-        weight = self.find(name, *shape)
-        if weight is None:
-            raise damaged(self._checkpoint.path, f"it lacks the tensor {self._stored_name(name)}")
+        weight = self._take_by_header(name, shape)
+        if not np.isfinite(weight.to_float(slice(1))).all():  # reading every row would take as long as loading
+            raise damaged(self._checkpoint.path, f"{weight.name} holds NaN or infinite values")
         return weight
+
+    def take_alike(self, names: Sequence[str], *shape: int) -> tuple[Weight, ...]:
+        """Take tensors of one shape and one type. Only the first one's values are read, since there are thousands."""
+        first = self.take(names[0], *shape)
+        weights = tuple(self._take_by_header(name, shape) for name in names)
+        for weight in weights:
+            if weight.type is not first.type:
+                what = f"{weight.type.name} for {weight.name} and {first.type.name} for {first.name}"
+                raise unsupported(self._checkpoint.path, what, "one type for the same matrix of every expert")
+        return weights
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
         weight = self.peek(name)
@@ -69,6 +66,11 @@ class Tensors:
         for name in names:
             self._unused.pop(self._stored_name(name), None)
 
+    def ignore_module(self, name: str) -> None:
+        """Ignore every tensor whose name begins with this module's."""
+        prefix = f"{self._stored_name(name)}."
+        self._unused = {stored: None for stored in self._unused if not stored.startswith(prefix)}
+
     def refuse_unused(self) -> None:
         """Refuse the model if it has a tensor that the graph did not use, since its answers would be wrong."""
         for name in self._unused:
@@ -77,6 +79,20 @@ class Tensors:
                 f"{self._checkpoint.architecture} model with its settings",
                 remedy="use a model without that extension",
             )
+
+    def _take_by_header(self, name: str, shape: Sequence[int | None]) -> Weight:
+        path = self._checkpoint.path
+        weight = self.peek(name)
+        if weight is None:
+            raise damaged(path, f"it lacks the tensor {self._stored_name(name)}")
+        if WEIGHT_TYPES.get(weight.type.name) is not weight.type:
+            raise unsupported(path, f"the type {weight.type.name:.20} for {weight.name}", "F16, BF16 or a GGUF type")
+        expected = tuple(size or weight.shape[0] or 1 for size in shape)
+        if weight.shape != expected:
+            cause = f"{weight.name} has the shape {list(weight.shape)}, but the settings call for {list(expected)}"
+            raise damaged(path, cause)
+        self._unused.pop(weight.name, None)
+        return weight
 
 
 def with_values(vector: Weight, values: Floats) -> Weight:
@@ -93,6 +109,12 @@ def split_outputs(weight: Weight, widths: Sequence[int]) -> list[Weight]:
     return [
         replace(weight, shape=(width, weight.columns), offset=weight.offset + start * size) for start, width in spans
     ]
+
+
+def unstack(stacked: Weight) -> tuple[Weight, ...]:
+    """Cut a tensor of shape [experts, outputs, inputs] into its matrices."""
+    count, rows, _ = stacked.shape
+    return tuple(split_outputs(stacked, [rows] * count))
 
 
 def reorder_outputs(weight: Weight, order: NDArray[np.intp]) -> Weight:

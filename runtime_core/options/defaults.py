@@ -1,6 +1,12 @@
 """The defaults that the command line shares with `LLM`, `inspect` and the server."""
 
-MAX_STEP_TOKENS = 512
+
+class Default(int):
+    """A default that can be told from the same number given by the user, so that a model can have another."""
+
+
+MAX_STEP_TOKENS: int = Default(512)
+MAX_STEP_TOKENS_WITH_EXPERTS = 2048  # on a CPU
 MAX_SEQUENCES = 64
 
 HOST = "127.0.0.1"

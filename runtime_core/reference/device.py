@@ -33,16 +33,21 @@ class NumpyProgram(backend.Program):
         self.block_bytes = {node.name: KV_LAYOUT.block_bytes(node) for node in graph.find(ops.KVWrite)}
         self.windowed = [cache.name for cache in graph.windows]
         self._expanded: dict[Weight, Floats] = {}
-        if sum(4 * weight.rows * weight.columns for weight in graph.weights) < backend.available_memory() / 2:
-            self._expanded = {weight: weight.to_float() for weight in graph.weights}
-            for weight in graph.weights:
+        # Experts stay in the file, and a step converts only those that it chooses.
+        experts = {weight for node in graph.find(ops.Experts) for weight in node.weights}
+        others = [weight for weight in graph.weights if weight not in experts]
+        if sum(4 * weight.rows * weight.columns for weight in others) < backend.available_memory() / 2:
+            for weight in others:
+                self._expanded[weight] = weight.to_float()
+                backend.note_loaded(weight)
+            for weight in others:
                 weight.release_pages()
         else:
             log.warning("the weights do not fit in memory as float32, so NumPy converts them on every step")
         self.nbytes = sum(values.nbytes for values in self._expanded.values())
 
     def values(self, weight: Weight) -> Floats:
-        return self._expanded[weight] if self._expanded else weight.to_float()
+        return self._expanded[weight] if weight in self._expanded else weight.to_float()
 
     def close(self) -> None:
         self._expanded.clear()
@@ -85,6 +90,10 @@ class NumpyDevice:
     @hookimpl
     def supports(self, node: Node) -> bool:
         return type(node) in OPERATIONS and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
+
+    @hookimpl
+    def memory_needed(self, node: Node) -> int:
+        return 0 if isinstance(node, ops.Experts) else sum(weight.nbytes for weight in node.weights)
 
     @hookimpl
     def kv_layout(self) -> backend.KVLayout:

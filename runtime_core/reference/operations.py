@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from runtime_core.backend import Program, State, argmax, host_view, rope_angles
 from runtime_core.graph import Node, Step, Weight, ops
+from runtime_core.reference.experts import experts, sigmoid_router, softmax_router
 
 Array = NDArray[Any]
 
@@ -90,6 +91,14 @@ def attention(node: ops.Attention, current: Pass, queries: Array, cache: Array) 
     return result
 
 
+def silu(x: Array) -> Array:
+    return x / (1 + np.exp(-x))  # type: ignore[no-any-return]
+
+
+def gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))  # type: ignore[no-any-return]
+
+
 OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.Embed: lambda node, current: node.table.to_float(current.step.tokens),
     ops.Input: lambda node, current: current.step.inputs[node.name],
@@ -98,8 +107,8 @@ OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.RoPE: rope,
     ops.KVWrite: kv_write,
     ops.Attention: attention,
-    ops.SiLU: lambda node, current, x: x / (1 + np.exp(-x)),
-    ops.GELU: lambda node, current, x: 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    ops.SiLU: lambda node, current, x: silu(x),
+    ops.GELU: lambda node, current, x: gelu(x),
     ops.Add: lambda node, current, left, right: left + right,
     ops.Multiply: lambda node, current, left, right: left * right,
     ops.Scale: lambda node, current, x: x * node.factor,
@@ -108,6 +117,11 @@ OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.Softcap: lambda node, current, x: node.cap * np.tanh(x / node.cap),
     ops.Concat: lambda node, current, left, right: np.hstack([left, right]),
     ops.PreviousRow: lambda node, current, x: np.vstack([np.zeros_like(x[:1]), x[:-1]]),
+    ops.SoftmaxRouter: lambda node, current, logits: softmax_router(node, logits),
+    ops.SigmoidRouter: lambda node, current, logits: sigmoid_router(node, logits, current.values(node.bias)),
+    ops.Experts: lambda node, current, x, routing: experts(
+        node, x, routing, current.values, silu if node.activation == "silu" else gelu
+    ),
     ops.SelectRows: lambda node, current, x: x[current.step.rows],
     ops.Argmax: lambda node, current, x: argmax(x),
 }

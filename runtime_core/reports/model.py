@@ -1,40 +1,47 @@
 """Describes a model from its headers, and judges whether it fits in memory."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime_core.backend import DeviceOptions, KVLayout, Limits, host_device
 from runtime_core.backend.discovery import Plugin
 from runtime_core.drafts.detection import strategy_of, strategy_of_export
 from runtime_core.drafts.heads import HEADS, head_config
-from runtime_core.errors import ModelError, OutOfMemory, UnsupportedError, format_bytes
+from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
 from runtime_core.graph import Graph, ops
-from runtime_core.models import Model, describe_weights
+from runtime_core.models import Model, describe_active_weights, describe_weights
 from runtime_core.options import checks
 from runtime_core.options.defaults import MAX_SEQUENCES, MAX_STEP_TOKENS
-from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes
-from runtime_core.scheduler.choice import Placement, candidates_by_layer
+from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes, step_tokens
+from runtime_core.scheduler.choice import Candidates, Placement, candidates_by_layer, candidates_for_experts
 from runtime_core.scheduler.opened import OpenedDevices
 from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
 from runtime_core.text.gguf_pipeline import refuse_unknown
 from runtime_core.tracing.timeline import Timeline
 
-_LIMITS = Limits(tokens=MAX_STEP_TOKENS, sequences=MAX_SEQUENCES)
 _MOST_COPIES = 2.5  # a backend may widen the weights, and keep them beside its library's own
 _USUAL_KV = KVLayout(block_size=1, value_bytes=2)  # for estimates that no device is asked about
 
 
 def inspect(
-    model: ModelSource, *, device: str | None = None, ctx_size: int | None = None, quantize: str | None = None
+    model: ModelSource,
+    *,
+    device: str | None = None,
+    ctx_size: int | None = None,
+    quantize: str | None = None,
+    cpu_moe: bool | int = False,
 ) -> dict[str, Any]:
     """A model's architecture, types and memory needs, and whether it fits, from its headers alone. Ready for JSON.
 
     With no device it judges by the host's free memory, and imports plugins only for a format that the core cannot read.
-    `fits` is None if the backend decides.
+    `fits` is None if the backend decides. `runs_from_disk` is true if a model that does not fit can still run, slowly,
+    by reading its experts from the file as it needs them.
     """
     if ctx_size is not None:
         checks.integer("ctx_size", ctx_size, least=1)
+    if cpu_moe and device is None:
+        raise OptionError("cpu_moe needs a device for the rest of the model", remedy="name one with device (--device)")
     exported_as = strategy_of_export(model)
     try:
         checkpoint = open_checkpoint(model)
@@ -60,10 +67,11 @@ def inspect(
         return report | _cannot_run(error)
     weight_bytes = sum(weight.nbytes for weight in graph.weights)
     return report | {
+        **describe_active_weights(graph),
         **config.describe(),
         "kv_bytes_per_token": _kv_bytes_per_token(graph),
         "full_context_bytes": weight_bytes + _kv_bytes_per_token(graph, config.context) * config.context,
-        **_fit(graph, config, device, ctx_size or min(config.context, USUAL_CONTEXT)),
+        **_fit(graph, config, device, cpu_moe, ctx_size or min(config.context, USUAL_CONTEXT)),
         "supported": True,
         "problem": None,
     }
@@ -78,45 +86,68 @@ def _kv_bytes_per_token(graph: Graph, context: int = 1) -> int:
     total = 0
     for node in graph.nodes:
         window = graph.windows.get(node) if isinstance(node, ops.KVWrite) else None
-        tokens = min(context, window + _LIMITS.tokens) if window else context
+        tokens = min(context, window + MAX_STEP_TOKENS) if window else context
         total += tokens * _USUAL_KV.token_bytes(node)
     return -(-total // context)
 
 
-def _fit(graph: Graph, model: Model, device: str | None, context: int) -> dict[str, Any]:
+class _Room(NamedTuple):
+    where: str
+    tokens: int  # of KV that fit
+    experts_fit: bool = True  # whether memory also holds the experts that are read from their file
+
+
+def _fit(graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, context: int) -> dict[str, Any]:
     """Judge whether the model fits with KV for this context, on the device or else on the host."""
     longest = max(context, model.context)
     if device is None:
-        where, tokens = _room_on_host(graph, context, _MOST_COPIES)
+        room = _room_on_host(graph, context, _MOST_COPIES)
     else:
-        where, tokens = _room_on(device, graph, model, context, at_most=longest)
-    fits: bool | None = tokens >= context
+        room = _room_on(device, cpu_moe, graph, model, context, at_most=longest)
+    fits: bool | None = room.tokens >= context and room.experts_fit
     if device is None and not fits:
-        where, tokens = _room_on_host(graph, context, 1)
-        if tokens >= context:
+        room = _room_on_host(graph, context, 1)
+        if room.tokens >= context and room.experts_fit:
             fits = None
-            where = f"{where}, where it fits only if the backend copies little; ask with --device auto"
-    return {"fits": fits, "judged_on": where, "judged_at_context": context, "largest_context": min(tokens, longest)}
+            advice = "where it fits only if the backend copies little; ask with --device auto"
+            room = room._replace(where=f"{room.where}, {advice}")
+    return {
+        "fits": fits,
+        **({"runs_from_disk": room.tokens >= context and not room.experts_fit} if model.has_experts else {}),
+        "judged_on": room.where,
+        "judged_at_context": context,
+        "largest_context": min(room.tokens, longest),
+    }
 
 
-def _room_on_host(graph: Graph, context: int, copies: float) -> tuple[str, int]:
-    """Describe the host, and count the tokens of KV that fit beside so many copies of the weights."""
+def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
+    """Count the tokens of KV that fit beside so many copies of the weights. Experts are taken to stay in the file."""
     host = Placement(Plugin(name="host", distribution=""), host_device(priority=0))
+    experts = [weight for node in graph.find(ops.Experts) for weight in node.weights if weight.origin is weight]
+    mapped = sum(weight.nbytes for weight in experts)
     budget = MemoryBudget()
-    budget.charge(host, int(copies * sum(weight.nbytes for weight in graph.weights)))
-    budget.charge(host, scratch_bytes(graph, _LIMITS))
-    tokens = max(0, budget.spare(host)) // max(1, _kv_bytes_per_token(graph, context))
-    return f"the host, with {format_bytes(host.device.free_bytes)} free", tokens
+    budget.charge(host, int(copies * (sum(weight.nbytes for weight in graph.weights) - mapped)))
+    budget.charge(host, scratch_bytes(graph.nodes, _limits(graph, [(1, [host])])))
+    spare = max(0, budget.spare(host))
+    token_bytes = max(1, _kv_bytes_per_token(graph, context))
+    where = f"the host, with {format_bytes(host.device.free_bytes)} free"
+    return _Room(where, spare // token_bytes, experts_fit=mapped <= max(0, spare - context * token_bytes))
 
 
-def _room_on(device: str, graph: Graph, model: Model, context: int, *, at_most: int) -> tuple[str, int]:
+def _room_on(device: str, cpu_moe: bool | int, graph: Graph, model: Model, context: int, *, at_most: int) -> _Room:
     """Describe the placement that loading would choose, and count the tokens of KV that fit there."""
     opened = OpenedDevices(DeviceOptions(threads=1), Timeline())
     candidates = candidates_by_layer(device, model.layers)
+    experts = candidates_for_experts(cpu_moe, candidates, has_experts=model.has_experts)
+    limits = _limits(graph, candidates)
     try:
-        plan = plan_placement(graph, candidates, opened.open, limits=_LIMITS, context=context)
+        plan = plan_placement(graph, candidates, opened.open, limits=limits, context=context, experts=experts)
     except OutOfMemory as error:
-        return str(error), 0
+        return _Room(str(error), 0)
     finally:
         opened.close()
-    return str(plan), plan.longest_context(at_most)
+    return _Room(str(plan), plan.longest_context(at_most), experts_fit=not plan.shortfall)
+
+
+def _limits(graph: Graph, candidates: Candidates) -> Limits:
+    return Limits(tokens=step_tokens(MAX_STEP_TOKENS, graph, candidates), sequences=MAX_SEQUENCES)

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runtime_core.backend import DeviceKind, Limits
-from runtime_core.graph import Graph
-from runtime_core.scheduler.choice import Placement
+from runtime_core.graph import Graph, Node, ops
+from runtime_core.options import defaults
+from runtime_core.scheduler.choice import Candidates, Placement
 
 _HOST = "host"
 _USABLE = 0.9  # of the free memory; the rest is for drivers, libraries and other programs
@@ -37,7 +38,7 @@ class MemoryBudget:
 
 def memory_of(placement: Placement) -> str:
     """The name of the account that the device's free bytes limit."""
-    return _HOST if placement.device.kind is DeviceKind.CPU else str(placement)
+    return _HOST if placement.is_cpu else str(placement)
 
 
 def memories_used_by(placement: Placement) -> set[str]:
@@ -50,7 +51,23 @@ def share_of(placement: Placement, charges: Sequence[tuple[Placement, int]]) -> 
     return sum(nbytes for other, nbytes in charges if memory_of(placement) in memories_used_by(other))
 
 
-def scratch_bytes(graph: Graph, limits: Limits) -> int:
-    """Estimate a step's activations: the widest value for every token, and four as wide as a layer's widest."""
-    widest_in_layers = max((node.width for node in graph.nodes if not node.selected), default=0)
-    return 4 * limits.tokens * (max(node.width for node in graph.nodes) + 4 * widest_in_layers)
+def scratch_bytes(nodes: Sequence[Node], limits: Limits) -> int:
+    """Estimate a step's activations: the widest value for every token, and four as wide as a layer's widest.
+
+    Experts add a hidden row and two rows of the model's width for each one that a token chooses.
+    """
+    widest_in_layers = max((node.width for node in nodes if not node.selected), default=0)
+    experts = [x.active * (x.hidden_width + 2 * x.width) for x in nodes if isinstance(x, ops.Experts)]
+    return 4 * limits.tokens * (max(node.width for node in nodes) + 4 * widest_in_layers + max(experts, default=0))
+
+
+def step_tokens(given: int, graph: Graph, candidates: Candidates) -> int:
+    """The most tokens in a step. Unless the user chose, a model with experts gets longer steps on a CPU.
+
+    Each expert sees only a share of a step's tokens, and is read from memory once for them all. An accelerator keeps
+    the shorter step, since its scratch would take the memory of weights.
+    """
+    on_cpus = all(placements[0].is_cpu for _, placements in candidates)
+    if isinstance(given, defaults.Default) and graph.expert_stages and on_cpus:
+        return defaults.MAX_STEP_TOKENS_WITH_EXPERTS
+    return int(given)

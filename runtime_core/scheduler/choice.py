@@ -27,6 +27,10 @@ class Placement:
     def __str__(self) -> str:
         return f"{self.plugin.name}:{self.device.id}"
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.kind is DeviceKind.CPU
+
 
 Candidates = list[tuple[int, list[Placement]]]  # runs of layers: how many, and where they may go
 
@@ -46,6 +50,23 @@ def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = Non
     if n_gpu_layers and str(cpus[0]) == str(preferred[0]):
         log.warning("n_gpu_layers is %d, but with no GPU in use every layer runs on %s", n_gpu_layers, cpus[0])
     return [(layers - n_gpu_layers, cpus), (n_gpu_layers, preferred)]
+
+
+def candidates_for_experts(cpu_moe: bool | int, candidates: Candidates, *, has_experts: bool) -> Candidates:
+    """Read `cpu_moe`, which gives the experts of every layer, or of the first so many, to the fastest CPU backend."""
+    layers = sum(count for count, _ in candidates)
+    count = layers * cpu_moe if isinstance(cpu_moe, bool) else checks.integer("cpu_moe", cpu_moe, least=0)
+    if not count:
+        return []
+    if not has_experts:
+        log.warning("cpu_moe changes nothing, since the model has no experts")
+        return []
+    cpus = _cpus(automatic_choices(load_plugins()))
+    if all(str(placements[0]) == str(cpus[0]) for _, placements in candidates):
+        log.warning("cpu_moe changes nothing, since the whole model runs on %s", cpus[0])
+    elif cpus[0].device.priority < 0:
+        log.warning("the experts run on %s, which is slow; %s", cpus[0], FAST_BACKEND_HINT)
+    return [(min(count, layers), cpus)]
 
 
 def choose_device(wanted: str) -> Placement:
@@ -94,7 +115,7 @@ def _automatic() -> list[Placement]:
 
 
 def _cpus(placements: list[Placement]) -> list[Placement]:
-    return [placement for placement in placements if placement.device.kind is DeviceKind.CPU]
+    return [placement for placement in placements if placement.is_cpu]
 
 
 def _split(wanted: str, layers: int) -> Candidates:

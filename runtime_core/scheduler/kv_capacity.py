@@ -44,7 +44,8 @@ class KVCapacity:
             device.pool.footprint([], pool)  # refuses an unknown pool
             self._budget.charge(device.placement, device.cache_bytes)
         for runner in (*runners, *draft_runners):
-            self._budget.charge(runner.device.placement, runner.program.nbytes + scratch_bytes(runner.graph, limits))
+            scratch = scratch_bytes(runner.graph.nodes, limits)
+            self._budget.charge(runner.device.placement, runner.program.nbytes + scratch)
 
     def longest_context(self, *, alone: bool = True) -> int:
         """The longest sequence that fits. If not `alone`, smaller groups also get blocks for other sequences."""

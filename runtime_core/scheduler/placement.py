@@ -10,12 +10,13 @@ from itertools import groupby
 
 from runtime_core.backend import Limits
 from runtime_core.errors import DeviceError, OutOfMemory, cause_of, format_bytes
-from runtime_core.graph import Graph, Node, ops
+from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core.graph.graph import windows_of
 from runtime_core.scheduler.budget import MemoryBudget, memories_used_by, memory_of, scratch_bytes, share_of
 from runtime_core.scheduler.choice import Candidates, Placement
 from runtime_core.scheduler.kv_groups import FULL, WINDOWED, blocks_for_one_sequence, make_groups
 from runtime_core.scheduler.opened import OpenedDevice
+from runtime_core.scheduler.units import Unit, divide
 
 log = logging.getLogger(__name__)
 
@@ -31,24 +32,37 @@ def plan_placement(
     *,
     limits: Limits,
     context: int,
+    experts: Candidates,
 ) -> "PlacementPlan":
     """Place the graph, and warn if any stage had to leave its preferred device.
 
-    The engine's KV block is a multiple of every chosen device's, and its size decides what fits. So the plan is made
-    again until it has assumed such a size.
+    `experts` are the candidates for the experts of the first layers, if the user set them apart.
+
+    Whole layers are tried first. If that leaves some to a CPU, a model with experts is planned again with the experts
+    placed last. A token reads few of them, so they free the most memory for the least speed.
     """
     broken: dict[str, str] = {}
-    make = partial(PlacementPlan, graph, candidates, open_device, limits=limits, context=context, broken=broken)
-    plan = make(block_size=None)
-    while plan.block_size % (needed := math.lcm(*(device.kv_layout.block_size for device, _ in plan.parts))):
-        plan = make(block_size=math.lcm(plan.block_size, needed))
+    units = partial(divide, graph, candidates, experts)
+    make = partial(PlacementPlan, graph, open_device, limits=limits, context=context, broken=broken)
+    plan = _in_common_blocks(partial(make, units(experts_last=False)))
+    if graph.expert_stages and plan.falls_back_to_a_cpu:
+        plan = _in_common_blocks(partial(make, units(experts_last=True)))
+        plan.reasons["experts"] = "experts are the first to move, since a token reads only a few of them"
     if plan.reasons:
         log.warning("%s, so the model runs on %s", "; ".join(plan.reasons.values()), plan)
     return plan
 
 
+def _in_common_blocks(make: Callable[..., "PlacementPlan"]) -> "PlacementPlan":
+    """Plan until the assumed KV block is a multiple of every chosen device's, since its size decides what fits."""
+    plan = make(block_size=None)
+    while plan.block_size % (needed := math.lcm(*(device.kv_layout.block_size for device, _ in plan.parts))):
+        plan = make(block_size=math.lcm(plan.block_size, needed))
+    return plan
+
+
 class PlacementPlan:
-    """Gives each stage the first of its candidate devices that can run it, natively or decomposed, and has room.
+    """Gives each unit the first of its candidate devices that can run it, natively or decomposed, and has room.
 
     A device has room if it can also hold KV for `context` tokens. The last candidate only has to hold the weights,
     and there the context shrinks to what is left. `parts` is the result: each run of stages, with its device.
@@ -60,8 +74,8 @@ class PlacementPlan:
     def __init__(
         self,
         graph: Graph,
-        candidates: Candidates,
         open_device: Callable[[Placement], OpenedDevice],
+        units: Sequence[Unit],
         *,
         limits: Limits,
         context: int,
@@ -69,10 +83,13 @@ class PlacementPlan:
         broken: dict[str, str],
     ) -> None:
         self.reasons: dict[str, str] = dict(broken)  # why each device was first passed over
+        self.falls_back_to_a_cpu = False  # whether a CPU took a stage that an earlier candidate turned down
+        self.mapped: list[Weight] = []  # the experts that a CPU reads from their file, in place of a copy
+        self._graph = graph
+        self._limits = limits
         self._open = open_device
         self._context = context
-        self._scratch = scratch_bytes(graph, limits)
-        self._stages = graph.stages
+        self._scratch = scratch_bytes(graph.nodes, limits)
         self.block_size = block_size or 0
         window = max(graph.windows.values(), default=0)
         self._make_groups = partial(make_groups, window=window, step_tokens=limits.tokens)
@@ -81,57 +98,78 @@ class PlacementPlan:
         self._weight_bytes: Counter[str] = Counter()  # by memory
         self._full_memories: set[str] = set()
         self._broken = broken
-        self._devices: list[OpenedDevice] = []  # one for each stage
+        self._devices: dict[int, OpenedDevice] = {}  # by stage
 
-        by_layer = [placements for layers, placements in candidates for _ in range(layers)]
-        by_stage = [by_layer[0], *by_layer, by_layer[-1]]  # the embedding and the head go with their neighbours
-        for stage, placements in zip(self._stages, by_stage, strict=False):
-            self._devices.append(self._place(stage, placements))
-
+        for unit in units:
+            self._devices |= dict.fromkeys(unit.stages, self._place(unit))
         self.parts: list[tuple[OpenedDevice, range]] = []
-        for device, run in groupby(range(len(self._stages)), self._devices.__getitem__):
+        for device, run in groupby(range(len(graph.stages)), self._devices.__getitem__):
             indexes = list(run)
             self.parts.append((device, range(indexes[0], indexes[-1] + 1)))
 
     def __str__(self) -> str:
-        """The plan as the user would write it for `device`: one device, or each with its number of layers."""
-        if len(self.parts) == 1:
-            return self.parts[0][0].name
-        layers = range(1, len(self._stages) - 1)
-        return ",".join(f"{device.name}={sum(index in layers for index in stages)}" for device, stages in self.parts)
+        """The plan as the user would write it for `device`, followed by any experts that are apart from their layer."""
+        graph = self._graph
+        others = [index for index in range(len(graph.stages)) if index not in graph.expert_stages]
+        runs = [(device, list(run)) for device, run in groupby(others, self._devices.__getitem__)]
+        layers = set(others[1:-1])
+        text = ",".join(f"{device.name}={len(layers.intersection(run))}" for device, run in runs)
+        devices = [self._devices[index] for index in sorted(graph.expert_stages)]
+        mixers = [self._devices[index - 1] for index in sorted(graph.expert_stages)]
+        apart = Counter(device.name for device, mixer in zip(devices, mixers, strict=True) if device is not mixer)
+        moved = " and ".join(f"of {count} layer{'s' * (count > 1)} on {name}" for name, count in apart.items())
+        return (text if len(runs) > 1 else runs[0][0].name) + (f" with the experts {moved}" if moved else "")
+
+    @property
+    def shortfall(self) -> int:
+        """The bytes of the `mapped` experts for which the host has no memory, beside the rest and the context's KV."""
+        if not self.mapped:
+            return 0
+        host = next(device.placement for device, _ in self.parts if device.placement.is_cpu)
+        spare = self._budget.spare(host) - share_of(host, self._placed_kv(self._context))
+        return max(0, sum(weight.nbytes for weight in self.mapped) - max(0, spare))
 
     def longest_context(self, at_most: int) -> int:
         """The longest context whose KV fits beside the rest, up to `at_most` tokens."""
         contexts = range(1, at_most + 1)
         return bisect_left(contexts, True, key=lambda context: not self._budget.affords(self._placed_kv(context)))
 
-    def _place(self, stage: Stage, placements: Sequence[Placement]) -> OpenedDevice:
+    def _usable(self, placements: Sequence[Placement]) -> list[Placement]:
+        return [placement for placement in placements if str(placement) not in self._broken]
+
+    def _place(self, unit: Unit) -> OpenedDevice:
+        nodes = [node for index in unit.stages for node in self._graph.stages[index]]
         refusal = None
-        only_backend = next((node.backend for node in stage if isinstance(node, ops.Opaque)), None)
-        for placement in placements:
-            last_resort = memory_of(placement) == memory_of(placements[-1])
-            if str(placement) in self._broken or (memory_of(placement) in self._full_memories and not last_resort):
+        only_backend = next((node.backend for node in nodes if isinstance(node, ops.Opaque)), None)
+        for placement in self._usable(unit.placements):
+            last_resort = memory_of(placement) == memory_of(unit.placements[-1])
+            if memory_of(placement) in self._full_memories and not last_resort:
                 continue
             try:
                 device = self._open(placement)
             except DeviceError as error:
-                if placement is placements[-1]:
+                if placement is unit.placements[-1]:
                     raise
                 self._broken[str(placement)] = self.reasons[str(placement)] = cause_of(error)
                 continue
-            if refusal := device.refusal(stage):
+            if refusal := device.refusal(nodes):
                 if only_backend in (None, placement.plugin.name):
                     self.reasons.setdefault(device.name, refusal)
-            elif self._take_room(device, device.nodes_to_run(stage), last_resort=last_resort):
+            elif self._take_room(device, device.nodes_to_run(nodes), own_part=unit.own_part, last_resort=last_resort):
+                self.falls_back_to_a_cpu |= placement.is_cpu and placement is not self._usable(unit.placements)[0]
                 return device
+        if refusal and len(unit.stages) == 2 and not device.refusal(self._graph.stages[unit.stages[0]]):
+            raise DeviceError(refusal, remedy="run the experts on the CPU with cpu_moe (--cpu-moe)")
         raise DeviceError(refusal, remedy=f"choose another device, such as {only_backend or 'numpy'}")
 
-    def _take_room(self, device: OpenedDevice, nodes: Stage, *, last_resort: bool) -> bool:
+    def _take_room(self, device: OpenedDevice, nodes: Stage, *, own_part: bool, last_resort: bool) -> bool:
         """Charge the nodes to the device, or return False if it is full."""
         placement = device.placement
         memory = memory_of(placement)
         weights = device.memory_needed(nodes)
-        fixed = weights if device in self._devices else weights + self._scratch + device.cache_bytes
+        fixed = weights + (scratch_bytes(nodes, self._limits) if own_part else 0)
+        if device not in self._devices.values():
+            fixed += self._scratch + device.cache_bytes
         token_bytes = _token_bytes(device, nodes)
         self.block_size = self.block_size or device.kv_layout.block_size
         if last_resort:
@@ -147,6 +185,9 @@ class PlacementPlan:
         self._budget.charge(placement, fixed)
         self._weight_bytes.update(dict.fromkeys(memories_used_by(placement), weights))
         self._token_bytes.setdefault(device, Counter()).update(token_bytes)
+        for node in nodes:
+            if isinstance(node, ops.Experts) and placement.is_cpu and not device.memory_needed([node]):
+                self.mapped += node.weights
         return True
 
     def _placed_kv(self, context: int) -> list[tuple[Placement, int]]:
@@ -158,12 +199,15 @@ class PlacementPlan:
         return sum(count * self.block_size * token_bytes[name] for name, count in blocks.items())
 
     def _too_large(self, device: OpenedDevice) -> OutOfMemory:
-        unplaced = [node for stage in self._stages[len(self._devices) :] for node in stage]
+        stages = self._graph.stages
+        unplaced = [node for index, stage in enumerate(stages) if index not in self._devices for node in stage]
         needed = self._weight_bytes[memory_of(device.placement)] + device.memory_needed(device.nodes_to_run(unplaced))
         free = device.placement.device.free_bytes
+        has_own_experts = self._graph.expert_stages and not device.placement.is_cpu
+        split = "keep the experts on the CPU with cpu_moe (--cpu-moe)" if has_own_experts else None
         return OutOfMemory(
             f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free",
-            remedy="use a smaller file, free memory, or split the layers across devices",
+            remedy=f"use a smaller file, free memory, or {split or 'split the layers across devices'}",
         )
 
 

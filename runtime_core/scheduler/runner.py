@@ -78,15 +78,17 @@ class ModelRunner:
         return replace(step, inputs=inputs)
 
     def _warn_of_widened_weights(self) -> None:
-        nodes = [node for node in self.graph.find(ops.Linear) if node.weight.type.is_codebook]
-        needed = {node.weight: self.device.memory_needed([node]) for node in nodes}
-        if grown := [weight for weight, nbytes in needed.items() if nbytes > 1.1 * weight.nbytes]:
+        products = [node for node in self.graph.nodes if isinstance(node, ops.Linear | ops.Experts)]
+        nodes = [node for node in products if any(weight.type.is_codebook for weight in node.weights)]
+        needed = {node.weights: self.device.memory_needed([node]) for node in nodes}
+        grown = {weights: size for weights, size in needed.items() if size > 1.1 * sum(w.nbytes for w in weights)}
+        if stored := [weight for weights in grown for weight in weights]:
             log.warning(
                 "%s has no kernel for %s, so those weights are widened, and take up to %s in place of %s",
                 self.device.name,
-                ", ".join(sorted({weight.type.name for weight in grown})),
-                format_bytes(sum(needed[weight] for weight in grown)),
-                format_bytes(sum(weight.nbytes for weight in grown)),
+                ", ".join(sorted({weight.type.name for weight in stored if weight.type.is_codebook})),
+                format_bytes(sum(grown.values())),
+                format_bytes(sum(weight.nbytes for weight in stored)),
             )
 
     def _run(self, step: Step) -> Outputs:

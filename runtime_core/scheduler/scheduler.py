@@ -6,13 +6,17 @@ This is a scheduler in ggml's sense: it chooses devices. vLLM's scheduler, which
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from runtime_core.backend import DeviceOptions, Limits
-from runtime_core.errors import DeviceError, cause_of
+from runtime_core.backend.progress import loading, note_loaded
+from runtime_core.errors import DeviceError, cause_of, format_bytes
 from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.options import checks
@@ -20,12 +24,17 @@ from runtime_core.scheduler.choice import Candidates
 from runtime_core.scheduler.kv_capacity import MOST_TOKENS, KVCapacity
 from runtime_core.scheduler.kv_groups import FULL, ByGroup, make_groups, step_fields, tables_in
 from runtime_core.scheduler.opened import OpenedDevice, OpenedDevices
-from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
+from runtime_core.scheduler.placement import USUAL_CONTEXT, PlacementPlan, plan_placement
 from runtime_core.scheduler.runner import ModelRunner
 from runtime_core.scheduler.validation import validate_step
 from runtime_core.tracing.timeline import Timeline
 
 log = logging.getLogger(__name__)
+
+
+class _Failure(NamedTuple):
+    device: str
+    error: DeviceError
 
 
 class Scheduler:
@@ -45,13 +54,18 @@ class Scheduler:
         context: int = USUAL_CONTEXT,
         timeline: Timeline | None = None,
         lent: Iterable[OpenedDevice] = (),
+        experts: Candidates | None = None,
     ) -> None:
         self.timeline = timeline or Timeline()
         self.runners: list[ModelRunner] = []
         self._opened = OpenedDevices(options, self.timeline, lent)
+        experts = experts or []
+        place = partial(plan_placement, graph, open_device=self._opened.open, limits=limits, context=context)
         try:
-            while others := self._load(graph, candidates, options, limits, context):
-                candidates = others
+            while failure := self._load(graph, place(candidates, experts=experts), options, limits):
+                candidates, experts = _without(failure, candidates), _without(failure, experts)
+                log.warning("%s, so the next device takes its place", cause_of(failure.error))
+                self._unload()
         except BaseException:
             self.close()
             raise
@@ -147,25 +161,21 @@ class Scheduler:
         self._unload()
         self.timeline.close()
 
-    def _load(
-        self, graph: Graph, candidates: Candidates, options: DeviceOptions, limits: Limits, context: int
-    ) -> Candidates | None:
-        """Load every part. If a device that the user did not name fails, return the candidates without that device."""
-        plan = plan_placement(graph, candidates, self._opened.open, limits=limits, context=context)
+    def _load(self, graph: Graph, plan: PlacementPlan, options: DeviceOptions, limits: Limits) -> _Failure | None:
+        """Load every part, or stop at the first device that fails."""
         self.name = str(plan)
         self.devices = list(dict.fromkeys(device for device, _ in plan.parts))
         self._opened.close(but=self.devices)
         checks.known(f"{self.name} option", options.given, options.offered)
-        for device, stages in plan.parts:
-            try:
-                self.runners.append(ModelRunner(graph.part(stages), device, limits))
-            except DeviceError as error:
-                others = [(layers, [p for p in run if str(p) != device.name]) for layers, run in candidates if layers]
-                if not all(run for _, run in others):
-                    raise
-                log.warning("%s, so the next device takes its place", cause_of(error))
-                self._unload()
-                return others
+        for device, parts in Counter(device for device, _ in plan.parts).items():
+            device.cache.make_room_for(parts)
+        with loading(graph.weights):
+            for device, stages in plan.parts:
+                try:
+                    self.runners.append(ModelRunner(graph.part(stages), device, limits))
+                except DeviceError as error:
+                    return _Failure(device.name, error)
+            _read_ahead(plan)
         return None
 
     def _unload(self) -> None:
@@ -208,6 +218,27 @@ class Scheduler:
 
     def _by_group(self, blocks: int | ByGroup) -> ByGroup:
         return {name: blocks.get(name, 0) if isinstance(blocks, Mapping) else blocks for name in self.kv_groups}
+
+
+def _without(failure: _Failure, candidates: Candidates) -> Candidates:
+    """The candidates other than the device that failed to load. Raises its error if some layer has no other."""
+    others = [(layers, [p for p in run if str(p) != failure.device]) for layers, run in candidates if layers]
+    if not all(run for _, run in others):
+        raise failure.error
+    return others
+
+
+def _read_ahead(plan: PlacementPlan) -> None:
+    """Read the mapped experts into the page cache in order, which is far faster than a page at a time on first use."""
+    if plan.shortfall:
+        log.warning(
+            "memory lacks room for %s of the experts, so steps will read them from disk, which is slow",
+            format_bytes(plan.shortfall),
+        )
+        return
+    for weight in plan.mapped:
+        weight.touch_pages()
+        note_loaded(weight)
 
 
 def _subdivide(tables: Ints, ratio: int) -> Ints:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Weight, ops
+from runtime_core.testing.experts import EXPERT_OPERATIONS, experts
 from runtime_core.testing.pair import paired
 from runtime_core.testing.subject import Subject
 from runtime_core.testing.support import Support, require_support
@@ -83,6 +84,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "PreviousRow": lambda: ops.PreviousRow(name="y", x=ops.PreviousRow(name="once", x=_embed())),
     "SelectRows": lambda: ops.SelectRows(name="y", x=_embed()),
     "Argmax": _argmax,
+    **EXPERT_OPERATIONS,
 }
 
 
@@ -96,6 +98,7 @@ def operation_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None
     for name in WEIGHT_TYPES:
         yield f"weights: Embed in {name}", partial(_compare, partial(_embedded, name))
         yield f"weights: Linear in {name}", partial(_compare, partial(_linear, name, columns=3 * _WIDTH))
+        yield f"weights: Experts in {name}", partial(_compare, partial(experts, (name, name, name)))
 
 
 def _far_positions(subject: Subject) -> None:

@@ -41,6 +41,7 @@ _BY_NAMES = {
     "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_like_gpt4(3), whole_words=True, adds_bos=True),
     "smaug-bpe dbrx": PreTokenizer(_like_gpt4(3)),
+    "glm4": PreTokenizer(_like_gpt4(3), whole_words=True),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_like_gpt4(1)),
     "tekken pixtral": PreTokenizer(_by_case(1), whole_words=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_by_case(3, f"(?:{_CONTRACTION})?")),

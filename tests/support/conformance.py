@@ -1,4 +1,4 @@
-"""Runs the conformance suite on this project's own backends, which may refuse none of it."""
+"""Runs the conformance suite on this project's own backends, which may refuse only what they say they do."""
 
 import sys
 from itertools import product
@@ -16,10 +16,20 @@ NATIVE_OPERATIONS = (
     *(ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap),
     *(ops.Concat, ops.PreviousRow, ops.SelectRows, ops.Argmax),
 )
+# These have no decomposition. A backend that lacks them leaves a model's experts to another device.
+EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
 
 
-def assert_passes(check, device, *, native=NATIVE_OPERATIONS, **settings):
-    """Run one check on a `Subject` with these settings. A check that skips itself fails the test."""
+def assert_passes(check, device, *, native=NATIVE_OPERATIONS + EXPERT_OPERATIONS, **settings):
+    """Run one check on a `Subject` with these settings. A check that skips itself fails the test.
+
+    A check of an expert operation that is not in `native` must be refused, with the operation's name.
+    """
+    for lacking in (kind.__name__ for kind in EXPERT_OPERATIONS if kind not in native):
+        if lacking in check.name:
+            with pytest.raises(SkipTest, match=rf"cannot run y \({lacking}"):
+                check(Subject(device, native=native, **settings))
+            return
     try:
         check(Subject(device, native=native, **settings))
     except SkipTest as skip:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import gguf
@@ -10,7 +11,25 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
-_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
+_ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe"}
+_ADJACENT_PAIRS = ("llama", "smollm3", "mistral3", "granite", "granitemoe")
+_OPTIONAL_SETTINGS = {
+    "num_local_experts": "add_expert_count",
+    "num_experts": "add_expert_count",
+    "n_routed_experts": "add_expert_count",
+    "num_experts_per_tok": "add_expert_used_count",
+    "moe_intermediate_size": "add_expert_feed_forward_length",
+    "n_shared_experts": "add_expert_shared_count",
+    "first_k_dense_replace": "add_leading_dense_block_count",
+    "routed_scaling_factor": "add_expert_weights_scale",
+    "n_group": "add_expert_group_count",
+    "topk_group": "add_expert_group_used_count",
+    "embedding_multiplier": "add_embedding_scale",
+    "residual_multiplier": "add_residual_scale",
+    "attention_multiplier": "add_attention_scale",
+    "logits_scaling": "add_logit_scale",
+}
 _SETTINGS = {
     "num_hidden_layers": "add_block_count",
     "hidden_size": "add_embedding_length",
@@ -37,6 +56,11 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
     writer = gguf.GGUFWriter(path, family, **writer_options)
     for name, method in _SETTINGS.items():
         getattr(writer, method)(config[name])
+    for name in _OPTIONAL_SETTINGS.keys() & config.keys():
+        getattr(writer, _OPTIONAL_SETTINGS[name])(config[name])
+    if family == "glm4moe":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_norm(config["norm_topk_prob"])
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     _add_rope(writer, config, head_size)
@@ -46,14 +70,18 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
         writer.add_final_logit_softcapping(cap)
     _add_vocabulary(writer, folder)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
-    for source, tensor in load_file(folder / "model.safetensors").items():
-        name, values = names.get_name(source, (".weight", ".bias")), tensor.float().numpy()
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for source, values in _stacked_tensors(folder):
+        name = names.get_name(source, (".weight", ".bias"))
+        if family == "glm4moe":
+            name = name.replace("ffn_norm", "post_attention_norm")
         if family == "gemma3" and name.endswith("norm.weight"):
             values = values + 1
-        if family in ("llama", "smollm3", "mistral3") and (".attn_q." in name or ".attn_k." in name):
+        if family in _ADJACENT_PAIRS and (".attn_q." in name or ".attn_k." in name):
             values = values[adjacent_pairs(len(values), head_size)]
-        data, stored_type = (encode or quantised("F32"))(name, values) if values.ndim == 2 else (values, None)
+        is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name  # routers stay in float32
+        data, stored_type = (encode or quantised("F32"))(name, values) if is_matrix else (values, None)
         writer.add_tensor(name, data, raw_dtype=stored_type)
     if edit:
         edit(writer)
@@ -62,6 +90,23 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
     writer.write_tensors_to_file()
     writer.close()
     return Path(path)
+
+
+def _stacked_tensors(folder):
+    """Yield the folder's tensors, with each projection of a layer's experts as one."""
+    experts = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        values = tensor.float().numpy()
+        layer = name.partition(".block_sparse_moe.")[0]
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            experts.setdefault(match[1] + match[3], {})[int(match[2])] = values
+        elif name.endswith("input_linear.weight"):
+            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                yield f"{layer}.mlp.experts.{part}_proj.weight", half.copy()
+        else:
+            yield name.replace("e_score_correction_bias", "e_score_correction.bias"), values
+    for name, matrices in experts.items():
+        yield name, np.stack([matrices[index] for index in range(len(matrices))])
 
 
 def adjacent_pairs(rows, head_size):

@@ -16,7 +16,19 @@ _PARTIAL_LONGROPE = _PARTIAL | _ORIGINAL | {"rope_type": "longrope"} | {k: v[:6]
 _BY_POSITION = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 8.0, "llama_4_scaling_beta": 0.5}
 GEMMA = {"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 24, "rope_parameters": _GEMMA_ROPE}
 GEMMA |= {"num_hidden_layers": 7, "query_pre_attn_scalar": 32}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_QWEN_MOE = {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 8, **_EXPERTS}
+_GLM = {"model_type": "glm4_moe", "n_routed_experts": 8, "num_hidden_layers": 3, "num_mtp_layers": 0, **_EXPERTS}
+_GRANITE = {"embedding_multiplier": 5, "residual_multiplier": 0.4, "attention_multiplier": 0.15, "logits_scaling": 2.5}
 
+MIXTURES = {
+    "Mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "Qwen3 MoE": _QWEN_MOE | {"norm_topk_prob": True},
+    "Granite MoE": {"model_type": "granitemoe", "num_local_experts": 6, "tie_word_embeddings": True, **_GRANITE},
+    "GLM-4.5-Air": _GLM | {"attention_bias": True, "head_dim": 32},
+    "GLM-4.5 with groups": _GLM
+    | {"use_qk_norm": True, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2},
+}
 # What llama.cpp computes from the GGUF file is the same model.
 FAMILIES = {
     "Llama 3": {"rope_parameters": _LLAMA3 | _ORIGINAL},
@@ -41,10 +53,12 @@ FAMILIES = {
     "Phi-3 with partial RoPE": {"model_type": "phi3", "rope_parameters": _PARTIAL | {"partial_rotary_factor": 0.25}},
     "Ministral 3": {"model_type": "ministral3", "head_dim": 32, "rope_parameters": _BY_POSITION},
     "OLMo 2": {"model_type": "olmo2"},
+    "Granite": {"model_type": "granite", **_GRANITE},
+    **MIXTURES,
     "SmolLM3 with YaRN": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_parameters": _YARN},
 }
 # These came after the first release, so they are also run on its tutorial plugin, and from GGUF on every backend.
-NEWER_FAMILIES = ["Phi-4-mini", "Ministral 3", "OLMo 2"]
+NEWER_FAMILIES = ["Phi-4-mini", "Ministral 3", "OLMo 2", "Granite"]
 # These have settings that llama.cpp's GGUF files drop.
 ONLY_IN_FOLDERS = {
     "Mistral with a window": {"model_type": "mistral", "sliding_window": 40},
@@ -64,6 +78,10 @@ ONLY_IN_FOLDERS = {
         "use_sliding_window": True,
         "sliding_window": 20,
     },
+    "Qwen3 MoE with dense layers, not renormalised": _QWEN_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "GLM-4.5 not renormalised": _GLM | {"norm_topk_prob": False, "first_k_dense_replace": 0},
+    "Mixtral with a window": MIXTURES["Mixtral"] | {"sliding_window": 40},
     "YaRN with its own ramp": {
         "rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8}
     },

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.backend import Buffer, MemoryPool, round_up
+from runtime_core.backend import Buffer, MemoryPool, note_loaded, round_up
 from runtime_core.graph import Weight
 from runtime_core_cuda import packing, structs
 from runtime_core_cuda.vendor.gpu import Gpu
@@ -92,6 +92,7 @@ class Storage:
                     for plane, values in packed.items():
                         self._upload(planes[plane] + rows.start * sizes[plane], values)
         weight.release_pages()
+        note_loaded(weight)
 
     def _upload(self, address: int, values: NDArray[Any]) -> None:
         self.gpu.copy(address, values.ctypes.data, values.nbytes)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.conformance import assert_passes, cases
+from tests.support.conformance import NATIVE_OPERATIONS, assert_passes, cases
 
 OPTIONS = {"replayed": {"graphs": "on"}, "not replayed": {"graphs": "off", "pool": "buffer"}}
 
@@ -14,6 +14,6 @@ def repeats(name, setting):
 
 @pytest.mark.parametrize(("check", "setting"), cases(OPTIONS, repeats=repeats), ids=str)
 def test_conformance(check, setting, machine):
-    assert_passes(check, "cuda", backend_options=OPTIONS[setting], tolerance=0.002)
+    assert_passes(check, "cuda", native=NATIVE_OPERATIONS, backend_options=OPTIONS[setting], tolerance=0.002)
     if setting == "not replayed":
         assert machine.calls["streamBeginCapture"] == 0

@@ -9,6 +9,10 @@ from runtime_core.backend.memory.allocator import Buffer
 from runtime_core.backend.program import Executable, State
 from runtime_core.errors import format_bytes
 from runtime_core.options import checks
+from runtime_core.options.defaults import Default
+
+_DEFAULT_ENTRIES = Default(64)
+_ENTRIES_FOR_A_PART = 16
 
 
 class GraphCache:
@@ -19,10 +23,16 @@ class GraphCache:
     """
 
     def __init__(
-        self, *, max_entries: int = 64, max_bytes: int | None = None, share: float = 0.05, eviction: str = "frequency"
+        self,
+        *,
+        max_entries: int = _DEFAULT_ENTRIES,
+        max_bytes: int | None = None,
+        share: float = 0.05,
+        eviction: str = "frequency",
     ) -> None:
         checks.known("eviction policy", [eviction], POLICIES)
         self.max_entries = checks.integer("max_entries", max_entries, least=1)
+        self._entries_may_grow = isinstance(max_entries, Default)
         self.max_bytes = sys.maxsize if max_bytes is None else max_bytes
         self.on_eviction: Callable[[Hashable, str], None] = lambda key, reason: None
         self._share = share if max_bytes is None else None
@@ -38,7 +48,16 @@ class GraphCache:
         default_bytes = self.max_bytes if self._share is None else int(self._share * free_bytes())
         self.max_bytes = options.integer("graph_cache_bytes", default_bytes, least=0)
         self.max_entries = options.integer("graph_cache_entries", self.max_entries, least=1)
+        self._entries_may_grow &= not options.is_set("graph_cache_entries")
         self._policy = POLICIES[options.choose("eviction", list(POLICIES), self._default_eviction)]()
+
+    def make_room_for(self, parts: int) -> None:
+        """Raise the bound on entries for a split that gives the device many parts, unless a plugin or a user set it.
+
+        Every step runs an executable of each part, so with too few entries each would be evicted before its next use.
+        """
+        if self._entries_may_grow:
+            self.max_entries = max(self.max_entries, _ENTRIES_FOR_A_PART * parts)
 
     @property
     def nbytes(self) -> int:

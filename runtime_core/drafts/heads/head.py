@@ -46,7 +46,7 @@ class Target:
                 )
             return table, checkpoint.tensors.get("lm_head.weight", table)
 
-        states = checkpoint.info.states if isinstance(checkpoint, PluginCheckpoint) else graph.cuts[:-1]
+        states = checkpoint.info.states if isinstance(checkpoint, PluginCheckpoint) else graph.layer_inputs
         if not states:
             raise UnsupportedError(
                 f"{checkpoint.path} does not show a draft its hidden states", remedy="export it again"

@@ -4,5 +4,6 @@ from runtime_core.models.layers.attention import AttentionMixer
 from runtime_core.models.layers.builder import NodeBuilder
 from runtime_core.models.layers.layer import FeedForward, Layer, Mixer
 from runtime_core.models.layers.mlp import DenseMLP
+from runtime_core.models.layers.moe import MixtureOfExperts
 
-__all__ = ["AttentionMixer", "DenseMLP", "FeedForward", "Layer", "Mixer", "NodeBuilder"]
+__all__ = ["AttentionMixer", "DenseMLP", "FeedForward", "Layer", "Mixer", "MixtureOfExperts", "NodeBuilder"]

@@ -37,6 +37,8 @@ class AttentionMixer:
         if head_size % 2 or not 0 < head_size <= _LARGEST_HEAD:
             raise settings.wrong("head_dim", f"an even number up to {_LARGEST_HEAD}")
         scale = (family.query_size(settings) or head_size) ** -0.5
+        if family.multipliers:
+            scale = settings.positive("attention_multiplier", float, scale)
         windows = _windows(settings, family, layers)
         ropes = {
             windowed: Rope(settings, family, head_size, windowed=windowed, ctx_size=ctx_size)

@@ -29,6 +29,7 @@ class NodeBuilder:
         self.family = family
         self._epsilon = epsilon
         self._quantize = quantize
+        self.cuts: list[Node] = []  # the nodes so far after which the graph may be split across devices
         self.rope_frequencies = cache(lambda rope: rope.frequencies(tensors))  # so that layers share one array
 
     def linear(self, name: str, x: Node, width: int) -> Node:
@@ -37,7 +38,14 @@ class NodeBuilder:
 
     def product(self, name: str, x: Node, weights: LinearWeights) -> Node:
         """Project `x` with weights that have already been read."""
-        return ops.Linear(name=name, x=x, weight=quantised(weights.weight, self._quantize), bias=weights.bias)
+        return ops.Linear(name=name, x=x, weight=self.quantised(weights.weight), bias=weights.bias)
+
+    def quantised(self, weight: Weight) -> Weight:
+        """The matrix in the type that the user asked for with `quantize`, if any."""
+        return quantised(weight, self._quantize)
+
+    def scale(self, name: str, x: Node, factor: float) -> Node:
+        return x if factor == 1 else ops.Scale(name=name, x=x, factor=factor)
 
     def read_linear(self, name: str, x: Node, width: int, *, needs_bias: bool = False) -> LinearWeights:
         weight = self.tensors.take(f"{name}.weight", width, x.width)

@@ -1,7 +1,7 @@
 """One layer: a mixer and a feed-forward network, each inside its norms and its residual connection."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from runtime_core.graph import Node, ops
 from runtime_core.models.layers.builder import NodeBuilder
@@ -23,6 +23,8 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """The part of a layer that takes each token by itself, such as an MLP."""
 
+    has_own_stage: ClassVar[bool]  # whether the graph is cut before it, so that it can run on another device
+
     def apply(self, build: NodeBuilder, layer: str, x: Node) -> Node: ...
 
     def describe(self) -> dict[str, Any]:
@@ -33,6 +35,7 @@ class FeedForward(Protocol):
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
+    residual_factor: float = 1  # on the result of each of the two, before it is added
 
     def apply(self, build: NodeBuilder, name: str, x: Node, *, last: bool) -> Node:
         """Build the layer on the residual stream `x`. The `last` layer keeps only the rows whose logits are wanted."""
@@ -46,9 +49,14 @@ class Layer:
             x = ops.SelectRows(name=f"{name}.input_rows", x=x)
             mixed = ops.SelectRows(name=f"{name}.mixed_rows", x=mixed)
         projected = self.mixer.project(build, name, mixed, x.width)
-        x = ops.Add(name=f"{name}.after_mixer", left=x, right=_norm(build, name, norms.after_mixer, projected))
+        x = self._add(build, f"{name}.after_mixer", x, _norm(build, name, norms.after_mixer, projected))
+        if self.feed_forward.has_own_stage:
+            build.cuts.append(x)
         fed = self.feed_forward.apply(build, name, _norm(build, name, norms.before_feed_forward, x))
-        return ops.Add(name=name, left=x, right=_norm(build, name, norms.after_feed_forward, fed))
+        return self._add(build, name, x, _norm(build, name, norms.after_feed_forward, fed))
+
+    def _add(self, build: NodeBuilder, name: str, x: Node, branch: Node) -> Node:
+        return ops.Add(name=name, left=x, right=build.scale(f"{name}.branch", branch, self.residual_factor))
 
 
 def _norm(build: NodeBuilder, layer: str, module: str | None, x: Node) -> Node:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.backend import Buffer, MemoryPool
+from runtime_core.backend import Buffer, MemoryPool, note_loaded
 from runtime_core.errors import format_bytes
 from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core_cann.ascendcl.stream import Stream
@@ -100,6 +100,7 @@ class Weights:
             else:
                 self._load_dense(weight, F32 if isinstance(node, ops.RMSNorm) else self.half)
             weight.release_pages()
+            note_loaded(weight)
 
     def _load_dense(self, weight: Weight, dtype: DType) -> None:
         def convert(rows: slice) -> NDArray[Any]:
