@@ -2,6 +2,7 @@
 
 from runtime_core.backend import Buffer, DeviceKind, GraphCache, KVLayout, hookimpl
 from runtime_core.graph import Node, ops
+from runtime_core_openvino import gather_matmul
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.weights import device_bytes
 
@@ -11,11 +12,13 @@ class OpenVINODevice:
 
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
+        if hardware.family == "CPU":
+            hardware.core.add_extension(gather_matmul.import_extensions())
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
         """The bytes of a node's weights, with every copy that a first compile holds. Embeddings stay in the file."""
-        is_converted = isinstance(node, ops.Linear) and node.weight.type.bits
+        is_converted = isinstance(node, ops.Experts) or (isinstance(node, ops.Linear) and node.weight.type.bits)
         # Our converted matrix stays beside OpenVINO's repacked one, unless the device has memory of its own.
         copies = 2 if is_converted and self._hardware.device.kind is not DeviceKind.DISCRETE else 1
         models = 2 if self._hardware.static else 1  # static shapes need one for prefill and one for decode

@@ -7,14 +7,24 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from runtime_core.backend import note_loaded
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
+from runtime_core_openvino import gather_matmul
+from runtime_core_openvino.experts import experts
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.host_share import HostShare
+from runtime_core_openvino.routers import sigmoid_router, softmax_router
 from runtime_core_openvino.vendor import op, ov, parameter
 from runtime_core_openvino.weights import Products
 
+_EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"silu": op.swish, "gelu": lambda x: op.gelu(x, "TANH")}
 
-def supports(node: Node) -> bool:
+
+def supports(node: Node, hardware: Hardware) -> bool:
+    # A GPU or an NPU would route in 16 bits, and neither has been seen to skip the experts that are not chosen.
+    if isinstance(node, _EXPERT_OPERATIONS) and not (hardware.family == "CPU" and gather_matmul.is_available()):
+        return False
     return type(node) in _RULES and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
 
 
@@ -51,6 +61,8 @@ class Lowering:
                 if node not in self._values:
                     inputs = [*(self._values[x] for x in node.inputs), *(fed[feed] for feed in host.feeds_of(node))]
                     self._values[node] = _RULES[type(node)](self, node, *inputs)
+                for weight in node.weights:  # those that need no conversion are loaded too
+                    note_loaded(weight)
         results = [*(self._values[node] for node in host.results), *attention.results]
         self.model = ov.Model([op.result(value) for value in results], [*fed.values(), *attention.parameters])
 
@@ -61,6 +73,9 @@ class Lowering:
         for sibling, part in zip(siblings, parts, strict=True):
             self._values[sibling] = part if sibling.bias is None else op.add(part, sibling.bias.to_float()[None])
         return self._values[node]
+
+    def _experts(self, node: ops.Experts, x: Any, routing: Any) -> Any:
+        return experts(node, x, routing, self._products, _ACTIVATIONS[node.activation])
 
     def _rms_norm(self, node: ops.RMSNorm, x: Any) -> Any:
         size = node.gain.columns
@@ -92,14 +107,17 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.RoPE: Lowering._rope,
     ops.KVWrite: lambda _, node, keys, values: (keys, values),  # attention does the writing
     ops.Attention: Lowering._attend,
-    ops.SiLU: lambda _, node, x: op.swish(x),
-    ops.GELU: lambda _, node, x: op.gelu(x, "TANH"),
+    ops.SiLU: lambda _, node, x: _ACTIVATIONS["silu"](x),
+    ops.GELU: lambda _, node, x: _ACTIVATIONS["gelu"](x),
     ops.Add: lambda _, node, left, right: op.add(left, right),
     ops.Multiply: lambda _, node, left, right: op.multiply(left, right),
     ops.Scale: lambda _, node, x: _times(x, node.factor),
     ops.Softcap: lambda _, node, x: _times(op.tanh(_times(x, 1 / node.cap)), node.cap),
     ops.Concat: lambda _, node, left, right: op.concat([left, right], 2),
     ops.PreviousRow: lambda _, node, x: _previous_row(x, node.width),
+    ops.SoftmaxRouter: lambda _, node, logits: softmax_router(node, logits),
+    ops.SigmoidRouter: lambda _, node, logits: sigmoid_router(node, logits),
+    ops.Experts: Lowering._experts,
     ops.SelectRows: lambda _, node, x, rows: op.gather(x, rows, 0),
     ops.Argmax: lambda _, node, x: None,  # the host takes it
 }

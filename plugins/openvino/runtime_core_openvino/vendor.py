@@ -29,8 +29,19 @@ with _hidden("openvino_telemetry"):
     import openvino as ov
     from openvino import opset13 as op
     from openvino._offline_transformations import paged_attention_transformation
+    from openvino.opset15 import scatter_nd_update
+    from openvino.opset17 import grouped_matmul
 
-__all__ = ["infer", "op", "ov", "paged_attention_transformation", "parameter", "reports_memory"]
+__all__ = [
+    "grouped_matmul",
+    "infer",
+    "op",
+    "ov",
+    "paged_attention_transformation",
+    "parameter",
+    "reports_memory",
+    "scatter_nd_update",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")

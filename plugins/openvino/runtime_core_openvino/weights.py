@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from runtime_core.backend import map_memory
+from runtime_core.backend import map_memory, note_loaded
 from runtime_core.graph import Groups, Node, Weight, WeightType, ops
+from runtime_core_openvino.gather_matmul import gather_matmul
 from runtime_core_openvino.vendor import op, ov
 
 _FLOAT_ELEMENTS = {"F32": ov.Type.f32, "F16": ov.Type.f16, "BF16": ov.Type.bf16}
@@ -21,20 +22,15 @@ _WIDEST_NIBBLE_BAND = 1920
 
 
 def device_bytes(node: Node) -> int:
-    """The bytes of one copy of a node's matrices in OpenVINO.
-
-    A quantised matrix has codes of 4 or 8 bits, and a float32 for each scale and offset.
-    """
-    if not isinstance(node, ops.Linear):
-        return sum(weight.nbytes for weight in node.weights) if isinstance(node, ops.Opaque) else 0
-    weight = node.weight
-    kind = weight.type
-    count = weight.rows * weight.columns
-    if not kind.bits:
-        return weight.nbytes
-    code_bytes = count // 2 if kind.bits <= 4 else count
-    bytes_per_group = 8 if kind.has_offsets else 4
-    return code_bytes + count // kind.group_size * bytes_per_group
+    """The bytes of one copy of a node's matrices in OpenVINO."""
+    match node:
+        case ops.Linear(weight=weight):
+            return _quantised_bytes(weight) if weight.type.bits else weight.nbytes
+        case ops.Experts():
+            return sum(_quantised_bytes(w) if w.type.bits else 4 * w.rows * w.columns for w in node.weights)
+        case ops.Opaque():
+            return sum(weight.nbytes for weight in node.weights)
+    return 0
 
 
 def as_writable(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -60,7 +56,21 @@ class Products:
         """Build `x @ W.T`, where W is the weights stacked by rows. Several weights must share one quantised type."""
         if weights[0].type.name in _FLOAT_ELEMENTS:
             return _matmul(x, self._float_matrix(*weights))
-        return self._multiply_quantised(x, weights)
+        return self._multiply_quantised(x, weights, (sum(weight.rows for weight in weights),), _matmul)
+
+    def multiply_chosen(self, x: Any, indices: Any, *projections: Sequence[Weight]) -> Any:
+        """Build `x[i] @ W[indices[i]].T` for each row i.
+
+        A projection has a matrix for each expert, and W[e] stacks those of expert e by rows. All must share one type.
+        """
+        weights = [weight for expert in zip(*projections, strict=True) for weight in expert]
+        count, rows = len(projections[0]), sum(matrices[0].rows for matrices in projections)
+        # OpenVINO fails to compile a stack of one compressed matrix, so a single expert takes a plain product.
+        stack = (count, rows) if count > 1 else (rows,)
+        matmul = functools.partial(gather_matmul, indices=indices) if count > 1 else _matmul
+        if weights[0].type.bits:
+            return self._multiply_quantised(x, weights, stack, matmul)
+        return matmul(x, self._float32_stack(weights, stack))
 
     def _float_matrix(self, weight: Weight) -> Any:
         stored = weight.stored()
@@ -71,9 +81,23 @@ class Products:
         matrix.get_rt_info()["decompression_0"] = ""  # keeps OpenVINO from folding this into a float32 copy
         return matrix
 
-    def _multiply_quantised(self, x: Any, weights: Sequence[Weight]) -> Any:
+    def _float32_stack(self, weights: Sequence[Weight], stack: tuple[int, ...]) -> Any:
+        """`GatherMatmul` takes no 16-bit floats, and OpenVINO would keep one more copy if it widened them."""
+        columns = weights[0].columns
+        values = self._allocate((math.prod(stack), columns), np.float32)
+
+        def convert(weight: Weight, source: slice, target: slice) -> None:
+            values[target] = weight.to_float(source)
+
+        self._in_parallel(convert, weights)
+        return _shared_constant(values, (*stack, columns), ov.Type.f32)
+
+    def _multiply_quantised(
+        self, x: Any, weights: Sequence[Weight], stack: tuple[int, ...], matmul: Callable[[Any, Any], Any]
+    ) -> Any:
+        """`stack` is the shape that the weights' rows take together: (rows,), or (experts, rows of one expert)."""
         kind = weights[0].type
-        rows = sum(weight.rows for weight in weights)
+        rows = math.prod(stack)
         groups = weights[0].columns // kind.group_size
         middle = kind.zero or 2 ** (kind.bits - 1)
         spans = _band_groups(kind, groups) if self._in_bands else [slice(0, groups)]
@@ -90,24 +114,25 @@ class Products:
 
         self._in_parallel(convert, weights)
         inputs = op.variadic_split(x, 2, [band.columns for band in bands]).outputs() if len(bands) > 1 else [x]
-        terms = [_matmul(part, band.matrix()) for part, band in zip(inputs, bands, strict=True)]
+        terms = [matmul(part, band.matrix(stack)) for part, band in zip(inputs, bands, strict=True)]
         if offsets is not None:
             # The integer kernels take no fractional zero point, so a group's offset multiplies the sum of its inputs.
             sums = op.reduce_sum(op.reshape(x, [-1, 1, groups, kind.group_size], False), [3], False)
-            terms.append(_matmul(sums, _shared_constant(offsets, (rows, groups), ov.Type.f32)))
+            terms.append(matmul(sums, _shared_constant(offsets, (*stack, groups), ov.Type.f32)))
         return functools.reduce(op.add, terms)
 
     def _in_parallel(self, convert: Callable[[Weight, slice, slice], None], weights: Sequence[Weight]) -> None:
         start = 0
+        jobs = []  # all are submitted before any is awaited, since an expert may be too small to share among threads
         for weight in weights:
-            jobs = [
-                self._workers.submit(convert, weight, rows, slice(start + rows.start, start + rows.stop))
-                for rows in weight.chunks()
-            ]
-            for job in jobs:
+            spans = [(rows, slice(start + rows.start, start + rows.stop)) for rows in weight.chunks()]
+            jobs.append([self._workers.submit(convert, weight, source, target) for source, target in spans])
+            start += weight.rows
+        for weight, its_jobs in zip(weights, jobs, strict=True):
+            for job in its_jobs:
                 job.result()
             weight.release_pages()
-            start += weight.rows
+            note_loaded(weight)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         array: NDArray[Any] = np.ndarray(shape, dtype, map_memory(math.prod(shape) * np.dtype(dtype).itemsize))
@@ -139,12 +164,21 @@ class _Band:
         self._codes[rows] = codes
         self._scales[rows] = unpacked.scales[:, self._groups]
 
-    def matrix(self) -> Any:
-        values = op.convert(
-            _shared_constant(self._codes, self._shape, ov.Type.i4 if self._nibbles else ov.Type.i8), "f32"
-        )
-        values = op.multiply(values, _shared_constant(self._scales, self._scales.shape, ov.Type.f32))
-        return op.reshape(values, [self._shape[0], self.columns], False)
+    def matrix(self, stack: tuple[int, ...]) -> Any:
+        """The band's values, with its rows in the shape `stack`."""
+        _, groups, group_size = self._shape
+        codes = _shared_constant(self._codes, (*stack, groups, group_size), ov.Type.i4 if self._nibbles else ov.Type.i8)
+        values = op.multiply(op.convert(codes, "f32"), _shared_constant(self._scales, (*stack, groups, 1), ov.Type.f32))
+        return op.reshape(values, [*stack, self.columns], False)
+
+
+def _quantised_bytes(weight: Weight) -> int:
+    """A quantised matrix has codes of 4 or 8 bits, and a float32 for each scale and offset."""
+    kind = weight.type
+    count = weight.rows * weight.columns
+    code_bytes = count // 2 if kind.bits <= 4 else count
+    bytes_per_group = 8 if kind.has_offsets else 4
+    return code_bytes + count // kind.group_size * bytes_per_group
 
 
 def _band_groups(kind: WeightType, groups: int) -> list[slice]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.conformance import NATIVE_OPERATIONS, assert_passes, cases
+from tests.support.conformance import assert_passes, cases
 
 
 def repeats(name, shapes):
@@ -12,4 +12,4 @@ def repeats(name, shapes):
 
 @pytest.mark.parametrize(("check", "shapes"), cases(["dynamic", "static"], repeats=repeats), ids=str)
 def test_conformance(check, shapes):
-    assert_passes(check, "openvino:CPU", native=NATIVE_OPERATIONS, backend_options={"shapes": shapes})
+    assert_passes(check, "openvino:CPU", backend_options={"shapes": shapes})

@@ -29,7 +29,7 @@ class DynamicDevice(OpenVINODevice):
         if isinstance(node, ops.Attention) and self._on_gpu:
             # Attention that is not causal needs token types, which the GPU's kernels ignore once there are past tokens.
             return node.causal and not node.cache.head_size % 16
-        return isinstance(node, ExportedModel | ExportedState) or lowering.supports(node)
+        return isinstance(node, ExportedModel | ExportedState) or lowering.supports(node, self._hardware)
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:

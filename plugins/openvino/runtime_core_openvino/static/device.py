@@ -13,7 +13,7 @@ class StaticDevice(OpenVINODevice):
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        return lowering.supports(node)
+        return lowering.supports(node, self._hardware)
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:
