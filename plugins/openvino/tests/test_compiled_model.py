@@ -6,6 +6,7 @@ import pytest
 
 from runtime_core import LLM, OptionError, OutOfMemory
 from runtime_core.testing import write_tiny_model
+from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
 from tests.support.processes import python
@@ -32,6 +33,7 @@ def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_p
 
 @pytest.mark.usefixtures("empty_cache")
 def test_one_compile_serves_every_length(tiny, monkeypatch):
+    kernel_caches.turn_off_process_wide_cache()  # it compiles a tiny model, once in a process
     compiles, compile_model = [], ov.Core.compile_model
     monkeypatch.setattr(ov.Core, "compile_model", lambda *arguments: compiles.append(1) or compile_model(*arguments))
     with LLM(tiny, device="openvino:CPU") as llm:

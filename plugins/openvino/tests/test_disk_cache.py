@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM
+from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
 from tests.support.processes import python
@@ -20,6 +21,7 @@ EXACT = {"activations": "f32", "kv_type": "f32"}
 @pytest.fixture
 def start(empty_cache, monkeypatch):
     """Loads a model, and gives its logits and the number of compiles that it took."""
+    kernel_caches.turn_off_process_wide_cache()  # it compiles a tiny model, once in a process
     compiles, compile_model = [], ov.Core.compile_model
     monkeypatch.setattr(ov.Core, "compile_model", lambda *given: compiles.append(1) or compile_model(*given))
 
