@@ -8,19 +8,22 @@ import pytest
 
 from runtime_core.drafts.drafters import Drafter
 from runtime_core.drafts.drafters.base import DraftToken
+from runtime_core.drafts.estimates import DENSE_VERIFY_COST, expected_verify_cost
 from runtime_core.drafts.speculator import Speculator
 from runtime_core.engine import Generation, Options
+from runtime_core.graph import Graph, ops
+from runtime_core.testing.experts import experts
 from runtime_core.text import TextStream
 
 
 class Simulation(Drafter):
     """The right token is always 1. A step of one token takes a second."""
 
-    def __init__(self, monkeypatch, *, guessing=0.08, per_token=0.15, sequences=1, run_length=1):
+    def __init__(self, monkeypatch, *, guessing=0.08, per_token=0.15, sequences=1, run_length=1, **speculator):
         self.run_length = run_length
         self.now, self._guessing, self._per_token, self._random = 0, guessing, per_token, random.Random(0)
         monkeypatch.setattr("runtime_core.drafts.speculator.time", SimpleNamespace(perf_counter=lambda: self.now))
-        self._speculator, self._sequences = Speculator(self), [self._sequence() for _ in range(sequences)]
+        self._speculator, self._sequences = Speculator(self, **speculator), [self._sequence() for _ in range(sequences)]
 
     def guess(self, sequences):
         self.now += 0 if self.run_length > 1 and sequences[0].draft else self._guessing
@@ -89,3 +92,25 @@ def test_a_short_request_starts_from_what_the_earlier_ones_learnt(monkeypatch):
 @pytest.mark.parametrize("costs", [{"guessing": 1.0}, {"per_token": 1.0}, {"per_token": 0.5, "sequences": 32}], ids=str)
 def test_a_good_draft_that_cannot_pay_costs_little(costs, monkeypatch):
     assert Simulation(monkeypatch, **costs).speed_up(0.8) > 0.95
+
+
+class WithExperts(Simulation):
+    """Experts are 70% of a step, and each token chooses 8 of 128. Only those that no other token chose cost more."""
+
+    def _seconds(self, tokens):
+        return 0.3 + 0.05 * (tokens - 1) + 0.7 * 16 * (1 - (15 / 16) ** tokens)
+
+
+@pytest.mark.parametrize("accuracy", [0.3, 0.7, 0.9, 1.0])
+def test_it_learns_that_verifying_costs_more_with_experts(accuracy, monkeypatch):
+    simulation = WithExperts(monkeypatch, guessing=0)
+    best = max(sum(accuracy**i for i in range(k + 1)) / simulation._seconds(k + 1) for k in range(16))
+    assert simulation.speed_up(accuracy) > 0.9 * best
+
+
+def test_the_first_answer_of_a_model_with_experts_does_not_pay_for_the_lesson(monkeypatch):
+    node = experts(count=16, active=1, width=32, hidden_width=4096)  # the experts are nearly all that it reads
+    cost = expected_verify_cost(Graph({"y": ops.SiLU(name="out", x=node)}, cuts=[node.x]))
+    assert cost == pytest.approx(15 / 16, abs=0.05)
+    assert WithExperts(monkeypatch, verify_cost=DENSE_VERIFY_COST).speed_up(0.5, steps=60) < 0.9
+    assert WithExperts(monkeypatch, verify_cost=0.7 * cost).speed_up(0.5, steps=60) > 0.9

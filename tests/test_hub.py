@@ -106,7 +106,7 @@ def gguf_hub(hub, tiny, tmp_path):
         tiny, hub.folder / "tiny.Q4_0.gguf", encode=quantised("Q4_0"), edit=lambda w: w.add_description("a" * 2**21)
     )
     write_gguf(tiny, hub.folder / "Q8_0/tiny-Q8_0.gguf", encode=quantised("Q8_0"), split_max_tensors=12)
-    write_gguf(tiny, hub.folder / "tiny-F32.gguf", edit=lambda writer: writer.add_expert_count(8))
+    write_gguf(tiny, hub.folder / "tiny-F32.gguf", edit=lambda writer: writer.add_attn_logit_softcapping(50))
     write_gguf(tiny, hub.folder / "tiny.Q4_0.gguf", encode=quantised("Q4_0"), split_max_tensors=12)
     (hub.folder / "mmproj-tiny-Q8_0.gguf").write_text("for images")
     return hub
@@ -132,7 +132,7 @@ def test_a_gguf_model_is_fetched_by_its_type_and_then_needs_no_hub(tag, files, g
 def test_no_gguf_file_is_fetched_to_inspect_to_refuse_or_to_list_the_types(gguf_hub):
     report = json.loads(python("-m", "runtime_core", "inspect", "owner/tiny:Q8_0", "--json").stdout)
     assert (report["tensor_types"], report["supported"]) == ({"Q8_0": 16, "F32": 5}, True)
-    assert "a mixture of experts" in run("owner/tiny:tiny-F32.gguf", status=1).stderr
+    assert "a cap on attention scores" in run("owner/tiny:tiny-F32.gguf", status=1).stderr
     for name in ("owner/tiny", "owner/tiny:Q5_K_M"):
         assert run(name, status=1).stderr.endswith("as in owner/tiny:Q8_0, from: Q8_0, F32, Q4_0\n")
     assert downloads(gguf_hub) == []

@@ -47,6 +47,7 @@ class DeviceOptions:
     threads: int  # for every thread pool that the backend uses
     given: Mapping[str, object] = field(default_factory=dict)  # `backend_options`, which beat RUNTIME_CORE_<NAME>
     offered: set[str] = field(default_factory=set)  # the core refuses a given option that no backend asked for
+    model_bytes: int = 0  # of the whole model's weights, for a backend that copies small models and maps large ones
 
     def choose(self, name: str, choices: Sequence[T], default: T | None = None) -> T:
         """The user's value for an option, else the default, else the first choice. Call it in `open_device`."""

@@ -2,7 +2,12 @@
 
 from collections import deque
 
+from runtime_core.graph import Graph, ops
+from runtime_core.models import describe_active_weights
+
 _BINS = 5  # of confidence
+
+DENSE_VERIFY_COST = 0.15  # of one more token, as a share of a step; optimistic, so that drafting gets tried
 
 # How many observations a prior counts for: the drafter's own confidence, or the rate over all requests.
 _CONFIDENCE_PRIOR_WEIGHT = 3.0
@@ -79,9 +84,11 @@ class StepCosts:
     """Estimates what decoding and drafting cost, in seconds, from moving averages over the latest decode steps.
 
     A step's time is fitted as a straight line in its number of tokens. The slope is the cost of verifying one more.
+    It starts as `verify_cost` times a step's time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, verify_cost: float) -> None:
+        self._verify_cost = verify_cost
         self.per_draft_pass = 0.0  # seconds for one pass of the drafter over all sequences
         self._slope = 0.0
         self._mean_tokens = 0.0
@@ -112,7 +119,7 @@ class StepCosts:
             # Outliers are clipped: a compile, or another program's turn on the device, says nothing of the next step.
             seconds = min(seconds, 3 * self._mean_seconds * max(1, tokens / self._mean_tokens))
         else:
-            self._slope = 0.15 * seconds / tokens  # optimistic, so that drafting gets tried
+            self._slope = self._verify_cost * seconds / tokens
         rate = 1 - _COST_DECAY if self.known else 1
         extra_tokens = tokens - self._mean_tokens
         extra_seconds = seconds - self._mean_seconds
@@ -131,6 +138,17 @@ class StepCosts:
             self.per_draft_pass += 0.2 * (clipped - self.per_draft_pass)
         else:
             self.per_draft_pass = seconds
+
+
+def expected_verify_cost(graph: Graph) -> float:
+    """Guess the share of a step that a second token adds. It reads the experts that the first did not choose."""
+    if not graph.expert_stages:
+        return DENSE_VERIFY_COST
+    new_bytes = 0.0
+    for node in graph.find(ops.Experts):
+        chosen = node.active / len(node.gate)
+        new_bytes += chosen * (1 - chosen) * sum(weight.nbytes for weight in node.weights)
+    return max(DENSE_VERIFY_COST, new_bytes / describe_active_weights(graph)["active_weight_bytes"])
 
 
 def _bin(confidence: float) -> int:

@@ -3,6 +3,7 @@
 from runtime_core.backend import DeviceOptions
 from runtime_core.drafts.detection import strategy_of, strategy_of_export
 from runtime_core.drafts.drafters import DFlashDrafter, Drafter, Eagle3Drafter, ModelDrafter, NgramDrafter
+from runtime_core.drafts.estimates import expected_verify_cost
 from runtime_core.drafts.heads import HEADS, DFlash, Head, Target, head_config
 from runtime_core.drafts.speculator import Speculator
 from runtime_core.errors import ModelError, OptionError, UnsupportedError
@@ -54,6 +55,7 @@ class DraftLoader:
 
     def build(self, target: Model, checkpoint: Checkpoint, graph: Graph) -> Graph:
         """Build the draft's graph. Returns the target's `graph`, with outputs for the states that a head reads."""
+        self._verify_cost = expected_verify_cost(graph)
         if self.strategy == "model":
             self._graph = self._model.graph_with_weights(self._checkpoint)
         elif self.strategy in HEADS:
@@ -72,9 +74,9 @@ class DraftLoader:
         if self.strategy is None:
             return None
         if self.strategy == "ngram":
-            return Speculator(NgramDrafter())
+            return Speculator(NgramDrafter(), self._verify_cost)
         scheduler = self._load_graph(target, options)
-        return Speculator(self._drafter(scheduler, vocab_size, prefix_cache_tokens))
+        return Speculator(self._drafter(scheduler, vocab_size, prefix_cache_tokens), self._verify_cost)
 
     def _read_settings(self, quantize: str | None) -> None:
         """Raise if the draft's settings are not supported, and note how many layers it has to place."""
@@ -98,7 +100,10 @@ class DraftLoader:
         """Load the draft's graph. On one of the target's devices, it shares the threads, pool and graph cache."""
         candidates = self._candidate_devices(target)
         context = USUAL_CONTEXT if self._head else min(self._model.context, USUAL_CONTEXT)
-        scheduler = Scheduler(self._graph, candidates, options, target.limits, context=context, lent=target.devices)
+        experts = self._expert_devices(target)
+        scheduler = Scheduler(
+            self._graph, candidates, options, target.limits, context=context, lent=target.devices, experts=experts
+        )
         target.attach_draft(scheduler, shares_blocks=self._head is not None)
         return scheduler
 
@@ -112,6 +117,12 @@ class DraftLoader:
         if device is None:
             return [(self._layers, [last_device])]
         return candidates_by_layer(device, self._layers)
+
+    def _expert_devices(self, target: Scheduler) -> Candidates:
+        """Without a `draft_device`, a draft's experts join any that the target has on a CPU."""
+        holders = (runner.device.placement for runner in target.runners if runner.graph.find(ops.Experts))
+        cpu = next((placement for placement in holders if placement.is_cpu), None)
+        return [(self._layers, [cpu])] if cpu and self._device is None else []
 
     def _drafter(self, scheduler: Scheduler, vocab_size: int, prefix_cache_tokens: int | None) -> Drafter:
         if isinstance(self._head, DFlash):

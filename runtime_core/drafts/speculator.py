@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from runtime_core.drafts.drafters.base import Drafter, DraftToken
-from runtime_core.drafts.estimates import AcceptanceRates, StepCosts
+from runtime_core.drafts.estimates import DENSE_VERIFY_COST, AcceptanceRates, StepCosts
 from runtime_core.engine.batch_scheduler import Batch
 from runtime_core.engine.generation import Generation
 from runtime_core.engine.kv.block_manager import BlockManager
@@ -37,11 +37,11 @@ class _DraftState:
 class Speculator:
     """Implements the engine's `Speculation` over any `Drafter`."""
 
-    def __init__(self, drafter: Drafter) -> None:
+    def __init__(self, drafter: Drafter, verify_cost: float = DENSE_VERIFY_COST) -> None:
         self.drafter = drafter
         self.reads = drafter.reads
         self.lookahead = drafter.lookahead
-        self._costs = StepCosts()
+        self._costs = StepCosts(verify_cost)
         self._shared_rates = AcceptanceRates()
         self._states: dict[Generation, _DraftState] = {}
         self._seconds_to_trial = 0.0  # of the latest sequence, which the next new one takes over

@@ -33,6 +33,11 @@ class Graph:
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for node in self.nodes for weight in node.weights))
 
+    @property
+    def nbytes(self) -> int:
+        """The size of all its weights, as they are stored."""
+        return sum(weight.nbytes for weight in self.weights)
+
     def find(self, kind: type[N]) -> list[N]:
         return [node for node in self.nodes if isinstance(node, kind)]
 

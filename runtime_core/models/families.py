@@ -170,6 +170,7 @@ _GLM4_MOE = Family(
         "n_shared_experts": 1,
         "first_k_dense_replace": 1,
         "norm_topk_prob": True,
+        "num_nextn_predict_layers": 1,
     },
     qk_norm="head",
     optional_qk_norm=True,

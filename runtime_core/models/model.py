@@ -81,7 +81,7 @@ def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:
 def describe_active_weights(graph: Graph) -> dict[str, int]:
     """Count the parameters and bytes of a model with experts that are left if only a token's own experts count."""
     parameters = sum(weight.rows * weight.columns for weight in graph.weights)
-    nbytes = sum(weight.nbytes for weight in graph.weights)
+    nbytes = graph.nbytes
     for node in graph.find(ops.Experts):
         for weight in (node.gate[0], node.up[0], node.down[0]):
             parameters -= (len(node.gate) - node.active) * weight.rows * weight.columns

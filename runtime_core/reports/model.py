@@ -65,12 +65,11 @@ def inspect(
             refuse_unknown(checkpoint.vocabulary())
     except UnsupportedError as error:
         return report | _cannot_run(error)
-    weight_bytes = sum(weight.nbytes for weight in graph.weights)
     return report | {
         **describe_active_weights(graph),
         **config.describe(),
         "kv_bytes_per_token": _kv_bytes_per_token(graph),
-        "full_context_bytes": weight_bytes + _kv_bytes_per_token(graph, config.context) * config.context,
+        "full_context_bytes": graph.nbytes + _kv_bytes_per_token(graph, config.context) * config.context,
         **_fit(graph, config, device, cpu_moe, ctx_size or min(config.context, USUAL_CONTEXT)),
         "supported": True,
         "problem": None,
@@ -126,7 +125,7 @@ def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     experts = [weight for node in graph.find(ops.Experts) for weight in node.weights if weight.origin is weight]
     mapped = sum(weight.nbytes for weight in experts)
     budget = MemoryBudget()
-    budget.charge(host, int(copies * (sum(weight.nbytes for weight in graph.weights) - mapped)))
+    budget.charge(host, int(copies * (graph.nbytes - mapped)))
     budget.charge(host, scratch_bytes(graph.nodes, _limits(graph, [(1, [host])])))
     spare = max(0, budget.spare(host))
     token_bytes = max(1, _kv_bytes_per_token(graph, context))
@@ -136,7 +135,7 @@ def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
 
 def _room_on(device: str, cpu_moe: bool | int, graph: Graph, model: Model, context: int, *, at_most: int) -> _Room:
     """Describe the placement that loading would choose, and count the tokens of KV that fit there."""
-    opened = OpenedDevices(DeviceOptions(threads=1), Timeline())
+    opened = OpenedDevices(DeviceOptions(threads=1, model_bytes=graph.nbytes), Timeline())
     candidates = candidates_by_layer(device, model.layers)
     experts = candidates_for_experts(cpu_moe, candidates, has_experts=model.has_experts)
     limits = _limits(graph, candidates)

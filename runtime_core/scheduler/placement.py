@@ -187,7 +187,7 @@ class PlacementPlan:
         self._token_bytes.setdefault(device, Counter()).update(token_bytes)
         for node in nodes:
             if isinstance(node, ops.Experts) and placement.is_cpu and not device.memory_needed([node]):
-                self.mapped += node.weights
+                self.mapped += [weight.origin for weight in node.weights]
         return True
 
     def _placed_kv(self, context: int) -> list[tuple[Placement, int]]:

@@ -58,7 +58,7 @@ class Scheduler:
     ) -> None:
         self.timeline = timeline or Timeline()
         self.runners: list[ModelRunner] = []
-        self._opened = OpenedDevices(options, self.timeline, lent)
+        self._opened = OpenedDevices(replace(options, model_bytes=graph.nbytes), self.timeline, lent)
         experts = experts or []
         place = partial(plan_placement, graph, open_device=self._opened.open, limits=limits, context=context)
         try:

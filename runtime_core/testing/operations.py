@@ -149,7 +149,7 @@ def _embedded(type_name: str) -> Node:
 def _compare(build: Callable[[], Node], subject: Subject) -> Support:
     graph = Graph({"y": build()})
     support = require_support(subject, graph)
-    with paired(subject, graph) as pair:
+    with paired(subject, graph, leeway=2 if graph.find(ops.Experts) else 1) as pair:  # those are two products in a row
         for counts in _STEPS:
             pair.advance(counts, rows=slice(None, None, 2))
         pair.advance([5], rows=slice(0))

@@ -20,9 +20,9 @@ from runtime_core.testing.tiny import write_tiny_model
 class Subject:
     """The device under test.
 
-    An operation's row may differ from NumPy's by `tolerance` times its norm, and a whole model's by four times that.
-    The default allows for 16-bit floats and int8 activations. `native` lists the operations that the device must run
-    itself: a check fails if one of them is decomposed or refused.
+    An operation's row may differ from NumPy's by `tolerance` times its norm. `Experts` may differ by twice that, and
+    a whole model by four times. The default allows for 16-bit floats and int8 activations. `native` lists the
+    operations that the device must run itself: a check fails if one of them is decomposed or refused.
     """
 
     def __init__(

@@ -37,6 +37,11 @@ class Probe(NumpyDevice):
         return not self.refuses(node)
 
     @hookimpl
+    def memory_needed(self, node):
+        """Like a card, it holds every weight, where NumPy leaves experts in their file."""
+        return sum(weight.nbytes for weight in node.weights)
+
+    @hookimpl
     def kv_layout(self):
         return dataclasses.replace(KV_LAYOUT, block_size=self.block_size)
 

@@ -19,7 +19,7 @@ typedef struct {
   int (*type_named)(const char* name);  // a weight type's number, or -1 if it has no kernel
   size_t (*packed_bytes)(const Matrix* matrix);
   size_t (*prepared_bytes)(const Matrix* matrix, int tokens);
-  void (*pack)(Threads* threads, const Matrix* matrix, const uint8_t* stored, const int64_t* row_order);
+  void (*pack)(Threads* threads, const Matrix* matrix, const uint8_t* stored);
   void (*run)(Threads* threads, const Op* ops, int count, const Step* step);
 } Isa;
 

@@ -5,16 +5,45 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX } Kind;
+// clang-format off
+typedef enum {
+  EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX,
+  ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE,
+} Kind;
+// clang-format on
 typedef enum { SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP } Function;
 
 typedef struct {
-  uint8_t* panels;    // the packed weights, which kernels/types.h describes
-  const float* bias;  // may be null
+  uint8_t* panels;          // the packed weights, which kernels/types.h describes
+  uint8_t* const* experts;  // in place of `panels`, those of each expert
+  const float* bias;        // may be null
   int type;
   int rows, columns;
   int expanded;  // whether a quantised type is multiplied as float32
+  int mapped;    // whether the weights are not packed, but lie row by row as their file stores them
 } Matrix;
+
+typedef struct {
+  int experts, active;
+  int sigmoid, renormalise, groups, active_groups;  // only for ROUTE
+} Router;
+
+// Where a row of a product's input goes. kernels/prepare.h describes bands.
+typedef struct {
+  int32_t row;  // or -1 for a choice that the token did not make
+  int32_t band_start, band_rows;
+  float weight;  // of an expert's result
+} Place;
+
+// Some of the rows that chose one expert.
+typedef struct {
+  int32_t expert, start, rows;
+} Band;
+
+typedef struct {
+  int32_t count;
+  Band each[];
+} Bands;
 
 typedef struct {
   int index;  // into `Step.caches`
@@ -28,9 +57,9 @@ typedef struct {
   Kind kind;
   int selected;  // whether there are rows only for the tokens in `Step.rows`
   const float* x;
-  const float* y;  // by kind: a second operand, a residual, a norm's gain, or RoPE's frequencies or angles
+  const float* y;  // by kind: a second operand, a residual, a norm's gain, a router's bias, or RoPE's table
   float* out;
-  int width;       // the columns of `out`, or of `x` for PREPARE, STORE_KV and ARGMAX
+  int width;       // the columns of `out`, or of `x` for the kinds whose `out` is not a matrix of floats
   int size;        // by kind: the values normalised together, a head's size, or the columns of a join's `x`
   float constant;  // by kind: a norm's epsilon, a scale factor, or a soft cap
   Function function;
@@ -39,6 +68,9 @@ typedef struct {
   Cache cache;
   int is_values, causal, window;
   float* partials;  // attention's scratch, of `size` floats
+  Router router;
+  Place* places;  // for each token, those of its `router.active` choices
+  Bands* bands;   // null for a product without experts
 } Op;
 
 typedef struct {

@@ -9,6 +9,7 @@ from runtime_core.backend import (
     MemoryPool,
     Reuse,
     State,
+    available_memory,
     hookimpl,
     host_allocator,
     rebind_if_changed,
@@ -17,9 +18,12 @@ from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu.library import Threads, instruction_sets
 from runtime_core_cpu.plan import OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
-from runtime_core_cpu.storage import Settings
+from runtime_core_cpu.scratch import SharedScratch
+from runtime_core_cpu.settings import Settings
 
 _LARGEST_HEAD = 512
+# Packed experts decode faster, but packing takes time and private memory. Those of a larger model stay in its file.
+_LARGEST_PACKED_MODEL = 4 * 2**30
 
 
 class CpuDevice:
@@ -27,22 +31,28 @@ class CpuDevice:
 
     def __init__(self, options: DeviceOptions) -> None:
         usable = instruction_sets()
+        is_small = options.model_bytes <= min(_LARGEST_PACKED_MODEL, available_memory() // 2)
         self._settings = Settings(
             isa=usable[options.choose("instructions", list(usable))],
             float_activations=options.choose("activations", ["int8", "f32"]) == "f32",
             float_kv=options.choose("kv_type", ["f16", "f32"]) == "f32",
+            map_experts=options.choose("experts", ["packed", "mapped"], "packed" if is_small else "mapped") == "mapped",
         )
         self._pool = MemoryPool(host_allocator())
+        self._scratch = SharedScratch(self._pool)
         self._threads = Threads(options.threads)
 
     @hookimpl
     def supports(self, node: Node) -> bool:
         if type(node) not in OPERATIONS or (isinstance(node, ops.KVWrite) and node.head_size > _LARGEST_HEAD):
             return False
-        return all(self._settings.describe(weight).type >= 0 for weight in node.weights)
+        one_of_each_type = {weight.type.name: weight for weight in node.weights}.values()
+        return all(self._settings.describe(weight).type >= 0 for weight in one_of_each_type)
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
+        if self._settings.maps(node):
+            return 0  # the system can drop a file's pages, and read them again
         return sum(w.rows * self._settings.native_type(w.type).row_bytes(w.columns) for w in node.weights)
 
     @hookimpl
@@ -63,7 +73,7 @@ class CpuDevice:
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> CpuProgram:
-        return CpuProgram(graph, limits, self._settings, self._pool, self._threads)
+        return CpuProgram(graph, limits, self._settings, self._pool, self._threads, self._scratch)
 
     @hookimpl
     def graph_key(self) -> str:

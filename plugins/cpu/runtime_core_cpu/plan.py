@@ -8,11 +8,13 @@ from runtime_core import backend
 from runtime_core.backend import Product, Projection
 from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core_cpu import structs
-from runtime_core_cpu.storage import Settings, Storage
+from runtime_core_cpu.settings import Settings
+from runtime_core_cpu.storage import Storage
 
 _FUNCTIONS = (ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap)  # in the order of the native enum
 _OTHERS = (ops.Embed, ops.Input, ops.Linear, ops.RMSNorm, ops.RoPE, ops.KVWrite, ops.Attention, ops.Concat)
-OPERATIONS = (*_FUNCTIONS, *_OTHERS, ops.PreviousRow, ops.SelectRows, ops.Argmax)
+_MIXTURE = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
+OPERATIONS = (*_FUNCTIONS, *_OTHERS, *_MIXTURE, ops.PreviousRow, ops.SelectRows, ops.Argmax)
 
 _NO_WINDOW = 2**30
 _ATTENTION_SCRATCH_FLOATS = 2**20
@@ -45,7 +47,7 @@ class Plan:
         self._stages: list[list[dict[str, Any]]] = []  # for each stage, the fields of each of its operations
         self._planned_angles: set[_Temporary] = set()
         stages = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
-        storage.pack([weight for stage in stages for weight in _matrices(stage)])
+        storage.pack([weight for stage in stages for weight in self._packed_matrices(stage)])
         for stage in stages:
             self._stages.append([])
             if isinstance(stage, Projection):
@@ -96,6 +98,10 @@ class Plan:
                 self._add(structs.SHIFT, node, x=node.x, out=node)
             case ops.SelectRows():
                 self._add(structs.SELECT, node, x=node.x, out=node)
+            case ops.SoftmaxRouter() | ops.SigmoidRouter():
+                self._route(node)
+            case ops.Experts():
+                self._mix(node)
             case ops.Argmax():
                 self._add(structs.ARGMAX, node.x, x=node.x, out=node)
             case _:
@@ -130,6 +136,55 @@ class Plan:
             fields["function"] = _FUNCTIONS.index(type(product.activation))
         out = product.result
         self._add(structs.PRODUCT, out, x=prepared, y=product.residual, out=out, siblings=siblings, **fields)
+
+    def _route(self, node: ops.SoftmaxRouter | ops.SigmoidRouter) -> None:
+        router = structs.Router(experts=node.width, active=node.active, renormalise=node.renormalise)
+        bias = None
+        if isinstance(node, ops.SigmoidRouter):
+            router.sigmoid = True
+            router.groups = node.groups
+            router.active_groups = node.active_groups
+            bias = self._storage.constant(node.bias.to_float())
+        self._add(structs.ROUTE, node, x=node.logits, y=bias, out=node, router=router)
+
+    def _mix(self, node: ops.Experts) -> None:
+        """Add the operations that native/kernels/experts.h describes."""
+        rows = self._tokens * node.active
+        router = structs.Router(experts=node.routing.width, active=node.active)
+        places = _Temporary((node, "places"), rows * structs.PLACE_BYTES)
+        bands = _Temporary((node, "bands"), (1 + rows) * structs.BAND_BYTES)
+        gate, up, down = (self._storage.experts(matrices) for matrices in (node.gate, node.up, node.down))
+        activation = _FUNCTIONS.index(ops.SiLU if node.activation == "silu" else ops.GELU)
+
+        def add(kind: int, nbytes: int, **fields: object) -> _Temporary:
+            """Add an operation that writes a new temporary, as a stage of its own so that scratch is reused early."""
+            out = _Temporary((node, len(self._stages)), nbytes)
+            self._stages.append([])
+            self._add(kind, node, out=out, **fields)
+            return out
+
+        def prepare(kind: int, x: Place, matrix: structs.Matrix) -> _Temporary:
+            nbytes = self._settings.isa.prepared_bytes(matrix, rows)
+            return add(kind, nbytes, x=x, width=matrix.columns, matrix=matrix, router=router, places=places)
+
+        def multiply(x: Place, matrix: structs.Matrix, **gate: object) -> _Temporary:
+            return add(
+                structs.PRODUCT, 4 * rows * matrix.rows, x=x, width=matrix.rows, matrix=matrix, bands=bands, **gate
+            )
+
+        self._add(structs.GROUP, node, x=node.routing, router=router, places=places, bands=bands)
+        if gate.type == up.type:
+            hidden = multiply(prepare(structs.SCATTER, node.x, up), up, gate=gate, function=activation)
+        else:
+            gated, hidden = (multiply(prepare(structs.SCATTER, node.x, matrix), matrix) for matrix in (gate, up))
+            width = node.active * node.hidden_width
+            self._add(structs.MAP, node, x=gated, y=gated, out=gated, width=width, function=activation)
+            self._add(
+                structs.MAP, node, x=gated, y=hidden, out=hidden, width=width, function=_FUNCTIONS.index(ops.Multiply)
+            )
+        results = multiply(prepare(structs.PREPARE_GROUPED, hidden, down), down)
+        self._stages.append([])
+        self._add(structs.COMBINE, node, x=results, out=node, router=router, places=places)
 
     def _rotate(self, node: ops.RoPE, x: Node) -> None:
         frequencies = self._storage.constant(node.frequencies)
@@ -168,8 +223,9 @@ class Plan:
             windowed=node in self._graph.windows,
         )
 
-
-def _matrices(stage: Node | Projection) -> list[Weight]:
-    if isinstance(stage, Projection):
-        return [linear.weight for product in stage.products for linear in (product.gate, product.linear) if linear]
-    return [stage.table] if isinstance(stage, ops.Embed) else []
+    def _packed_matrices(self, stage: Node | Projection) -> list[Weight]:
+        if isinstance(stage, Projection):
+            return [linear.weight for product in stage.products for linear in (product.gate, product.linear) if linear]
+        if isinstance(stage, ops.Experts) and not self._settings.maps(stage):
+            return list(stage.weights)
+        return [stage.table] if isinstance(stage, ops.Embed) else []

@@ -7,33 +7,49 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core import backend
-from runtime_core.backend import Limits, MemoryPool, State, host_view
-from runtime_core.graph import Graph, Node, Outputs, Step, ops
+from runtime_core.backend import Buffer, Limits, MemoryPool, State, host_view
+from runtime_core.graph import ONWARD, Graph, Node, Outputs, Step, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.library import Threads
 from runtime_core_cpu.plan import Plan
-from runtime_core_cpu.storage import Settings, Storage, address_of
+from runtime_core_cpu.scratch import SharedScratch
+from runtime_core_cpu.settings import Settings
+from runtime_core_cpu.storage import Storage, address_of
 
 
 class CpuProgram(backend.Program):
     """A graph's packed weights, its scratch buffer and the native operations that run it."""
 
-    def __init__(self, graph: Graph, limits: Limits, settings: Settings, pool: MemoryPool, threads: Threads) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        limits: Limits,
+        settings: Settings,
+        pool: MemoryPool,
+        threads: Threads,
+        shared: SharedScratch,
+    ) -> None:
         self.limits = limits
         self.block_size = settings.kv_layout.block_size
         self._run_native = settings.isa.run
         self._threads = threads
+        self._graph = graph  # which keeps the files of mapped experts open
         self._storage = Storage(settings, pool, threads)
+        self._shared = shared
+        self._borrowed: Buffer | None = None
+        borrowed_bytes = 0
         try:
             plan = Plan(graph, limits.tokens, settings, self._storage)
-            scratch = self._storage.allocate(plan.nbytes)
+            if ONWARD in graph.outputs:
+                self._borrowed, borrowed_bytes = shared.borrow(plan.nbytes)
+            scratch = self._borrowed or self._storage.allocate(plan.nbytes)
         except BaseException:
             self.close()
             raise
         # Packing released each weight's pages, but reading a later weight maps its neighbours' pages again.
-        for weight in graph.weights:
+        for weight in (weight for node in graph.nodes if not settings.maps(node) for weight in node.weights):
             weight.release_pages()
-        self.nbytes = self._storage.nbytes
+        self.nbytes = self._storage.nbytes + borrowed_bytes
         self._operations = plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
         self.block_bytes = {cache.name: settings.kv_layout.block_bytes(cache) for cache in plan.caches}
@@ -49,7 +65,7 @@ class CpuProgram(backend.Program):
     def run(self, step: Step, caches: int) -> Outputs:
         """Run a step. `caches` is the address of an array of the KV buffers' addresses.
 
-        The outputs are views of scratch, which the next step overwrites.
+        The outputs are views of scratch, which the next step overwrites, or copies if the scratch is shared.
         """
         for name, rows in self._inputs.items():
             rows[: len(step.inputs[name])] = step.inputs[name]
@@ -62,12 +78,15 @@ class CpuProgram(backend.Program):
         for name in step.outputs:
             rows, selected = self._outputs[name]
             outputs[name] = rows[: len(step.rows if selected else step.tokens)]
-        return outputs
+        return {name: rows.copy() for name, rows in outputs.items()} if self._borrowed else outputs
 
     def close(self) -> None:
         self._inputs = {}
         self._outputs = {}
         self._storage.close()
+        if self._borrowed:
+            self._shared.give_back(self._borrowed)
+            self._borrowed = None
 
 
 class CpuExecutable(backend.Executable):

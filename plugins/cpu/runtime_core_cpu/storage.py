@@ -2,56 +2,20 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from runtime_core.backend import Buffer, KVLayout, MemoryPool, host_view
-from runtime_core.graph import WEIGHT_TYPES, Converted, Weight, WeightType
+from runtime_core.backend import Buffer, MemoryPool, host_view, note_loaded
+from runtime_core.graph import Converted, Weight
 from runtime_core_cpu import structs
 from runtime_core_cpu.library import Threads
+from runtime_core_cpu.settings import FLOATS_IN_A_BLOCK, Settings
 
 _BYTES_AT_ONCE = 2**25  # a weight is packed in parts of about this size, since a part is in memory twice meanwhile
-
-# This type exists only in this backend. It is Q8_0 with a scale for every 16 weights.
-Q8_16 = WeightType("Q8_16", 32, 36, bits=8, group_size=16, zero=128)
-_NARROWEST_FIRST = [*(WEIGHT_TYPES[name] for name in ("Q4_0", "Q4_1", "Q5_0", "Q8_0")), Q8_16]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The device's backend options, and the weight types and KV layout that follow from them."""
-
-    isa: structs.Isa
-    float_activations: bool
-    float_kv: bool
-
-    @property
-    def kv_layout(self) -> KVLayout:
-        return KVLayout(
-            block_size=self.isa.block_tokens,
-            value_bytes=4 if self.float_kv else 2,
-            head_alignment=self.isa.lanes,
-            frees_old_blocks=True,
-        )
-
-    def native_type(self, kind: WeightType) -> WeightType:
-        """The type in which weights of type `kind` are kept in memory.
-
-        A type without a kernel becomes the narrowest type that holds its codes. If none does, `kind` is returned.
-        """
-        if not kind.bits or self.isa.type_named(kind.name.encode()) >= 0:
-            return kind
-        alike = [x for x in _NARROWEST_FIRST if (x.group_size, x.has_offsets) == (kind.group_size, kind.has_offsets)]
-        return next((other for other in alike if other.bits >= kind.bits), kind)
-
-    def describe(self, weight: Weight) -> structs.Matrix:
-        """The weight's native struct, without addresses. Its `type` is -1 if no kernel can read the weight."""
-        kind = self.isa.type_named(self.native_type(weight.type).name.encode())
-        return structs.Matrix(type=kind, rows=weight.rows, columns=weight.columns, expanded=self.float_activations)
 
 
 def address_of(buffer: Buffer) -> int:
@@ -88,6 +52,7 @@ class Storage:
         for weight, size in sizes.items():
             self._addresses[weight] = address
             self._pack_weight(weight, address)
+            note_loaded(weight)
             address += size + -size % 64
 
     def matrix(self, weight: Weight, bias: Weight | None = None) -> structs.Matrix:
@@ -97,9 +62,17 @@ class Storage:
         matrix.bias = bias and self.constant(bias.to_float())
         return matrix
 
-    def constant(self, values: NDArray[Any]) -> int:
-        """Store the values as float32, and return their address."""
-        content = values.astype(np.float32).tobytes()
+    def experts(self, weights: Sequence[Weight]) -> structs.Matrix:
+        """The native struct of one projection of every expert. Those that `pack` was not given are left mapped."""
+        matrix = self._settings.describe(weights[0])
+        matrix.mapped = weights[0] not in self._addresses
+        addresses = [_address_in_file(weight) if matrix.mapped else self._addresses[weight] for weight in weights]
+        matrix.experts = self.constant(np.array(addresses), np.uintp)
+        return matrix
+
+    def constant(self, values: NDArray[Any], dtype: DTypeLike = np.float32) -> int:
+        """Store the values in this type, and return their address."""
+        content = values.astype(dtype).tobytes()
         if content not in self._addresses:
             buffer = self.allocate(len(content))
             host_view(buffer)[:] = np.frombuffer(content, np.uint8)
@@ -119,24 +92,26 @@ class Storage:
             part = self._settings.describe(weight)
             part.panels = address
             part.rows = min(rows_at_once, weight.rows - first)
-            stored, order = self._read_rows(weight, first, first + part.rows)
-            isa.pack(self._threads.handle, part, stored.ctypes.data, None if order is None else order.ctypes.data)
+            stored = self._read_rows(weight, first, first + part.rows)
+            isa.pack(self._threads.handle, part, stored.ctypes.data)
             address += isa.packed_bytes(part)
             weight.release_pages()
 
-    def _read_rows(self, weight: Weight, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Return stored bytes for the rows from `start` to `stop`, and an index into them or None.
-
-        With None, the bytes are just those rows. For a weight with a `row_order`, they are the whole stored matrix, and
-        the index picks the rows out of it, which saves a copy.
-        """
+    def _read_rows(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+        """Return the stored bytes of these rows, padded with zeros to whole panels and whole blocks."""
         if isinstance(weight, Converted):
             with ThreadPoolExecutor(self._threads.count) as converters:
-                shares = np.array_split(np.arange(start, stop), self._threads.count)
-                return np.vstack(list(converters.map(weight.stored, shares))), None
-        if weight.row_order is None:
-            return weight.stored(slice(start, stop)), None
-        return replace(weight, row_order=None).stored(), np.ascontiguousarray(weight.row_order[start:stop], np.int64)
+                shares = np.array_split(np.arange(start, stop), min(self._threads.count, stop - start))
+                stored = np.vstack(list(converters.map(weight.stored, shares)))
+        else:
+            stored = weight.stored(slice(start, stop))
+        rows = -len(stored) % self._settings.isa.lanes
+        nbytes = weight.type.row_bytes(-weight.columns % FLOATS_IN_A_BLOCK)
+        return np.pad(stored, [(0, rows), (0, nbytes)]) if rows or nbytes else stored
+
+
+def _address_in_file(weight: Weight) -> int:
+    return int(weight.stored().ctypes.data)
 
 
 def _ask_for_huge_pages(buffer: Buffer) -> None:

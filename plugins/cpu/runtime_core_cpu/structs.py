@@ -3,6 +3,10 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_size_t, c_void_p
 
 EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX = range(13)
+ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE = range(13, 18)
+
+PLACE_BYTES = 16
+BAND_BYTES = 12
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -10,7 +14,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "type rows columns expanded"))
+    _fields_ = (*_fields(c_void_p, "panels experts bias"), *_fields(c_int, "type rows columns expanded mapped"))
+
+
+class Router(Structure):
+    _fields_ = _fields(c_int, "experts active sigmoid renormalise groups active_groups")
 
 
 class Cache(Structure):
@@ -29,6 +37,8 @@ class Op(Structure):
         ("cache", Cache),
         *_fields(c_int, "is_values causal window"),
         ("partials", c_void_p),
+        ("router", Router),
+        *_fields(c_void_p, "places bands"),
     )
 
 
@@ -46,6 +56,6 @@ class Isa(Structure):
         ("type_named", CFUNCTYPE(c_int, c_char_p)),
         ("packed_bytes", CFUNCTYPE(c_size_t, POINTER(Matrix))),
         ("prepared_bytes", CFUNCTYPE(c_size_t, POINTER(Matrix), c_int)),
-        ("pack", CFUNCTYPE(None, c_void_p, POINTER(Matrix), c_void_p, c_void_p)),
+        ("pack", CFUNCTYPE(None, c_void_p, POINTER(Matrix), c_void_p)),
         ("run", CFUNCTYPE(None, c_void_p, POINTER(Op), c_int, POINTER(Step))),
     )

@@ -41,7 +41,16 @@ static inline __m512i shuffled(__m512i tables, __m512i indexes) {
 
 static inline __m512i repeated(__m128i x) { return (Wide){.quarters = {x, x, x, x}}.words; }
 
+static inline __m512i inserted(__m512i into, __m128i x, int quarter) {
+  Wide out = {.words = into};
+  out.quarters[quarter] = x;
+  return out.words;
+}
+
 #undef _mm512_cvtps_ph
+#undef _mm512_inserti32x4
+#define _mm512_inserti32x4 inserted
+#define _mm512_castsi128_si512 repeated
 #define _mm512_cvtps_ph(floats, rounding) narrowed(floats)
 #define _mm512_cvtph_ps widened
 #define _mm512_shuffle_epi8 shuffled

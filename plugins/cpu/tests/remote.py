@@ -8,9 +8,7 @@ import subprocess
 import numpy as np
 
 from runtime_core.backend import Allocator, host_view, round_up
-from runtime_core.graph import WEIGHT_TYPES
 from runtime_core_cpu import structs
-from runtime_core_cpu.storage import Q8_16
 
 _ADDRESS, _BYTES = 0x30_0000_0000, 2**32
 _DESCRIBE, _TYPE_NAMED, _PACKED_BYTES, _PREPARED_BYTES, _PACK, _RUN = range(6)
@@ -46,7 +44,7 @@ class Remote(ArrayAllocator):
             self._span = ctypes.c_size_t(_ADDRESS), ctypes.c_size_t(_BYTES)
             assert self._libc.mmap(*self._span, protection, mmap.MAP_SHARED, file.fileno(), ctypes.c_long()) == _ADDRESS
         self._process = subprocess.Popen([*command, path, str(_ADDRESS)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._next, self._types = _ADDRESS, {}
+        self._next = _ADDRESS
         self.lanes, self.block_tokens = divmod(self._call(_DESCRIBE, name := self._put(bytes(16))), 2**16)
         self.name = ctypes.string_at(name)
 
@@ -60,8 +58,7 @@ class Remote(ArrayAllocator):
         return (ctypes.c_uint8 * nbytes).from_address(address)
 
     def type_named(self, name):
-        self._types[number := self._call(_TYPE_NAMED, self._put(name + b"\0"))] = WEIGHT_TYPES.get(name.decode(), Q8_16)
-        return number
+        return self._call(_TYPE_NAMED, self._put(name + b"\0"))
 
     def packed_bytes(self, matrix):
         return self._call(_PACKED_BYTES, self._put(bytes(matrix)))
@@ -69,11 +66,8 @@ class Remote(ArrayAllocator):
     def prepared_bytes(self, matrix, tokens):
         return self._call(_PREPARED_BYTES, self._put(bytes(matrix)), tokens)
 
-    def pack(self, _, matrix, stored, order):
-        rows = self._put(ctypes.string_at(stored, matrix.rows * self._types[matrix.type].row_bytes(matrix.columns)))
-        self._call(
-            _PACK, self._put(bytes(matrix)), rows, self._put(ctypes.string_at(order, 8 * matrix.rows)) if order else 0
-        )
+    def pack(self, _, matrix, stored):
+        self._call(_PACK, self._put(bytes(matrix)), self._put(ctypes.string_at(stored, self.packed_bytes(matrix))))
 
     def run(self, _, operations, count, step):
         tokens, sequences, step = step.token_count, step.sequence_count, structs.Step.from_buffer_copy(step)
@@ -84,6 +78,10 @@ class Remote(ArrayAllocator):
         for name, length in words.items():
             setattr(step, name, self._put(ctypes.string_at(getattr(step, name), 4 * length)))
         self._call(_RUN, self._put(bytes(operations)), count, self._put(bytes(step)))
+
+    def copy_of(self, weight):
+        """The address of a copy of the weight, since the other process does not have the weight's file."""
+        return self._put(weight.stored().tobytes())
 
     def _put(self, content):
         place = self.allocate(len(content))

@@ -17,7 +17,7 @@ static int64_t answer(const Isa* isa, Threads* threads, int64_t call, void* firs
     case TYPE_NAMED: return isa->type_named(first);
     case PACKED_BYTES: return isa->packed_bytes(first);
     case PREPARED_BYTES: return isa->prepared_bytes(first, second);
-    case PACK: return isa->pack(threads, first, (void*)second, third), 0;
+    case PACK: return isa->pack(threads, first, (void*)second), 0;
     default: return isa->run(threads, first, second, third), 0;
   }
 }

@@ -23,8 +23,10 @@ def repeats(name, setting):
         return instructions != BEST and name.startswith(BOOKKEEPING)
     if name.startswith("weights") and name.rpartition(" ")[2] not in KERNEL_TYPES and instructions != BEST:
         return True  # Python converts such a type to one of `KERNEL_TYPES`
+    if name.startswith("weights: Experts"):  # the products are `Linear`'s, and test_experts.py runs each type
+        return instructions != BEST or numbers == "exact"
     # Only products round their input, and only KV is stored in 16 bits. The exact run of the rest is the stricter.
-    return numbers == "rounded" and "Linear" not in name and "Attention" not in name
+    return numbers == "rounded" and not any(kind in name for kind in ("Linear", "Attention", "Experts"))
 
 
 def has_a_tolerance(check, setting):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from plugins.cpu.tests.remote import Remote
+from plugins.cpu.tests.test_experts import compare_experts
 from runtime_core.testing import CHECKS, Subject
 from runtime_core_cpu.library import instruction_sets
 from runtime_core_cpu.structs import Isa
@@ -49,6 +50,8 @@ def check_the_kernels():
     for name, compare in SHAPES.items():
         if "long context" not in name or "300" in name:
             compare(Subject("cpu"))
+    for type_name in KERNEL_TYPES:
+        compare_experts(Subject("cpu", backend_options={"experts": "mapped"}), type_name)
     SHAPES["a gate in Q8_0"](Subject("cpu", backend_options={"activations": "f32"}, tolerance=1e-5))
     SHAPES["a head of 40"](Subject("cpu", backend_options={"activations": "f32", "kv_type": "f32"}, tolerance=1e-5))
 
@@ -62,6 +65,7 @@ def test_neon_under_qemu(tmp_path, monkeypatch):
     with contextlib.closing(Remote(["qemu-aarch64", "-cpu", "neoverse-n1", program], tmp_path / "memory")) as remote:
         monkeypatch.setattr("runtime_core_cpu.device.instruction_sets", lambda: {remote.name.decode(): remote})
         monkeypatch.setattr("runtime_core_cpu.device.host_allocator", lambda: remote)
+        monkeypatch.setattr("runtime_core_cpu.storage._address_in_file", remote.copy_of)
         assert remote.name == b"neon"
         check_the_kernels()
 

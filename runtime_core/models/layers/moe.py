@@ -136,9 +136,10 @@ class MixtureOfExperts:
     def _read(self, build: NodeBuilder, name: str, part: str, rows: int, columns: int) -> Matrices:
         """Read one projection of every expert, from a tensor for each expert or from one that stacks them all."""
         tensors = build.tensors
-        if f"{name}.0.down_proj.weight" not in tensors:
-            return unstack(tensors.take(f"{name}.{part}", self.router.experts, rows, columns))
-        return tensors.take_alike([f"{name}.{e}.{part}.weight" for e in range(self.router.experts)], rows, columns)
+        one_by_one = [f"{name}.{expert}.{part}.weight" for expert in range(self.router.experts)]
+        if f"{name}.{part}" not in tensors and any(each in tensors for each in one_by_one):
+            return tensors.take_alike(one_by_one, rows, columns)
+        return unstack(tensors.take(f"{name}.{part}", self.router.experts, rows, columns))
 
 
 def _read_groups(settings: Settings, experts: int) -> tuple[int, int]:

@@ -19,6 +19,10 @@ INLINE Floats load_halves(const void* halves) { return _mm256_cvtph_ps(_mm_loadu
 
 INLINE void store_halves(void* halves, Floats values) { _mm_storeu_si128(halves, _mm256_cvtps_ph(values, 0)); }
 
+INLINE Words load_quads(const uint8_t* place, size_t stride) {
+  return (Words)_mm256_loadu2_m128i((const void*)(place + stride), (const void*)place);
+}
+
 INLINE Words look_up(const void* table, Words indexes) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)indexes);
 }

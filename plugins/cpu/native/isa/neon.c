@@ -26,6 +26,8 @@ INLINE void store_halves(void* halves, Floats values) {
   vst1_u8(halves, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)values)));
 }
 
+INLINE Words load_quads(const uint8_t* place, size_t stride) { return (Words)load(place); }
+
 INLINE Words look_up(const void* table, Words indexes) {
   return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
 }

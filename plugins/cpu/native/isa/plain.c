@@ -29,6 +29,8 @@ INLINE void store_halves(void* halves, Floats values) {
   memcpy(halves, &stored, sizeof stored);
 }
 
+INLINE Words load_quads(const uint8_t* place, size_t stride) { return (Words)load(place); }
+
 INLINE Words look_up(const uint8_t* table, Words indexes) {
   uint8_t bytes[sizeof indexes];
   memcpy(bytes, &indexes, sizeof bytes);

@@ -15,7 +15,9 @@ typedef struct {
 #include "products.h"
 #include "cache.h"
 #include "attention.h"
+#include "router.h"
 #include "rowwise.h"
+#include "experts.h"
 // clang-format on
 
 enum { VALUES_IN_A_RUN = 8192 };  // the least work that is worth handing to another thread
@@ -25,9 +27,13 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
     const Job job = {op, step, op->selected ? step->row_count : step->token_count};
     if (!job.rows) continue;
     if (op->kind == PRODUCT) {
-      multiply(threads, &job);
+      op->bands ? multiply_experts(threads, &job) : multiply(threads, &job);
     } else if (op->kind == ATTEND) {
       attend(threads, &job);
+    } else if (op->kind == GROUP) {
+      group(&job);
+    } else if (op->places) {
+      threads_run(threads, run_choices, &job, job.rows, most(1, VALUES_IN_A_RUN / op->width / op->router.active));
     } else {
       Work* work = op->kind == PREPARE ? prepare_rows : op->kind == STORE_KV ? store_kv_rows : run_rows;
       threads_run(threads, work, &job, job.rows, most(1, VALUES_IN_A_RUN / op->width));

@@ -15,9 +15,16 @@ INLINE int record_words(Layout layout) { return layout.bits ? SUM_WORDS + 32 / l
 
 INLINE bool takes_rounded(const Matrix* matrix) { return LAYOUTS[matrix->type].bits && !matrix->expanded; }
 
+INLINE int words_in_record(const Matrix* matrix) {
+  return takes_rounded(matrix) ? record_words(LAYOUTS[matrix->type]) : 8;
+}
+
+INLINE int records_in_row(const Matrix* matrix) {
+  return takes_rounded(matrix) ? matrix->columns / 32 : ceil_div(matrix->columns, 8);
+}
+
 static size_t prepared_bytes(const Matrix* matrix, int tokens) {
-  const int rounded = matrix->columns / 32 * record_words(LAYOUTS[matrix->type]);
-  return (size_t)tokens * 4 * (takes_rounded(matrix) ? rounded : ceil_div(matrix->columns, 8) * 8);
+  return (size_t)tokens * 4 * records_in_row(matrix) * words_in_record(matrix);
 }
 
 // Rounds 32 values into one record. Where `dot` adds two products in 16 bits and the weights have 8 bits, the scale
@@ -45,29 +52,39 @@ INLINE void round_group(float* record, const Floats values[32 / LANES], Layout l
   if (layout.span < 32) record[SUM_WORDS + 1] = factor * sum_of(sums[1]);
 }
 
+// The first record of the row at `place`. Its next is as many records further on as its band has rows.
+INLINE float* first_record(const Op* op, const Place* place) {
+  float* band = op->out + prepared_bytes(&op->matrix, place->band_start) / 4;
+  return band + (place->row - place->band_start) * words_in_record(&op->matrix);
+}
+
+// Prepares the row `x` at one place.
+static void prepare_row(const Op* op, const float* x, const Place* place) {
+  const Layout layout = LAYOUTS[op->matrix.type];
+  const int columns = op->matrix.columns, stride = place->band_rows * words_in_record(&op->matrix);
+  const float factor = op->y ? norm_factor(x, columns, op->constant) : 1;
+  float* const records = first_record(op, place);
+  for (int start = 0; start < columns; start += 32) {
+    Floats values[32 / LANES];
+    UNROLL for (int i = 0, at = start; i < 32 / LANES; ++i, at += LANES) {
+      values[i] = load_some(x + at, columns - at);
+      if (op->y) values[i] = values[i] * factor * load_some(op->y + at, columns - at);
+    }
+    if (takes_rounded(&op->matrix)) {
+      round_group(records + start / 32 * stride, values, layout);
+      continue;
+    }
+    for (int run = start / 8; run < least(start / 8 + 4, ceil_div(columns, 8)); ++run) {
+      memcpy(records + run * stride, (float*)values + run % 4 * 8, 8 * sizeof(float));
+    }
+  }
+}
+
 static void prepare_rows(const void* given, int first, int end) {
   const Job* job = given;
-  const Op* op = job->op;
-  const Layout layout = LAYOUTS[op->matrix.type];
-  const int columns = op->matrix.columns;
   for (int token = first; token < end; ++token) {
-    const float* x = op->x + (size_t)token * columns;
-    const float factor = op->y ? norm_factor(x, columns, op->constant) : 1;
-    const int own = token % BAND, tokens = least(BAND, job->rows - (token - own));
-    float* band = op->out + prepared_bytes(&op->matrix, token - own) / 4;
-    for (int start = 0; start < columns; start += 32) {
-      Floats values[32 / LANES];
-      UNROLL for (int i = 0, at = start; i < 32 / LANES; ++i, at += LANES) {
-        values[i] = load_some(x + at, columns - at);
-        if (op->y) values[i] = values[i] * factor * load_some(op->y + at, columns - at);
-      }
-      if (takes_rounded(&op->matrix)) {
-        round_group(band + (start / 32 * tokens + own) * record_words(layout), values, layout);
-        continue;
-      }
-      for (int run = start / 8; run < least(start / 8 + 4, ceil_div(columns, 8)); ++run) {
-        memcpy(band + (run * tokens + own) * 8, (float*)values + run % 4 * 8, 8 * sizeof(float));
-      }
-    }
+    const int band_start = token - token % BAND;
+    const Place place = {token, band_start, least(BAND, job->rows - band_start)};
+    prepare_row(job->op, job->op->x + (size_t)token * job->op->width, &place);
   }
 }

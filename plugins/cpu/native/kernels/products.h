@@ -11,11 +11,15 @@ typedef struct {
   const uint8_t* panels[BUNDLE];
   const uint32_t* band;
   int count, blocks, tokens;
+  bool mapped;
   Floats sums[BUNDLE][BAND];
 } Bundle;
 
 // The panels in a bundle. With more tokens, memory bandwidth matters less and sharing the input matters more.
-INLINE int bundle_size(int tokens) { return tokens == 1 ? 4 : tokens <= 8 ? 8 : BUNDLE; }
+// Each row of a mapped panel is a stream of its own, so fewer of those fit the L1 cache.
+INLINE int bundle_size(const Matrix* matrix, int tokens) {
+  return (tokens == 1 ? 4 : tokens <= 8 ? 8 : BUNDLE) / (matrix->mapped && tokens <= 8 ? 2 : 1);
+}
 
 // Returns the input words in the form that `input` reads. Where a broadcast costs an instruction of its own, each word
 // is broadcast into `space` once for the whole bundle.
@@ -27,25 +31,31 @@ INLINE const uint32_t* spread(const uint32_t* words, int count, int tokens, Word
   return (const uint32_t*)space;
 }
 
+// Adds one token's integer product with a span of weights to its sum, with the scales of both. `x` is its record.
+INLINE Floats add_scaled(Layout layout, Floats sum, Ints product, Floats scale, Floats offset, const uint32_t* x,
+                         int part) {
+  const Floats x_scale = (Floats)input(x, SCALE_WORD), x_sum = (Floats)input(x, SUM_WORDS + part);
+  if (layout.has_offsets) return multiply_add(to_floats(product) * x_scale, scale, multiply_add(offset, x_sum, sum));
+  return multiply_add(multiply_add(to_floats(product), x_scale, x_sum), scale, sum);
+}
+
 // Adds to each token's sum its product with the 32 quantised weights of a block's group `g`.
 INLINE void add_group(Type type, const uint8_t* block, int g, const uint32_t* band, int tokens, Floats* restrict sums) {
   const Layout layout = LAYOUTS[type];
-  const int count = layout.span / 4, parts = 8 / count;
+  const int count = layout.span / 4, parts = 8 / count, words = record_words(layout) * COPIES;
   UNROLL for (int part = 0; part < parts; ++part) {
     Words codes[8];
     UNROLL for (int i = 0; i < count; ++i) codes[i] = codes_of(type, block, g, part * count + i);
     const Floats scale = scale_of(type, block, g * parts + part), offset = offset_of(type, block, g * parts + part);
-#pragma GCC unroll 2
-    for (int t = 0; t < tokens; ++t) {
-      const uint32_t* x = band + t * record_words(layout) * COPIES;
-      const Floats product = to_floats(dot(codes, count, x + part * count * COPIES, layout.bits));
-      const Floats x_scale = (Floats)input(x, SCALE_WORD), x_sum = (Floats)input(x, SUM_WORDS + part);
-      if (layout.has_offsets) {
-        sums[t] = multiply_add(product * x_scale, scale, multiply_add(offset, x_sum, sums[t]));
-      } else {
-        sums[t] = multiply_add(multiply_add(product, x_scale, x_sum), scale, sums[t]);
-      }
+    // A product is scaled after the next token's has begun, so that the CPU need not wait for it.
+    const uint32_t* x = band;
+    Ints product = dot(codes, count, x + part * count * COPIES, layout.bits);
+    for (int t = 1; t < tokens; ++t, x += words) {
+      const Ints next = dot(codes, count, x + words + part * count * COPIES, layout.bits);
+      sums[t - 1] = add_scaled(layout, sums[t - 1], product, scale, offset, x, part);
+      product = next;
     }
+    sums[tokens - 1] = add_scaled(layout, sums[tokens - 1], product, scale, offset, x, part);
   }
 }
 
@@ -61,13 +71,19 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
   const Layout layout = LAYOUTS[type];
   const int groups = most(1, layout.weights / 32), group_bytes = layout.bytes * LANES / groups;
   const int words = record_words(layout), count = bundle->count;
+  const bool mapped = bundle->mapped;
   const uint32_t* records = bundle->band;
   Words space[COPIES == 1 ? 1 : BAND * MOST_RECORD_WORDS];
-  for (int at = 0, end = bundle->blocks * layout.bytes * LANES; at < end; at += layout.bytes * LANES) {
+  alignas(64) uint8_t packed[BUNDLE][LARGEST_BLOCK * LANES];
+  const int row_bytes = bundle->blocks * layout.bytes;
+  // A mapped panel is read in all its rows at once, so it is the next panel that is fetched meanwhile, in order.
+  const int distance = mapped ? row_bytes * LANES : most(PREFETCH_BYTES, layout.bytes * LANES);
+  for (int at = 0; at < row_bytes * LANES; at += layout.bytes * LANES) {
+    for (int p = 0; mapped && p < count; ++p) PACKERS[type](packed[p], bundle->panels[p] + at / LANES, row_bytes);
     UNROLL for (int g = 0; g < groups; ++g, records += words * tokens) {
       const uint32_t* band = spread(records, words, tokens, space);
       for (int p = 0; p < count; ++p) {
-        const uint8_t *block = bundle->panels[p] + at, *ahead = block + most(PREFETCH_BYTES, layout.bytes * LANES);
+        const uint8_t *block = mapped ? packed[p] : bundle->panels[p] + at, *ahead = bundle->panels[p] + at + distance;
         UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(ahead + g * group_bytes + line);
         if (layout.bits) {
           add_group(type, block, g, band, tokens, bundle->sums[p]);
@@ -94,11 +110,16 @@ static void (*const MULTIPLIERS[])(Bundle*) = {EACH_TYPE(AS_ENTRY)};
 // The product for `activations=f32`, which dequantises the weights to float32 as it reads them.
 static void multiply_expanded(Type type, Bundle* bundle) {
   Words space[BAND * 8];
+  alignas(64) uint8_t packed[BUNDLE][LARGEST_BLOCK * LANES];
+  const int bytes = LAYOUTS[type].bytes;
   for (int run = 0, runs = LAYOUTS[type].weights / 8; run < bundle->blocks * runs; ++run) {
     const uint32_t* band = spread(bundle->band + run * 8 * bundle->tokens, 8, bundle->tokens, space);
     for (int p = 0; p < bundle->count; ++p) {
+      const uint8_t* rows = bundle->panels[p];
+      const int at = run / runs * bytes;
+      if (bundle->mapped && run % runs == 0) PACKERS[type](packed[p], rows + at, bundle->blocks * bytes);
       Floats weights[8];
-      any_floats_of(type, bundle->panels[p] + run / runs * LAYOUTS[type].bytes * LANES, run % runs, weights);
+      any_floats_of(type, bundle->mapped ? packed[p] : rows + at * LANES, run % runs, weights);
       add_floats(weights, band, bundle->tokens, bundle->sums[p]);
     }
   }
@@ -114,17 +135,19 @@ static void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
 // `stride`-th panel, so that each of its streams continues in memory where the previous bundle's stopped.
 static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens) {
   const Matrix* matrix = &op->matrix;
-  const int sides = op->gate.panels ? 2 : 1, bundles = ceil_div(end - first, bundle_size(tokens) / sides);
+  const int sides = op->gate.panels ? 2 : 1, bundles = ceil_div(end - first, bundle_size(matrix, tokens) / sides);
   // An odd stride spreads the streams over the sets of the CPU's cache.
   const int stride = least(end - first, bundles > 4 ? bundles | 1 : bundles);
+  const float* out = op->out + (size_t)first_token * op->width;
   Bundle bundle;
   bundle.band = (const uint32_t*)op->x + prepared_bytes(matrix, first_token) / 4;
-  bundle.blocks = blocks_in_row(matrix), bundle.tokens = tokens;
+  bundle.blocks = blocks_in_row(matrix), bundle.tokens = tokens, bundle.mapped = matrix->mapped;
   for (int start = first; start < first + stride; ++start) {
     bundle.count = 0;
     for (int panel = start; panel < end; panel += stride) {
       add_panel(&bundle, matrix, panel);
       if (op->gate.panels) add_panel(&bundle, &op->gate, panel);
+      for (int t = 0; t < tokens; ++t) __builtin_prefetch(out + (size_t)t * op->width + panel * LANES, 1);
     }
     const bool expands = matrix->expanded && LAYOUTS[matrix->type].bits;
     expands ? multiply_expanded(matrix->type, &bundle) : MULTIPLIERS[matrix->type](&bundle);
@@ -161,5 +184,6 @@ static void multiply_items(const void* given, int first, int end) {
 
 static void multiply(Threads* threads, const Job* job) {
   const int items = panels_with_siblings(job->op) * ceil_div(job->rows, BAND);
-  threads_run(threads, multiply_items, job, items, bundle_size(job->rows) / (job->op->gate.panels ? 2 : 1));
+  threads_run(threads, multiply_items, job, items,
+              bundle_size(&job->op->matrix, job->rows) / (job->op->gate.panels ? 2 : 1));
 }

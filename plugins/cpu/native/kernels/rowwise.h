@@ -1,4 +1,4 @@
-// The operations that threads share out by rows: embedding, RMSNorm, RoPE, elementwise functions, copies and argmax.
+// The operations that threads share out by rows: embedding, RMSNorm, RoPE, functions, routers, copies and argmax.
 
 static void embed(const Matrix* table, int token, float* out) {
   const Layout layout = LAYOUTS[table->type];
@@ -67,6 +67,7 @@ static void run_rows(const void* given, int first, int end) {
       case ANGLES: find_angles(op, step->positions[row], op->out + start); break;
       case ROTATE: rotate(op, op->y + row * op->size, op->x + start, op->out + start); break;
       case MAP: map(op, op->x + start, op->y + start, op->out + start); break;
+      case ROUTE: route(op, op->x + start, op->out + start); break;
       case SHIFT:
         if (row)
           memcpy(op->out + start, op->x + start - op->width, op->width * sizeof(float));

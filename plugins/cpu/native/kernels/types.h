@@ -30,7 +30,7 @@
   X(IQ4_XS, 256, 136, 0, 2, 8, 32, BYTE_ZERO, false) \
   X(Q8_16, 32, 36, 0, 2, 8, 16, BYTE_ZERO, false)
 
-enum { BYTE_ZERO = SIGNED_CODES ? 0 : 128 };
+enum { BYTE_ZERO = SIGNED_CODES ? 0 : 128, LARGEST_BLOCK = 210 };
 
 #define AS_ENUM(name, ...) name,
 #define AS_LAYOUT(name, ...) {#name, __VA_ARGS__},

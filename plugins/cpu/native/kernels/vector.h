@@ -3,6 +3,7 @@
 //   LANES, REGISTERS            floats in a vector, and how many vectors the CPU holds
 //   multiply_add(a, b, c)       a * b + c
 //   load_halves, store_halves   convert from and to float16
+//   load_quads(place, stride)   fills a vector with 16 bytes from each of LANES / 4 places, `stride` bytes apart
 //   look_up(table, indexes)     replaces each byte of `indexes` by its entry in a table of sixteen bytes
 //   dot(codes, count, x, bits)  for each lane, the sum of its four codes in word i times the bytes of input(x, i)
 //   SIGNED_CODES, SATURATES     whether `dot` reads a code as signed, and whether it adds two products in 16 bits
@@ -72,6 +73,19 @@ INLINE Floats exchanged(Floats values, int bit) {
   return others;
 #else
   return __builtin_shuffle(values, lane_numbers() ^ bit);
+#endif
+}
+
+// Within each four lanes, alternates runs of `size` lanes of `a` and `b`: from their lower two lanes, or their `upper`.
+INLINE Words zipped(Words a, Words b, int size, int upper) {
+  const Ints lanes = lane_numbers(), from_b = lanes / size & 1;
+  const Ints source = (lanes & ~3) + 2 * upper + (size == 1 ? lanes >> 1 & 1 : lanes & 1);
+#if defined(__clang__)
+  Words both = a;
+  UNROLL for (int i = 0; i < LANES; ++i) both[i] = from_b[i] ? b[source[i]] : a[source[i]];
+  return both;
+#else
+  return __builtin_shuffle(a, b, source + from_b * LANES);
 #endif
 }
 
