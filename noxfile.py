@@ -176,6 +176,13 @@ def llama_cpp(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def real_experts(session: nox.Session) -> None:
+    """A real mixture of experts, Granite, beside transformers. It downloads 2.7 GB and needs 12 GB of memory."""
+    session.install(*_group("test"), *_editable(ON_THE_CPU))
+    session.run("pytest", "tests/test_real_experts.py", env={"RUNTIME_CORE_TEST_REAL_EXPERTS": "1"})
+
+
+@nox.session(default=False)
 def llama_server(session: nox.Session) -> None:
     """The server's replies beside those of conda-forge's llama-server, which micromamba installs."""
     session.install(*_group("test"), *_editable([]))
@@ -210,6 +217,13 @@ def benchmark(session: nox.Session) -> None:
     """Measure beside llama.cpp and OpenVINO GenAI, and write the figures into the docs."""
     session.install(*_group("benchmark"), *_editable(PLUGINS))
     session.run("python", "-m", "benchmarks.peers", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
+def benchmark_experts(session: nox.Session) -> None:
+    """Measure mixtures of experts beside llama.cpp, and ik_llama.cpp's llama-bench, whose path is given after --."""
+    session.install(*_group("reference"), *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.experts", *session.posargs)
 
 
 @nox.session(default=False, allow_parallel=False)

@@ -12,6 +12,7 @@ PEERS = {
     "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
     "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer
 }
+_OTHER_MODELS = {"Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 _EXPORTER = ("optimum-intel==2.2.0", "torch==2.13.0", "openvino==2026.4.1")  # GenAI reads only its own release
 _LEFT_OUT = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "BUILD_SHARED_LIBS")
 _QUANTISE = """
@@ -77,24 +78,27 @@ def _python_with(work: Path, *requirements: str, name: str = "") -> Path:
     return python
 
 
+def model_folder(name: str) -> Path:
+    """Download the model that a name such as 360M or Granite stands for, and return its folder."""
+    from huggingface_hub import snapshot_download
+
+    model = _OTHER_MODELS.get(name, f"HuggingFaceTB/SmolLM2-{name}-Instruct")
+    return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+
+
 def model_file(work: Path, name: str) -> Path:
-    """Return the GGUF file for a size of SmolLM2 Instruct and a type, such as 360M-Q4_0. llama.cpp quantises it."""
-    size, stored_type = name.split("-")
+    """Return the GGUF file for a model and a type, such as 360M-Q4_0 for SmolLM2 Instruct. llama.cpp quantises it."""
+    model, stored_type = name.split("-")
     path = work / f"{name}.gguf"
     unfinished = work / f"{name}.part"
     if path.exists():
         return path
     print(f"making {path.name}", file=sys.stderr)
     if stored_type == "F16":
-        from huggingface_hub import snapshot_download
-
         from tests.support.convert import quantised, write_gguf
 
-        folder = snapshot_download(
-            f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "model.safetensors"]
-        )
-        write_gguf(folder, unfinished, encode=quantised("F16"))
+        write_gguf(model_folder(model), unfinished, encode=quantised("F16"))
     else:
-        arguments = [model_file(work, f"{size}-F16"), unfinished, stored_type]
+        arguments = [model_file(work, f"{model}-F16"), unfinished, stored_type]
         subprocess.run([peer_python(work, "llama.cpp"), "-c", _QUANTISE, *arguments], check=True, capture_output=True)
     return unfinished.rename(path)

@@ -24,6 +24,13 @@ RUNNERS = {OURS: "run_ours.py", "llama.cpp": "run_llama_cpp.py", "GenAI": "run_g
 _CANNOT_OPEN = {("GenAI", "360M-Q4_K_M")}  # its row length makes it a mix with Q5_0
 
 
+def fill_page_cache(model: Path) -> None:
+    """Read the file, so that no runtime waits for the disk."""
+    with model.open("rb") as file:
+        while file.read(2**24):
+            pass
+
+
 class Runs:
     """Starts the scripts in runners/, each in a fresh process of its runtime's own Python environment."""
 
@@ -49,9 +56,7 @@ class Runs:
 
     def round(self, model: Path, task: str, number: int) -> dict[str, dict[str, float]]:
         """Measure each runtime once, and return the figures by runtime. The order rotates from round to round."""
-        with model.open("rb") as file:  # fill the page cache, so that no runtime waits for the disk
-            while file.read(2**24):
-                pass
+        fill_page_cache(model)
         first = number % len(RUNNERS)
         order = [*RUNNERS][first:] + [*RUNNERS][:first]
         left_out = "GenAI" if (task, self._device) == ("long", "cpu") else None
@@ -65,15 +70,16 @@ class Runs:
         for each in (task, "restart") if ours and self._device == "openvino" else (task,):
             figures |= json.loads(self.run(runtime, model, each).splitlines()[-1])
             os.sync()  # so that no write-back runs beside the next process
-        return figures | ({"bandwidth": self._bandwidth(), "file_bytes": model.stat().st_size} if ours else {})
+        return figures | ({"bandwidth": self.bandwidth(), "file_bytes": model.stat().st_size} if ours else {})
 
-    def _bandwidth(self) -> float:
+    def bandwidth(self) -> float:
+        """Measure the bytes a second at which the default number of threads read memory."""
         program = self._work / "bandwidth"
         subprocess.run(["cc", "-O2", Path(__file__).parent / "bandwidth.c", "-pthread", "-o", program], check=True)
         return float(subprocess.check_output([program, str(default_threads())]))
 
-    def divergence(self, model: Path) -> dict[str, float]:
-        """The mean KL divergence from float32 transformers on this file, by runtime.
+    def divergence(self, model: Path, reference: object = None) -> dict[str, float]:
+        """The mean KL divergence from float32 transformers on this file, or from the model `reference`, by runtime.
 
         GenAI gives no logits. llama.cpp's figure is the better of flash attention on and off.
         """
@@ -81,7 +87,7 @@ class Runs:
 
         tokens = Tokenizer(model).encode(PASSAGE)[:384]
         output = self._work / "logits.npy"
-        expected = reference_logits(load_reference(model), tokens)
+        expected = reference_logits(reference or load_reference(model), tokens)
 
         def divergence_of(runtime: str, **settings: object) -> float:
             self.run(runtime, model, "logits", tokens=tokens, output=str(output), **settings)

@@ -12,7 +12,8 @@ from runtime_core.backend import Executable
 
 class Ours:
     def __init__(self, job, context):
-        self.llm = LLM(job["model"], device=job["device"], ctx_size=context, threads=job["threads"])
+        settings = job.get("settings", {})
+        self.llm = LLM(job["model"], device=job["device"], ctx_size=context, threads=job["threads"], **settings)
         self._runs = []
         for executable_class in Executable.__subclasses__():
             executable_class.run = self._timed(executable_class.run)
@@ -39,7 +40,7 @@ class Ours:
         """Time a step of each size that has one sequence and yields every row's logits, as when a draft is verified."""
         times = {size: [] for size in sizes}
         for size in sizes * 7:
-            self.llm.logits([1000] * size)
+            self.llm.logits(range(1000, 1000 + size))  # tokens that differ, so that they choose different experts
             times[size].append(self._runs[-1][1] - self._runs[-1][0])
         return {f"step_of_{size}": statistics.median(seconds) for size, seconds in times.items()}
 

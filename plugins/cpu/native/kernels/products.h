@@ -125,10 +125,11 @@ static void multiply_expanded(Type type, Bundle* bundle) {
   }
 }
 
-static void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
+INLINE void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
   const Floats bias = matrix->bias ? load_some(matrix->bias + panel * LANES, matrix->rows - panel * LANES) : splat(0);
   for (int t = 0; t < bundle->tokens; ++t) bundle->sums[bundle->count][t] = bias;
-  bundle->panels[bundle->count++] = panel_at(matrix, panel);
+  bundle->panels[bundle->count++] =
+      matrix->panels + (size_t)panel * bundle->blocks * LAYOUTS[matrix->type].bytes * LANES;
 }
 
 // Multiplies one band with the panels from `first` to `end`, and applies the gate or the residual. A bundle takes every
