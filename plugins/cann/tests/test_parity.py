@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runtime_core import LLM
+from runtime_core import LLM, DeviceError
 from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 140).tolist()
@@ -38,3 +38,13 @@ def test_other_families(npu, name, tmp_path):
         with LLM(source, device="cann", ctx_size=512, max_step_tokens=16) as llm:
             errors = np.linalg.norm(llm.logits(tokens) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
         assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding
+
+
+def test_experts_are_refused_by_name_or_left_to_the_cpu(pyacl, tmp_path):
+    """Every expert is active, so that rounding to 16 bits cannot change the choice."""
+    model, tokens = save_tiny(tmp_path, model_type="mixtral", num_local_experts=2), random_tokens(30)
+    with pytest.raises(DeviceError, match=r"\(SoftmaxRouter\); run the experts on the CPU with cpu_moe"):
+        LLM(model, device="cann")
+    with LLM(model, device="cann", cpu_moe=True, ctx_size=256, max_step_tokens=4) as llm:
+        expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
+        assert llm.stats()["devices"]["cann:0"]["graph_cache"]["hits"] > 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runtime_core import LLM
+from runtime_core import LLM, DeviceError
 from runtime_core.testing.subject import expect_close
 
 pytest.importorskip("transformers")
@@ -49,3 +49,13 @@ def test_other_families(name, machine, tmp_path):
     for source, step_tokens in ((model, 48), (gguf_file, 8)):
         with LLM(source, device="cuda", ctx_size=256, max_step_tokens=step_tokens) as llm:
             expect_close(llm.logits(tokens), expected, 0.02, "logits")
+
+
+def test_experts_are_refused_by_name_or_left_to_the_cpu(machine, tmp_path):
+    """Every expert is active, so that rounding to 16 bits cannot change the choice."""
+    model, tokens = save_tiny(tmp_path, model_type="mixtral", num_local_experts=2), random_tokens(30)
+    with pytest.raises(DeviceError, match=r"\(SoftmaxRouter\); run the experts on the CPU with cpu_moe"):
+        LLM(model, device="cuda")
+    with LLM(model, device="cuda", cpu_moe=True, ctx_size=256, max_step_tokens=4) as llm:
+        expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
+        assert llm.stats()["devices"]["cuda:0"]["graph_cache"]["hits"] > 0

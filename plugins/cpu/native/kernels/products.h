@@ -67,9 +67,15 @@ INLINE void add_floats(const Floats weights[8], const uint32_t* band, int tokens
   }
 }
 
+// Prefetches one group's share of the block at `ahead`.
+INLINE void prefetch_group(Layout layout, const uint8_t* ahead, int g) {
+  const int group_bytes = layout.bytes * LANES / most(1, layout.weights / 32);
+  UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(ahead + g * group_bytes + line);
+}
+
 INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
   const Layout layout = LAYOUTS[type];
-  const int groups = most(1, layout.weights / 32), group_bytes = layout.bytes * LANES / groups;
+  const int groups = most(1, layout.weights / 32);
   const int words = record_words(layout), count = bundle->count;
   const bool mapped = bundle->mapped;
   const uint32_t* records = bundle->band;
@@ -84,7 +90,7 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
       const uint32_t* band = spread(records, words, tokens, space);
       for (int p = 0; p < count; ++p) {
         const uint8_t *block = mapped ? packed[p] : bundle->panels[p] + at, *ahead = bundle->panels[p] + at + distance;
-        UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(ahead + g * group_bytes + line);
+        prefetch_group(layout, ahead, g);
         if (layout.bits) {
           add_group(type, block, g, band, tokens, bundle->sums[p]);
         } else {
@@ -97,11 +103,36 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens) {
   }
 }
 
-// Defines the product for one weight type. A single token gets code of its own, without the loop over tokens.
-#define AS_MULTIPLIER(name, ...)                                                                  \
-  static void multiply_##name(Bundle* bundle) {                                                   \
-    bundle->tokens == 1 ? add_bundle(name, bundle, 1) : add_bundle(name, bundle, bundle->tokens); \
+// One token times mapped panels whose blocks have several groups. Such a bundle has too few panels to repay a turn for
+// each group, so a block is multiplied whole as soon as it is packed.
+INLINE void add_mapped_blocks(Type type, Bundle* restrict bundle) {
+  const Layout layout = LAYOUTS[type];
+  const int groups = layout.weights / 32, words = record_words(layout), row_bytes = bundle->blocks * layout.bytes;
+  const uint32_t* records = bundle->band;
+  Words space[MOST_RECORD_WORDS];
+  alignas(64) uint8_t block[LARGEST_BLOCK * LANES];
+  for (int at = 0; at < row_bytes; at += layout.bytes, records += words * groups) {
+    for (int p = 0; p < bundle->count; ++p) {
+      PACKERS[type](block, bundle->panels[p] + at, row_bytes);
+      const uint8_t* ahead = bundle->panels[p] + (at + row_bytes) * LANES;
+      UNROLL for (int g = 0; g < groups; ++g) {
+        __asm__ volatile("" ::: "memory");  // or GCC moves work from group to group, and runs out of registers
+        prefetch_group(layout, ahead, g);
+        add_group(type, block, g, spread(records + g * words, words, 1, space), 1, bundle->sums[p]);
+      }
+    }
   }
+}
+
+// A single token gets code of its own, without the loop over tokens.
+INLINE void multiply_bundle(Type type, Bundle* bundle) {
+  if (bundle->tokens > 1) return add_bundle(type, bundle, bundle->tokens);
+  if (bundle->mapped && LAYOUTS[type].weights > 32) return add_mapped_blocks(type, bundle);
+  add_bundle(type, bundle, 1);
+}
+
+#define AS_MULTIPLIER(name, ...) \
+  static void multiply_##name(Bundle* bundle) { multiply_bundle(name, bundle); }
 #define AS_ENTRY(name, ...) multiply_##name,
 
 EACH_TYPE(AS_MULTIPLIER)
