@@ -24,10 +24,12 @@ from tests.test_tokenizer import CASES, VOCABULARIES
 llama_cpp = pytest.importorskip("llama_cpp", reason="`nox -s llama_cpp` compiles llama.cpp and compares with it")
 
 SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
-# The converter knows a pre-tokenizer by a hash of its output, and has never seen our tiny one.
+# The converter knows a pre-tokenizer by a hash of its output, and has never seen our tiny one. Ours also lacks
+# GLM's special tokens.
 CONVERT = """
 import convert_hf_to_gguf, conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
 convert_hf_to_gguf.main()
 """
 TOKENS = random_tokens(150)
@@ -79,7 +81,8 @@ def test_logits(name, tmp_path):
 def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path):
     folder, path = save_tiny(tmp_path / "model", **FAMILIES[name]), tmp_path / "model.gguf"
     expected = reference_logits(load_reference(folder), TOKENS)
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")  # by which it tells Phi-4 from Phi-3
+    if name == "Phi-4-mini":  # the converter tells it from Phi-3 by this
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path]
     subprocess.run(command, cwd=SOURCE, check=True)
     with LLM(path, device="numpy", ctx_size=256) as llm:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from runtime_core import LLM, DeviceError
+from runtime_core.testing.subject import expect_close
 from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 140).tolist()
@@ -40,8 +41,12 @@ def test_other_families(npu, name, tmp_path):
         assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding
 
 
-def test_experts_are_refused_by_name_or_left_to_the_cpu(pyacl, tmp_path):
+def test_experts_are_refused_by_name_or_left_to_the_cpu(npu, tmp_path):
     """Every expert is active, so that rounding to 16 bits cannot change the choice."""
+    pytest.importorskip("transformers")
+    from tests.support.reference import load_reference, reference_logits
+    from tests.support.tiny import random_tokens, save_tiny
+
     model, tokens = save_tiny(tmp_path, model_type="mixtral", num_local_experts=2), random_tokens(30)
     with pytest.raises(DeviceError, match=r"\(SoftmaxRouter\); run the experts on the CPU with cpu_moe"):
         LLM(model, device="cann")
