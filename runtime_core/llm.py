@@ -83,7 +83,7 @@ class LLM:
         self.tokenizer = Tokenizer(checkpoint, chat_template=chat_template)
         self.sampling_defaults = checkpoint.sampling_defaults()
         candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
-        experts = candidates_for_experts(cpu_moe, candidates, has_experts=config.has_experts)
+        experts = candidates_for_experts(cpu_moe, candidates, expert_layers=config.expert_layers)
         draft_loader = DraftLoader(
             draft, strategy=draft_strategy, device=draft_device, quantize=quantize, target=self.tokenizer
         )

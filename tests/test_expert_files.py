@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def case(saved, tmp_path):
     """Gives a family's folder, which the test may edit, and its model in transformers."""
-    return lambda name: (shutil.copytree(saved(name)[0], tmp_path / "model"), saved(name)[1])
+    return lambda name: (shutil.copytree(saved(name)[0], tmp_path / "experts"), saved(name)[1])
 
 
 def assert_gives(reference, model, **options):
@@ -184,10 +184,18 @@ def test_a_gguf_tensor_with_too_few_experts(tensor, kept, case):
         LLM(path, device="numpy")
 
 
+def test_settings_of_other_families_are_ignored_as_in_transformers(case, tiny_copy, tiny_reference):
+    folder, reference = case("Mixtral")
+    edit_json(tiny_copy / "config.json", num_experts=1)
+    edit_json(folder / "config.json", routed_scaling_factor=2.5, n_shared_experts=1, norm_topk_prob=False)
+    assert_gives(reference, folder)
+    assert_gives(tiny_reference, tiny_copy)
+
+
 def test_a_damaged_router_fails_the_request(case, backend):
     folder, _ = case("Qwen3 MoE")
     edit_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.gate.weight"][5].fill_(torch.nan))
-    with LLM(folder, device=backend) as llm, pytest.raises(Exception, match="NaN"):
+    with LLM(folder, device=backend) as llm, pytest.raises(ModelError, match="NaN"):
         llm.generate(TOKENS, max_tokens=1)
 
 

@@ -1,6 +1,7 @@
 """Experts apart from their layers: by `cpu_moe`, by `auto`, and from a file that memory cannot hold."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ import pytest
 from runtime_core import LLM, DeviceError, OptionError, OutOfMemory, inspect
 from runtime_core.backend import GraphCache, host
 from runtime_core.graph import Weight, ops
+from tests.support.convert import quantised, write_gguf
 from tests.support.families import MIXTURES
 from tests.support.fixtures import BACKENDS, EXACT
+from tests.support.probe import Probe
 from tests.support.reference import load_reference, reference_logits
-from tests.support.tiny import random_tokens, save_tiny
+from tests.support.tiny import edit_json, random_tokens, save_tiny
 from tests.test_cli import command  # noqa: F401
 from tests.test_placement import card, cpu  # noqa: F401
 
@@ -182,8 +185,7 @@ def test_experts_are_read_ahead_if_they_fit_and_else_run_from_disk(fits, backend
 @pytest.mark.parametrize("device", [None, "numpy"])
 def test_inspect_tells_fitting_from_running_off_the_disk(device, mixtral, monkeypatch):
     def verdict(free):
-        monkeypatch.setattr(host, "available_memory", lambda: free)
-        monkeypatch.setenv("RUNTIME_CORE_GRAPH_CACHE_BYTES", "0")
+        free_on_the_host(monkeypatch, free)
         report = inspect(mixtral, device=device, ctx_size=80)
         return report["fits"], report["runs_from_disk"]
 
@@ -191,3 +193,64 @@ def test_inspect_tells_fitting_from_running_off_the_disk(device, mixtral, monkey
     assert verdict(int((scratch + 6 * EXPERTS) / 0.9)) == (True, False)
     assert verdict(int((scratch + 2 * EXPERTS) / 0.9)) == (False, True)
     assert verdict(100_000) == (False, False)
+
+
+def free_on_the_host(monkeypatch, nbytes):
+    monkeypatch.setenv("RUNTIME_CORE_GRAPH_CACHE_BYTES", "0")
+    monkeypatch.setattr(host, "available_memory", lambda: int(nbytes))
+
+
+def test_kv_leaves_room_for_mapped_experts(mixtral, monkeypatch, tmp_path):
+    model = shutil.copytree(mixtral, tmp_path / "model")
+    edit_json(model / "config.json", max_position_embeddings=100_000)
+    free_on_the_host(monkeypatch, 30e6)
+    largest = inspect(model, device="numpy")["largest_context"]
+    assert [inspect(model, device="numpy", ctx_size=size)["fits"] for size in (largest, largest + 64)] == [True, False]
+    with LLM(model, device="numpy") as llm:
+        assert llm.ctx_size == pytest.approx(largest, abs=32)
+
+
+def test_the_parts_of_a_split_are_not_each_charged_a_steps_scratch(mixtral, probe, cpu, monkeypatch):
+    probe.cache = GraphCache(max_bytes=0)
+    with LLM(mixtral, device="probe", cpu_moe=True) as llm:
+        held = llm._worker.post(lambda engine: sum(each.program.nbytes for each in engine.scheduler.runners)).result()
+    scratch = 4 * 2048 * (384 + 4 * 64 + 2 * (96 + 2 * 64))  # of the whole model, which has nine parts
+    monkeypatch.setattr("runtime_core.scheduler.budget._USABLE", (held + 2 * scratch) / host.available_memory())
+    with LLM(mixtral, device="probe", cpu_moe=True) as llm:
+        assert llm.ctx_size == 1024
+
+
+def test_auto_splits_a_model_that_the_host_alone_cannot_hold(mixtral, card, install_plugin):
+    card().refuses = lambda node: isinstance(node, ops.Experts)
+    install_plugin("copier", **Probe().plugin(automatic=True, priority=99, free_bytes=4 * EXPERTS + 50_000))
+    assert "card:0 with the experts of 4 layers on copier:CPU" in inspect(mixtral, device="auto")["judged_on"]
+
+
+def test_experts_stay_with_layers_that_a_card_refuses(mixtral, card, cpu, caplog):
+    card().refuses = lambda node: isinstance(node, ops.Attention)
+    with LLM(mixtral) as llm:
+        assert (llm.device, "first to move" in caplog.text) == (f"card:0=0,{cpu}=4,card:0=0", False)
+
+
+def test_no_gpu_layers_is_the_same_as_a_cpu(mixtral, card, cpu, caplog):
+    card()
+    with LLM(mixtral, n_gpu_layers=0, cpu_moe=True) as llm:
+        assert llm._worker.post(lambda engine: engine.scheduler.limits.tokens).result() == 2048
+    assert f"the whole model runs on {cpu}" in caplog.text
+
+
+def test_cpu_moe_says_when_it_names_only_dense_layers(tmp_path, caplog):
+    inspect(save_tiny(tmp_path, **MIXTURES["GLM-4.5-Air"]), device="numpy", cpu_moe=1)
+    assert "cpu_moe changes nothing, since those layers are dense" in caplog.text
+
+
+@pytest.mark.skipif("cpu" not in BACKENDS, reason="it needs the plugin cpu")
+def test_experts_that_are_widened_are_not_taken_for_mapped(tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, **MIXTURES["Mixtral"], intermediate_size=4096)
+    path = write_gguf(folder, tmp_path / "model.gguf", encode=quantised("MXFP4"))
+    scratch = 4 * 2048 * (384 + 4 * 64 + 2 * (4096 + 2 * 64))
+    free_on_the_host(monkeypatch, (scratch + 1.5 * path.stat().st_size) / 0.9)
+    assert inspect(path)["fits"] is None
+    free_on_the_host(monkeypatch, path.stat().st_size)
+    with pytest.raises(OutOfMemory, match="since it widens MXFP4; use a file in a type such as Q4_K_M"):
+        LLM(path, device="cpu")

@@ -57,6 +57,15 @@ def test_a_draft_changes_no_answer(draft, glm, answers, tiny, exact):
     assert (counts["accepted"] == counts["drafted"]) == (draft == "itself")
 
 
+def test_the_tuner_starts_from_the_cost_of_the_models_experts(tiny, tmp_path):
+    def first_guess(model):
+        with LLM(model, device="numpy", draft="ngram") as llm:
+            return llm._worker.post(lambda engine: engine._speculator._costs._verify_cost).result()
+
+    experts = save_tiny(tmp_path, model_type="mixtral", intermediate_size=512)  # two of eight, and 84% of a step
+    assert (first_guess(tiny), first_guess(experts)) == (0.15, pytest.approx(0.75 * 0.84, abs=0.03))
+
+
 def test_a_draft_with_experts_on_a_card_without_them(glm, answers, probe):
     """The draft follows the model's head to the card, so its experts must follow the model's to the CPU."""
     probe.refuses = lambda node: type(node).__name__ == "Experts"

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import threading
 
 import pytest
 
@@ -37,7 +38,9 @@ def test_the_log_counts_nearly_every_byte_once(slow, backend, tmp_path, caplog):
 
 def test_a_terminal_gets_a_bar(slow, tiny, monkeypatch):
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    threads = set(threading.enumerate())
     LLM(tiny, device="numpy").close()
+    assert set(threading.enumerate()) <= threads
     assert re.search(r"Loading: +\d+%", terminal.getvalue())
 
 

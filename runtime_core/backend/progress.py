@@ -43,8 +43,11 @@ class _Progress:
         if sys.stderr and sys.stderr.isatty():
             from tqdm import tqdm  # only now, since a quick load should not wait for the import
 
+            class Bar(tqdm):  # type: ignore[type-arg]
+                monitor_interval = 0  # or tqdm would start a thread that outlives the model
+
             units: dict[str, Any] = {"unit": "iB", "unit_scale": True, "unit_divisor": 1024}
-            self._bar = tqdm(desc="Loading", total=self._total, initial=self._done, leave=False, **units)
+            self._bar = Bar(desc="Loading", total=self._total, initial=self._done, leave=False, **units)
         else:
             log.info("loaded %s of %s of weights", format_bytes(self._done), format_bytes(self._total))
             self._next_report = time.monotonic() + _SECONDS_BETWEEN_LINES

@@ -62,7 +62,7 @@ class LoadingFlags:
         defaults.MAX_SEQUENCES
     )
     max_step_tokens: Annotated[
-        int, _loading(callback=_keep_default, help=f"Most tokens in one step; {_LONGER_STEP} with experts on a CPU.")
+        int, _loading(callback=_keep_default, help=f"Most tokens in one step; {_LONGER_STEP} for experts with no GPU.")
     ] = defaults.MAX_STEP_TOKENS
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
     trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
@@ -77,12 +77,10 @@ class LoadingFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `LLM`."""
-        if self.cpu_moe and self.n_cpu_moe is not None:
-            raise typer.BadParameter("give only one of --cpu-moe and --n-cpu-moe")
         others = ("model", "n_cpu_moe", "backend_option", "verbose")
         same = {name: value for name, value in vars(self).items() if name not in others}
         return same | {
-            "cpu_moe": self.n_cpu_moe or self.cpu_moe,
+            "cpu_moe": cpu_moe_of(self.cpu_moe, self.n_cpu_moe),
             "backend_options": backend_options(self.backend_option),
         }
 
@@ -109,6 +107,13 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
     return wrapper
+
+
+def cpu_moe_of(every_layer: bool, layers: int | None) -> bool | int:
+    """The value of `cpu_moe` for the flags --cpu-moe and --n-cpu-moe."""
+    if every_layer and layers is not None:
+        raise typer.BadParameter("give only one of --cpu-moe and --n-cpu-moe")
+    return layers or every_layer
 
 
 def backend_options(entries: list[str] | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typer import Option
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import Json, Model, Text, TextFile
+from runtime_core.cli.options import Json, Model, Text, TextFile, cpu_moe_of
 from runtime_core.errors import format_bytes
 
 
@@ -33,10 +33,13 @@ def inspect(
     ctx_size: Annotated[int | None, Option("--ctx-size", "-c", help="Ask whether it fits with this context.")] = None,
     quantize: Annotated[str | None, Option(help="Ask whether it fits if quantised so.", metavar="q8_0|q4_0")] = None,
     cpu_moe: Annotated[bool, Option("--cpu-moe", help="Ask whether it fits with its experts on the CPU.")] = False,
+    n_cpu_moe: Annotated[int | None, Option(min=0, help="The same, for the first layers' experts.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture and types, and whether it fits, from its headers."""
-    report = runtime_core.inspect(model, device=device, ctx_size=ctx_size, quantize=quantize, cpu_moe=cpu_moe)
+    report = runtime_core.inspect(
+        model, device=device, ctx_size=ctx_size, quantize=quantize, cpu_moe=cpu_moe_of(cpu_moe, n_cpu_moe)
+    )
     if as_json:
         return terminal.write_json(report)
     terminal.write_table((name, _readable(name, value)) for name, value in report.items() if value is not None)

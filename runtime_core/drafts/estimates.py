@@ -147,7 +147,7 @@ def expected_verify_cost(graph: Graph) -> float:
     new_bytes = 0.0
     for node in graph.find(ops.Experts):
         chosen = node.active / len(node.gate)
-        new_bytes += chosen * (1 - chosen) * sum(weight.nbytes for weight in node.weights)
+        new_bytes += chosen * (1 - chosen) * sum(weight.origin.nbytes for weight in node.weights)
     return max(DENSE_VERIFY_COST, new_bytes / describe_active_weights(graph)["active_weight_bytes"])
 
 

@@ -7,7 +7,6 @@ from runtime_core.formats import Checkpoint, Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.models.families import FAMILIES, Family
 from runtime_core.models.layers import AttentionMixer, DenseMLP, FeedForward, Layer, MixtureOfExperts
-from runtime_core.models.layers.moe import states_experts
 
 _MOST_LAYERS = 1024
 
@@ -71,8 +70,8 @@ class DecoderConfig:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionMixer)]
 
     @property
-    def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in self.layers)
+    def expert_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.feed_forward, MixtureOfExperts)]
 
     @property
     def longest_context(self) -> int | None:
@@ -103,9 +102,11 @@ def _family(checkpoint: Checkpoint) -> Family:
 
 def _feed_forwards(settings: Settings, family: Family, layers: int) -> list[FeedForward]:
     mixture = family.mixture
-    if mixture is None and states_experts(settings):
-        raise unsupported(settings.path, "a mixture of experts", "dense layers, or a family that has experts")
-    if mixture is None or (mixture.optional and not states_experts(settings)):
+    states_experts = settings.get("num_local_experts", int)
+    if mixture is None and states_experts:
+        families = ", ".join(name for name, each in FAMILIES.items() if each.mixture)
+        raise unsupported(settings.path, "a mixture of experts in a dense architecture", families)
+    if mixture is None or (mixture.optional and not states_experts):
         return [DenseMLP.read(settings, family)] * layers
     moe = MixtureOfExperts.read(settings, family, mixture)
     return [moe if mixture.sparse(settings, layer) else DenseMLP.read(settings, family) for layer in range(layers)]

@@ -31,10 +31,11 @@ def _every_layer(settings: Settings, layer: int) -> bool:
 class Mixture:
     """How a family's mixture of experts (MoE) differs from Mixtral's."""
 
-    router: Literal["softmax", "sigmoid"] = "softmax"
+    router: Literal["softmax", "sigmoid"] = "softmax"  # the second has a bias, groups and a factor
     renormalises: bool | None = None  # the default of `norm_topk_prob`; None if the family always renormalises
     width_setting: str = "intermediate_size"  # the setting that gives one expert's hidden width
     sparse: LayerRule = _every_layer  # the layers that have experts; the others have a dense MLP
+    shared_experts: bool = False  # whether `n_shared_experts` more experts take every token
     optional: bool = False  # whether a model that states no experts is dense
 
 
@@ -176,7 +177,11 @@ _GLM4_MOE = Family(
     optional_qk_norm=True,
     partial_rope=True,
     mixture=Mixture(
-        router="sigmoid", renormalises=False, width_setting="moe_intermediate_size", sparse=_after_dense_layers
+        router="sigmoid",
+        renormalises=False,
+        width_setting="moe_intermediate_size",
+        sparse=_after_dense_layers,
+        shared_experts=True,
     ),
 )
 

@@ -26,7 +26,7 @@ class Model:
             settings = checkpoint.settings
             self._config = None
             self.layers = 1
-            self.has_experts = False
+            self.expert_layers = []
             self.longest_context = None
             self.context = settings.positive(
                 "max_position_embeddings", int, settings.positive("n_positions", int, 2048)
@@ -34,7 +34,7 @@ class Model:
         else:
             self._config = config = DecoderConfig.read(checkpoint, ctx_size)
             self.layers = len(config.layers)
-            self.has_experts = config.has_experts
+            self.expert_layers = config.expert_layers
             self.longest_context = config.longest_context
             self.context = config.longest_context or config.context
 
@@ -79,13 +79,13 @@ def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def describe_active_weights(graph: Graph) -> dict[str, int]:
-    """Count the parameters and bytes of a model with experts that are left if only a token's own experts count."""
+    """Count a model's parameters and stored bytes without the experts that a token does not choose."""
     parameters = sum(weight.rows * weight.columns for weight in graph.weights)
-    nbytes = graph.nbytes
+    nbytes = sum(weight.origin.nbytes for weight in graph.weights)
     for node in graph.find(ops.Experts):
         for weight in (node.gate[0], node.up[0], node.down[0]):
             parameters -= (len(node.gate) - node.active) * weight.rows * weight.columns
-            nbytes -= (len(node.gate) - node.active) * weight.nbytes
+            nbytes -= (len(node.gate) - node.active) * weight.origin.nbytes
     return {"active_parameters": parameters, "active_weight_bytes": nbytes} if graph.expert_stages else {}
 
 

@@ -112,7 +112,7 @@ def _fit(graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, co
             room = room._replace(where=f"{room.where}, {advice}")
     return {
         "fits": fits,
-        **({"runs_from_disk": room.tokens >= context and not room.experts_fit} if model.has_experts else {}),
+        **({"runs_from_disk": room.tokens >= context and not room.experts_fit} if model.expert_layers else {}),
         "judged_on": room.where,
         "judged_at_context": context,
         "largest_context": min(room.tokens, longest),
@@ -120,24 +120,25 @@ def _fit(graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, co
 
 
 def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
-    """Count the tokens of KV that fit beside so many copies of the weights. Experts are taken to stay in the file."""
+    """Count the tokens of KV that fit beside so many copies of the weights, but one of experts that can be mapped."""
     host = Placement(Plugin(name="host", distribution=""), host_device(priority=0))
-    experts = [weight for node in graph.find(ops.Experts) for weight in node.weights if weight.origin is weight]
-    mapped = sum(weight.nbytes for weight in experts)
+    nodes = [x for x in graph.find(ops.Experts) if all(w.origin is w and not w.type.is_codebook for w in x.weights)]
+    mapped = sum(weight.nbytes for node in nodes for weight in node.weights)
     budget = MemoryBudget()
     budget.charge(host, int(copies * (graph.nbytes - mapped)))
     budget.charge(host, scratch_bytes(graph.nodes, _limits(graph, [(1, [host])])))
     spare = max(0, budget.spare(host))
     token_bytes = max(1, _kv_bytes_per_token(graph, context))
     where = f"the host, with {format_bytes(host.device.free_bytes)} free"
-    return _Room(where, spare // token_bytes, experts_fit=mapped <= max(0, spare - context * token_bytes))
+    experts_fit = mapped <= max(0, spare - context * token_bytes)
+    return _Room(where, (spare - mapped * experts_fit) // token_bytes, experts_fit)
 
 
 def _room_on(device: str, cpu_moe: bool | int, graph: Graph, model: Model, context: int, *, at_most: int) -> _Room:
     """Describe the placement that loading would choose, and count the tokens of KV that fit there."""
     opened = OpenedDevices(DeviceOptions(threads=1, model_bytes=graph.nbytes), Timeline())
     candidates = candidates_by_layer(device, model.layers)
-    experts = candidates_for_experts(cpu_moe, candidates, has_experts=model.has_experts)
+    experts = candidates_for_experts(cpu_moe, candidates, expert_layers=model.expert_layers)
     limits = _limits(graph, candidates)
     try:
         plan = plan_placement(graph, candidates, opened.open, limits=limits, context=context, experts=experts)

@@ -62,12 +62,12 @@ def scratch_bytes(nodes: Sequence[Node], limits: Limits) -> int:
 
 
 def step_tokens(given: int, graph: Graph, candidates: Candidates) -> int:
-    """The most tokens in a step. Unless the user chose, a model with experts gets longer steps on a CPU.
+    """The most tokens in a step. Unless the user chose, a model with experts gets longer steps on CPUs alone.
 
     Each expert sees only a share of a step's tokens, and is read from memory once for them all. An accelerator keeps
     the shorter step, since its scratch would take the memory of weights.
     """
-    on_cpus = all(placements[0].is_cpu for _, placements in candidates)
+    on_cpus = all(placements[0].is_cpu for layers, placements in candidates if layers)
     if isinstance(given, defaults.Default) and graph.expert_stages and on_cpus:
         return defaults.MAX_STEP_TOKENS_WITH_EXPERTS
     return int(given)

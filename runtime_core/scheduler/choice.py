@@ -1,7 +1,7 @@
 """Turns the user's `device` into the devices that each layer may run on, best first."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from runtime_core.backend import Device, DeviceKind
@@ -52,17 +52,18 @@ def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = Non
     return [(layers - n_gpu_layers, cpus), (n_gpu_layers, preferred)]
 
 
-def candidates_for_experts(cpu_moe: bool | int, candidates: Candidates, *, has_experts: bool) -> Candidates:
+def candidates_for_experts(cpu_moe: bool | int, candidates: Candidates, *, expert_layers: Sequence[int]) -> Candidates:
     """Read `cpu_moe`, which gives the experts of every layer, or of the first so many, to the fastest CPU backend."""
     layers = sum(count for count, _ in candidates)
     count = layers * cpu_moe if isinstance(cpu_moe, bool) else checks.integer("cpu_moe", cpu_moe, least=0)
     if not count:
         return []
-    if not has_experts:
-        log.warning("cpu_moe changes nothing, since the model has no experts")
+    if not any(layer < count for layer in expert_layers):
+        reason = "those layers are dense" if expert_layers else "the model has no experts"
+        log.warning("cpu_moe changes nothing, since %s", reason)
         return []
     cpus = _cpus(automatic_choices(load_plugins()))
-    if all(str(placements[0]) == str(cpus[0]) for _, placements in candidates):
+    if all(str(placements[0]) == str(cpus[0]) for run, placements in candidates if run):
         log.warning("cpu_moe changes nothing, since the whole model runs on %s", cpus[0])
     elif cpus[0].device.priority < 0:
         log.warning("the experts run on %s, which is slow; %s", cpus[0], FAST_BACKEND_HINT)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from runtime_core.backend import Limits
 from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes
+from runtime_core.scheduler.choice import Placement
 from runtime_core.scheduler.kv_groups import FULL, GROUP_TYPES, ByGroup, KVGroup, blocks_for_one_sequence
 from runtime_core.scheduler.runner import ModelRunner
 
@@ -16,7 +17,8 @@ class KVCapacity:
 
     With `nbytes`, KV takes at most that much over all devices, even while it grows in the pool named `pool`. Without,
     it takes what the memory budget leaves. `max_tokens` bounds each group further. Room is also kept for the KV of
-    `draft_runners`, all of which follows the model's full group if `draft_shares_blocks`.
+    `draft_runners`, all of which follows the model's full group if `draft_shares_blocks`. KV also leaves the memory
+    `resident` to mapped experts, unless there would then be no room for `planned_context` tokens.
     """
 
     def __init__(
@@ -30,6 +32,8 @@ class KVCapacity:
         max_tokens: ByGroup | None = None,
         draft_runners: Sequence[ModelRunner] = (),
         draft_shares_blocks: bool = False,
+        resident: Sequence[tuple[Placement, int]] = (),
+        planned_context: int = 0,
     ) -> None:
         self._runners = runners
         self._groups = groups
@@ -43,9 +47,14 @@ class KVCapacity:
         for device in dict.fromkeys(runner.device for runner in (*runners, *draft_runners)):
             device.pool.footprint([], pool)  # refuses an unknown pool
             self._budget.charge(device.placement, device.cache_bytes)
-        for runner in (*runners, *draft_runners):
-            scratch = scratch_bytes(runner.graph.nodes, limits)
-            self._budget.charge(runner.device.placement, runner.program.nbytes + scratch)
+        for parts in (runners, draft_runners):
+            for device in dict.fromkeys(runner.device for runner in parts):
+                own = [runner for runner in parts if runner.device is device]
+                scratch = max(scratch_bytes(runner.graph.nodes, limits) for runner in own)  # one runs at a time
+                self._budget.charge(device.placement, scratch + sum(runner.program.nbytes for runner in own))
+        self._resident = list(resident)
+        if resident and not self._fits(blocks_for_one_sequence(groups, planned_context)):
+            self._resident = []
 
     def longest_context(self, *, alone: bool = True) -> int:
         """The longest sequence that fits. If not `alone`, smaller groups also get blocks for other sequences."""
@@ -91,7 +100,7 @@ class KVCapacity:
             if largest and max(sizes, default=0) > largest:
                 return False
         if self._nbytes is None:
-            return self._budget.affords([(device.placement, sum(sizes)) for device, sizes in buffers])
+            return self._budget.affords([(device.placement, sum(sizes)) for device, sizes in buffers] + self._resident)
         return sum(device.pool.footprint(sizes, self._pool) for device, sizes in buffers) <= self._nbytes
 
 

@@ -42,11 +42,21 @@ def plan_placement(
     placed last. A token reads few of them, so they free the most memory for the least speed.
     """
     broken: dict[str, str] = {}
-    units = partial(divide, graph, candidates, experts)
     make = partial(PlacementPlan, graph, open_device, limits=limits, context=context, broken=broken)
-    plan = _in_common_blocks(partial(make, units(experts_last=False)))
-    if graph.expert_stages and plan.falls_back_to_a_cpu:
-        plan = _in_common_blocks(partial(make, units(experts_last=True)))
+
+    def plan_with(*, experts_last: bool) -> PlacementPlan:
+        return _in_common_blocks(partial(make, divide(graph, candidates, experts, experts_last=experts_last)))
+
+    try:
+        plan = plan_with(experts_last=False)
+    except OutOfMemory:
+        if not graph.expert_stages:
+            raise
+        plan = plan_with(experts_last=True)
+    else:
+        if graph.expert_stages and plan.falls_back_to_a_cpu:
+            plan = other if (other := plan_with(experts_last=True)).offloads_experts else plan
+    if plan.falls_back_to_a_cpu and plan.offloads_experts:
         plan.reasons["experts"] = "experts are the first to move, since a token reads only a few of them"
     if plan.reasons:
         log.warning("%s, so the model runs on %s", "; ".join(plan.reasons.values()), plan)
@@ -114,25 +124,46 @@ class PlacementPlan:
         runs = [(device, list(run)) for device, run in groupby(others, self._devices.__getitem__)]
         layers = set(others[1:-1])
         text = ",".join(f"{device.name}={len(layers.intersection(run))}" for device, run in runs)
-        devices = [self._devices[index] for index in sorted(graph.expert_stages)]
-        mixers = [self._devices[index - 1] for index in sorted(graph.expert_stages)]
-        apart = Counter(device.name for device, mixer in zip(devices, mixers, strict=True) if device is not mixer)
+        apart = Counter(device.name for device in self._devices_of_experts_apart())
         moved = " and ".join(f"of {count} layer{'s' * (count > 1)} on {name}" for name, count in apart.items())
         return (text if len(runs) > 1 else runs[0][0].name) + (f" with the experts {moved}" if moved else "")
+
+    @property
+    def offloads_experts(self) -> bool:
+        """Whether a CPU runs the experts of a layer whose mixer is elsewhere."""
+        return any(device.placement.is_cpu for device in self._devices_of_experts_apart())
+
+    @property
+    def resident(self) -> list[tuple[Placement, int]]:
+        """The host's memory to keep free for the `mapped` experts: all that they need if they fit, and else none."""
+        return [(self._host, self._mapped_bytes)] if self.mapped and not self.shortfall else []
 
     @property
     def shortfall(self) -> int:
         """The bytes of the `mapped` experts for which the host has no memory, beside the rest and the context's KV."""
         if not self.mapped:
             return 0
-        host = next(device.placement for device, _ in self.parts if device.placement.is_cpu)
-        spare = self._budget.spare(host) - share_of(host, self._placed_kv(self._context))
-        return max(0, sum(weight.nbytes for weight in self.mapped) - max(0, spare))
+        spare = self._budget.spare(self._host) - share_of(self._host, self._placed_kv(self._context))
+        return max(0, self._mapped_bytes - max(0, spare))
 
     def longest_context(self, at_most: int) -> int:
         """The longest context whose KV fits beside the rest, up to `at_most` tokens."""
         contexts = range(1, at_most + 1)
-        return bisect_left(contexts, True, key=lambda context: not self._budget.affords(self._placed_kv(context)))
+        resident = self.resident
+        return bisect_left(contexts, True, key=lambda n: not self._budget.affords(self._placed_kv(n) + resident))
+
+    @property
+    def _host(self) -> Placement:
+        return next(device.placement for device, _ in self.parts if device.placement.is_cpu)
+
+    @property
+    def _mapped_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.mapped)
+
+    def _devices_of_experts_apart(self) -> list[OpenedDevice]:
+        """For each layer whose experts are not with its mixer, their device."""
+        stages = sorted(self._graph.expert_stages)
+        return [self._devices[stage] for stage in stages if self._devices[stage] is not self._devices[stage - 1]]
 
     def _usable(self, placements: Sequence[Placement]) -> list[Placement]:
         return [placement for placement in placements if str(placement) not in self._broken]
@@ -158,8 +189,10 @@ class PlacementPlan:
             elif self._take_room(device, device.nodes_to_run(nodes), own_part=unit.own_part, last_resort=last_resort):
                 self.falls_back_to_a_cpu |= placement.is_cpu and placement is not self._usable(unit.placements)[0]
                 return device
-        if refusal and len(unit.stages) == 2 and not device.refusal(self._graph.stages[unit.stages[0]]):
-            raise DeviceError(refusal, remedy="run the experts on the CPU with cpu_moe (--cpu-moe)")
+        others = [node for index in set(unit.stages) - self._graph.expert_stages for node in self._graph.stages[index]]
+        if refusal and others and not device.refusal(others):  # it lacks only the experts
+            remedy = "run the experts on the CPU with cpu_moe (--cpu-moe), or a draft's with draft_device"
+            raise DeviceError(refusal, remedy=remedy)
         raise DeviceError(refusal, remedy=f"choose another device, such as {only_backend or 'numpy'}")
 
     def _take_room(self, device: OpenedDevice, nodes: Stage, *, own_part: bool, last_resort: bool) -> bool:
@@ -205,10 +238,13 @@ class PlacementPlan:
         free = device.placement.device.free_bytes
         has_own_experts = self._graph.expert_stages and not device.placement.is_cpu
         split = "keep the experts on the CPU with cpu_moe (--cpu-moe)" if has_own_experts else None
-        return OutOfMemory(
-            f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free",
-            remedy=f"use a smaller file, free memory, or {split or 'split the layers across devices'}",
-        )
+        cause = f"the weights need up to {format_bytes(needed)} on {device.name}, which has {format_bytes(free)} free"
+        file = "a smaller file"
+        codebooks = sorted({weight.type.name for weight in self._graph.weights if weight.type.is_codebook})
+        if codebooks and needed > 1.1 * self._graph.nbytes:
+            cause += f", since it widens {', '.join(codebooks)}"
+            file = "a file in a type such as Q4_K_M"
+        return OutOfMemory(cause, remedy=f"use {file}, free memory, or {split or 'split the layers across devices'}")
 
 
 def _token_bytes(device: OpenedDevice, nodes: Stage) -> Counter[str]:

@@ -59,6 +59,7 @@ class Scheduler:
         self.timeline = timeline or Timeline()
         self.runners: list[ModelRunner] = []
         self._opened = OpenedDevices(replace(options, model_bytes=graph.nbytes), self.timeline, lent)
+        self._planned_context = context
         experts = experts or []
         place = partial(plan_placement, graph, open_device=self._opened.open, limits=limits, context=context)
         try:
@@ -105,6 +106,8 @@ class Scheduler:
             max_tokens=max_tokens,
             draft_runners=self._draft.runners if self._draft else (),
             draft_shares_blocks=self._block_sharing_draft is not None,
+            resident=self._resident,
+            planned_context=self._planned_context,
         )
 
     def reset(self, *, context: int, max_blocks: int | ByGroup, pool: str | None = None) -> None:
@@ -164,18 +167,24 @@ class Scheduler:
     def _load(self, graph: Graph, plan: PlacementPlan, options: DeviceOptions, limits: Limits) -> _Failure | None:
         """Load every part, or stop at the first device that fails."""
         self.name = str(plan)
+        self._resident = plan.resident
         self.devices = list(dict.fromkeys(device for device, _ in plan.parts))
         self._opened.close(but=self.devices)
         checks.known(f"{self.name} option", options.given, options.offered)
         for device, parts in Counter(device for device, _ in plan.parts).items():
             device.cache.make_room_for(parts)
+        if shortfall := plan.shortfall:
+            size = format_bytes(shortfall)
+            log.warning("memory lacks room for %s of the experts, so steps will read them from disk, slowly", size)
         with loading(graph.weights):
             for device, stages in plan.parts:
                 try:
                     self.runners.append(ModelRunner(graph.part(stages), device, limits))
                 except DeviceError as error:
                     return _Failure(device.name, error)
-            _read_ahead(plan)
+            for weight in [] if shortfall else plan.mapped:  # in order, which is far faster than a page at a time later
+                weight.touch_pages()
+                note_loaded(weight)
         return None
 
     def _unload(self) -> None:
@@ -226,19 +235,6 @@ def _without(failure: _Failure, candidates: Candidates) -> Candidates:
     if not all(run for _, run in others):
         raise failure.error
     return others
-
-
-def _read_ahead(plan: PlacementPlan) -> None:
-    """Read the mapped experts into the page cache in order, which is far faster than a page at a time on first use."""
-    if plan.shortfall:
-        log.warning(
-            "memory lacks room for %s of the experts, so steps will read them from disk, which is slow",
-            format_bytes(plan.shortfall),
-        )
-        return
-    for weight in plan.mapped:
-        weight.touch_pages()
-        note_loaded(weight)
 
 
 def _subdivide(tables: Ints, ratio: int) -> Ints:

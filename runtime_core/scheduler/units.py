@@ -26,11 +26,11 @@ def divide(graph: Graph, candidates: Candidates, experts: Candidates, *, experts
     units: list[Unit] = []
     apart: list[Unit] = []
     for stage in range(len(graph.stages)):
-        if stage not in graph.expert_stages:
-            layer = max(0, min(len(units) - 1, len(by_layer) - 1))  # the embedding and the head go with a neighbour
-            units.append(Unit((stage,), by_layer[layer]))
+        mixer = units.pop() if stage in graph.expert_stages else None
+        layer = len(units) - 1  # the first unit is the embedding
+        if mixer is None:  # the embedding and the head go with their neighbours
+            units.append(Unit((stage,), by_layer[max(0, min(layer, len(by_layer) - 1))]))
             continue
-        mixer = units.pop()
         placements = experts_by_layer[layer] if layer < len(experts_by_layer) else mixer.placements
         if experts_last or str(placements[0]) != str(mixer.placements[0]):
             units.append(mixer._replace(own_part=True))

@@ -38,7 +38,8 @@ class CannDevice:
 
     def __init__(self, index: int, options: DeviceOptions) -> None:
         self._precision = options.choose("precision", ["auto", "f16", "bf16"])
-        self._cache = GraphCache(max_entries=ggml_variables.graph_cache_entries() or 64)
+        entries = ggml_variables.graph_cache_entries()
+        self._cache = GraphCache(max_entries=entries) if entries else GraphCache()
         self._capture_policy = CapturePolicy(self._cache, options)
         binding, _ = choose_binding(options.choose("binding", ["auto", "pyacl", "ctypes"]))
         self._stream = Stream(binding, index)

@@ -17,10 +17,6 @@ _COUNT_SETTINGS = ("num_local_experts", "num_experts", "n_routed_experts")  # tr
 Matrices = tuple[Weight, ...]  # one for each expert
 
 
-def states_experts(settings: Settings) -> bool:
-    return any(settings.get(name, int) for name in _COUNT_SETTINGS)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Router:
     """Turns a token's row into a weight for each expert, which is zero for all but the `active` chosen ones."""
@@ -47,7 +43,7 @@ class Router:
         if active > (choices := experts // groups * active_groups):
             raise settings.wrong("num_experts_per_tok", f"at most the {choices} experts that the router chooses from")
         renormalise = True if mixture.renormalises is None else settings.get("norm_topk_prob", bool)
-        has_factor = settings.get("routed_scaling_factor", float)  # in GGUF, 0 means none
+        stated_factor = settings.get("routed_scaling_factor", float)  # in GGUF, 0 means none
         return cls(
             experts=experts,
             active=active,
@@ -55,7 +51,7 @@ class Router:
             renormalise=bool(mixture.renormalises if renormalise is None else renormalise),
             groups=groups,
             active_groups=active_groups,
-            factor=settings.positive("routed_scaling_factor", float) if has_factor else 1,
+            factor=settings.positive("routed_scaling_factor", float) if sigmoid and stated_factor else 1,
         )
 
     def apply(self, build: NodeBuilder, name: str, x: Node) -> Node:
@@ -92,7 +88,7 @@ class MixtureOfExperts:
         width = settings.positive(mixture.width_setting, int)
         activation = read_activation(settings, family)
         shared = None
-        if settings.get("n_shared_experts", int):
+        if settings.get("n_shared_experts", int) and mixture.shared_experts:
             shared_width = width * settings.positive("n_shared_experts", int)
             shared = DenseMLP(hidden_width=shared_width, activation=activation, module="mlp.shared_experts")
         return cls(router=Router.read(settings, mixture), hidden_width=width, activation=activation, shared=shared)
