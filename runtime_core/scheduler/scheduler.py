@@ -24,7 +24,8 @@ from runtime_core.scheduler.choice import Candidates
 from runtime_core.scheduler.kv_capacity import MOST_TOKENS, KVCapacity
 from runtime_core.scheduler.kv_groups import FULL, ByGroup, make_groups, step_fields, tables_in
 from runtime_core.scheduler.opened import OpenedDevice, OpenedDevices
-from runtime_core.scheduler.placement import USUAL_CONTEXT, PlacementPlan, plan_placement
+from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
+from runtime_core.scheduler.placement_plan import PlacementPlan
 from runtime_core.scheduler.runner import ModelRunner
 from runtime_core.scheduler.validation import validate_step
 from runtime_core.tracing.timeline import Timeline

@@ -167,21 +167,19 @@ class Plan:
             nbytes = self._settings.isa.prepared_bytes(matrix, rows)
             return add(kind, nbytes, x=x, width=matrix.columns, matrix=matrix, router=router, places=places)
 
-        def multiply(x: Place, matrix: structs.Matrix, **gate: object) -> _Temporary:
-            return add(
-                structs.PRODUCT, 4 * rows * matrix.rows, x=x, width=matrix.rows, matrix=matrix, bands=bands, **gate
-            )
+        def multiply(x: Place, matrix: structs.Matrix, **epilogue: object) -> _Temporary:
+            nbytes = 4 * rows * matrix.rows
+            return add(structs.PRODUCT, nbytes, x=x, width=matrix.rows, matrix=matrix, bands=bands, **epilogue)
 
         self._add(structs.GROUP, node, x=node.routing, router=router, places=places, bands=bands)
         if gate.type == up.type:
             hidden = multiply(prepare(structs.SCATTER, node.x, up), up, gate=gate, function=activation)
-        else:
+        else:  # one product cannot read two types
             gated, hidden = (multiply(prepare(structs.SCATTER, node.x, matrix), matrix) for matrix in (gate, up))
-            width = node.active * node.hidden_width
+            width = node.active * node.hidden_width  # so that a row for each token covers all the grouped rows
+            times = _FUNCTIONS.index(ops.Multiply)
             self._add(structs.MAP, node, x=gated, y=gated, out=gated, width=width, function=activation)
-            self._add(
-                structs.MAP, node, x=gated, y=hidden, out=hidden, width=width, function=_FUNCTIONS.index(ops.Multiply)
-            )
+            self._add(structs.MAP, node, x=gated, y=hidden, out=hidden, width=width, function=times)
         results = multiply(prepare(structs.PREPARE_GROUPED, hidden, down), down)
         self._stages.append([])
         self._add(structs.COMBINE, node, x=results, out=node, router=router, places=places)
