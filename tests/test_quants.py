@@ -1,7 +1,10 @@
+import sys
+
 import gguf
 import numpy as np
 import pytest
 
+from runtime_core.backend import map_memory
 from runtime_core.graph import WEIGHT_TYPES, Converted, Weight
 from runtime_core.testing.tiny import random_weight
 
@@ -57,3 +60,13 @@ def test_quantising_keeps_zeros_and_hides_no_nan(name):
     source = Weight(name="w", type=WEIGHT_TYPES["F32"], shape=values.shape, storage=values.tobytes())
     found = Converted.of(source, WEIGHT_TYPES[name]).to_float()
     assert (found[0].any(), np.isfinite(found).all(axis=1).tolist()) == (False, [True, False, False])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a dropped page read as zeros")
+def test_releasing_a_weight_also_drops_the_huge_page_that_it_begins_in():
+    """Otherwise each of thousands of experts leaves its neighbour's pages mapped, a third of the file in all."""
+    storage = map_memory(5 * 2**20)
+    megabytes = np.frombuffer(storage, np.uint8)[:: 2**20]
+    megabytes[:] = 1
+    Weight(name="w", type=WEIGHT_TYPES["F32"], shape=(8,), storage=storage, offset=3 * 2**20 + 64).release_pages()
+    assert megabytes.tolist() == [1, 1, 0, 0, 1]

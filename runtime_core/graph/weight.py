@@ -13,6 +13,7 @@ from runtime_core.graph.quants import Bytes, Floats, Groups, WeightType
 
 Rows = slice | NDArray[np.integer[Any]]
 ALL_ROWS = slice(None)
+_HUGE_PAGE_BYTES = 2**21
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,5 +69,6 @@ class Weight:
     def release_pages(self) -> None:
         """Drop the file's pages from this process, once a backend has its own copy. Reading maps them again."""
         if isinstance(self.storage, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            margin = self.offset % mmap.PAGESIZE
+            # The system may have mapped a whole huge page for the first byte, and so part of the weights before it.
+            margin = self.offset % _HUGE_PAGE_BYTES
             self.storage.madvise(mmap.MADV_DONTNEED, self.offset - margin, self.nbytes + margin)

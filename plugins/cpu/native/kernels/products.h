@@ -50,6 +50,7 @@ INLINE void add_group(Type type, const uint8_t* block, int g, const uint32_t* ba
     // A product is scaled after the next token's has begun, so that the CPU need not wait for it.
     const uint32_t* x = band;
     Ints product = dot(codes, count, x + part * count * COPIES, layout.bits);
+#pragma GCC unroll 2
     for (int t = 1; t < tokens; ++t, x += words) {
       const Ints next = dot(codes, count, x + words + part * count * COPIES, layout.bits);
       sums[t - 1] = add_scaled(layout, sums[t - 1], product, scale, offset, x, part);
@@ -157,40 +158,49 @@ static void multiply_expanded(Type type, Bundle* bundle) {
 }
 
 INLINE void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
+  const size_t panel_bytes = (size_t)bundle->blocks * LAYOUTS[matrix->type].bytes * LANES;
   const Floats bias = matrix->bias ? load_some(matrix->bias + panel * LANES, matrix->rows - panel * LANES) : splat(0);
   for (int t = 0; t < bundle->tokens; ++t) bundle->sums[bundle->count][t] = bias;
-  bundle->panels[bundle->count++] =
-      matrix->panels + (size_t)panel * bundle->blocks * LAYOUTS[matrix->type].bytes * LANES;
+  bundle->panels[bundle->count++] = matrix->panels + panel * panel_bytes;
 }
 
-// Multiplies one band with the panels from `first` to `end`, and applies the gate or the residual. A bundle takes every
-// `stride`-th panel, so that each of its streams continues in memory where the previous bundle's stopped.
+// Applies the gate or the residual to a bundle's sums, and stores them. Its panels are `stride` apart, from `start` on.
+INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int stride, int first_token) {
+  const int width = op->width, gated = op->gate.panels != NULL, count = bundle->count, tokens = bundle->tokens;
+  const Function function = op->function;
+  const float* residual = op->y;
+  float* out = op->out;
+  for (int t = 0; t < tokens; ++t) {
+    for (int p = 0, column = start * LANES; p < count; p += 1 + gated, column += stride * LANES) {
+      const size_t at = (size_t)(first_token + t) * width + column;
+      Floats sum = bundle->sums[p][t];
+      if (gated) sum *= apply(function, bundle->sums[p + 1][t], sum, 0);
+      store_some(out + at, residual ? sum + load_some(residual + at, width - column) : sum, width - column);
+    }
+  }
+}
+
+// Multiplies one band with the panels from `first` to `end`. With few tokens, a bundle takes every `stride`-th panel,
+// so that each of its streams continues in memory where the previous bundle's stopped. With many, it takes neighbours,
+// so that its results fill whole cache lines.
 static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens) {
   const Matrix* matrix = &op->matrix;
-  const int sides = op->gate.panels ? 2 : 1, bundles = ceil_div(end - first, bundle_size(matrix, tokens) / sides);
+  const int size = bundle_size(matrix, tokens) / (op->gate.panels ? 2 : 1), bundles = ceil_div(end - first, size);
+  const bool streams = tokens <= 8;
   // An odd stride spreads the streams over the sets of the CPU's cache.
-  const int stride = least(end - first, bundles > 4 ? bundles | 1 : bundles);
-  const float* out = op->out + (size_t)first_token * op->width;
+  const int stride = streams ? least(end - first, bundles > 4 ? bundles | 1 : bundles) : 1;
   Bundle bundle;
   bundle.band = (const uint32_t*)op->x + prepared_bytes(matrix, first_token) / 4;
   bundle.blocks = blocks_in_row(matrix), bundle.tokens = tokens, bundle.mapped = matrix->mapped;
-  for (int start = first; start < first + stride; ++start) {
+  for (int start = first; start < (streams ? first + stride : end); start += streams ? 1 : size) {
     bundle.count = 0;
-    for (int panel = start; panel < end; panel += stride) {
+    for (int panel = start; panel < least(end, start + size * stride); panel += stride) {
       add_panel(&bundle, matrix, panel);
       if (op->gate.panels) add_panel(&bundle, &op->gate, panel);
-      for (int t = 0; t < tokens; ++t) __builtin_prefetch(out + (size_t)t * op->width + panel * LANES, 1);
     }
     const bool expands = matrix->expanded && LAYOUTS[matrix->type].bits;
     expands ? multiply_expanded(matrix->type, &bundle) : MULTIPLIERS[matrix->type](&bundle);
-    for (int panel = start, p = 0; panel < end; panel += stride, p += sides) {
-      for (int t = 0, left = op->width - panel * LANES; t < tokens; ++t) {
-        const size_t at = (size_t)(first_token + t) * op->width + panel * LANES;
-        Floats sum = bundle.sums[p][t];
-        if (op->gate.panels) sum *= apply(op->function, bundle.sums[p + 1][t], sum, 0);
-        store_some(op->out + at, op->y ? sum + load_some(op->y + at, left) : sum, left);
-      }
-    }
+    finish_bundle(op, &bundle, start, stride, first_token);
   }
 }
 
