@@ -85,12 +85,22 @@ class LLM:
         candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
         experts = candidates_for_experts(cpu_moe, candidates, expert_layers=config.expert_layers)
         draft_loader = DraftLoader(
-            draft, strategy=draft_strategy, device=draft_device, quantize=quantize, target=self.tokenizer
+            draft,
+            strategy=draft_strategy,
+            device=draft_device,
+            quantize=quantize,
+            target=checkpoint,
+            tokenizer=self.tokenizer,
         )
         self.draft_strategy = draft_loader.strategy
         # The graph is built after every other check, since it may download the weights.
-        graph = draft_loader.build(config, checkpoint, config.graph_with_weights(checkpoint))
-        limits = Limits(tokens=step_tokens(max_step_tokens, graph, candidates), sequences=max_sequences)
+        graph = draft_loader.build(config, checkpoint)
+        self._longest_draft = draft_loader.tentative
+        limits = Limits(
+            tokens=step_tokens(max_step_tokens, graph, candidates),
+            sequences=max_sequences,
+            tentative=draft_loader.tentative,
+        )
         name = str(checkpoint.path)
         self._longest_context = config.longest_context
         self.vocab_size = vocab_size = graph.outputs[LOGITS].width
@@ -229,6 +239,9 @@ class LLM:
             raise OptionError(
                 "the request fixes a draft's length, and there is no draft", remedy="load one with draft (--draft)"
             )
+        if 0 < self._longest_draft < (options.num_assistant_tokens or 0):
+            cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model has recurrent layers"
+            raise OptionError(cause, remedy=f"ask for at most {self._longest_draft}")
         layout = None
         if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])):
             prompt, layout = self._preprocessor.chat(prompt, options)

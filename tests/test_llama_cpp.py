@@ -16,7 +16,7 @@ from runtime_core import LLM, Tokenizer
 from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.convert import write_gguf
-from tests.support.families import FAMILIES, GEMMA, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, GEMMA, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.reference import load_reference, reference_logits
 from tests.support.tiny import edit_json, random_tokens, save_tiny
 from tests.test_tokenizer import CASES, VOCABULARIES
@@ -25,9 +25,10 @@ llama_cpp = pytest.importorskip("llama_cpp", reason="`nox -s llama_cpp` compiles
 
 SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
 # The converter knows a pre-tokenizer by a hash of its output, and has never seen our tiny one. Ours also lacks
-# GLM's special tokens.
+# the special tokens of GLM, and those that transformers adds for Qwen.
 CONVERT = """
-import convert_hf_to_gguf, conversion.base
+import convert_hf_to_gguf, conversion.base, transformers
+transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
 conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
 convert_hf_to_gguf.main()
@@ -77,13 +78,14 @@ def test_logits(name, tmp_path):
 
 
 @pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
-@pytest.mark.parametrize("name", [*NEWER_FAMILIES, *MIXTURES])
+@pytest.mark.parametrize("name", [*NEWER_FAMILIES, *MIXTURES, *HYBRIDS])
 def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path):
     folder, path = save_tiny(tmp_path / "model", **FAMILIES[name]), tmp_path / "model.gguf"
     expected = reference_logits(load_reference(folder), TOKENS)
     if name == "Phi-4-mini":  # the converter tells it from Phi-3 by this
         edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path]
+    command += ["--no-mtp"] * (name in HYBRIDS and "Qwen" in name)
     subprocess.run(command, cwd=SOURCE, check=True)
     with LLM(path, device="numpy", ctx_size=256) as llm:
         np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)

@@ -15,6 +15,7 @@ from tests.support.tiny import BOS, edit_json
 VOCABULARIES = Path(os.environ.get("RUNTIME_CORE_TEST_VOCABULARIES", Path(__file__).parents[2] / "shared/data/vocab"))
 # Two are always asked for, and the others are taken where they are there.
 _FURTHER = ["llama-bpe", "qwen2", "phi-3", "deepseek-llm", "deepseek-coder", "falcon", "starcoder", "refact", "mpt"]
+_FURTHER += ["qwen35"]
 CASES = ["gpt-2", "llama-spm", *(name for name in _FURTHER if (VOCABULARIES / f"ggml-vocab-{name}.gguf").exists())]
 PIECES = st.sampled_from(
     [" ", "  ", "\n", "\r\n", "'s", "the", " river", "12", "<|stop|>", "<|turn", "é", "日本", "🦙"]

@@ -12,6 +12,7 @@ from runtime_core.backend import MemoryPool, host_allocator, host_view
 from runtime_core.formats import open_checkpoint
 from runtime_core.graph import Graph, ops
 from runtime_core.models import DecoderConfig, build_decoder
+from runtime_core.scheduler.kv_groups import FULL
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
@@ -22,7 +23,7 @@ def kv_growth(graph: Graph, recording: Recording) -> Iterator[Event]:
     """Yield the events of every KV buffer growing as it did in the recording and then being freed, twice over."""
     for blocks in [*recording.growth, 0] * 2:
         for node in graph.find(ops.KVWrite):
-            yield node, blocks * BLOCK * node.width * 4, recording.max_blocks.full * BLOCK * node.width * 4
+            yield node, blocks * BLOCK * node.width * 4, recording.max_blocks[FULL] * BLOCK * node.width * 4
 
 
 def activations(graph: Graph, recording: Recording) -> Iterator[Event]:

@@ -18,6 +18,7 @@ class Limits:
 
     tokens: int
     sequences: int
+    tentative: int = 0  # the most tokens of a sequence that a state slot keeps for replay; see `Recurrence`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,6 +30,7 @@ class State(Mapping[str, Buffer]):
     blocks: int  # in each buffer, block 0 included
     context: int  # no sequence is longer
     window_blocks: int = 0  # in place of `blocks`, for the buffers in `Program.windowed`
+    slots: int = 0  # in place of `blocks`, for the buffers in `Program.slot_bytes`
 
     def __getitem__(self, name: str) -> Buffer:
         return self.buffers[name]
@@ -49,6 +51,7 @@ class Program(ABC):
     nbytes: int  # of device memory that it holds
     block_layouts: Mapping[str, Hashable] = MappingProxyType({})  # by buffer, for `Allocator.allocate_as`
     windowed: Collection[str] = ()  # its buffers for `Graph.windows`, if their old blocks may be freed
+    slot_bytes: Mapping[str, int] = MappingProxyType({})  # its buffers of recurrent state, and one slot's size in each
     default_context: int | None = None  # for a device on which every step pays for the whole context
 
     @abstractmethod
@@ -129,10 +132,12 @@ def rebuild_if_moved(executable: Executable, state: State) -> Reuse:
 
 
 def what_grew(bound: State, state: State) -> str:
-    """Describe how the number of blocks has changed since `bound`, or return "" if it has not."""
-    if bound.window_blocks != state.window_blocks and bound.blocks == state.blocks:
+    """Describe how the number of blocks or slots has changed since `bound`, or return "" if it has not."""
+    if bound.blocks != state.blocks:
+        return f"KV went from {bound.blocks} to {state.blocks} blocks"
+    if bound.window_blocks != state.window_blocks:
         return f"windowed KV went from {bound.window_blocks} to {state.window_blocks} blocks"
-    return f"KV went from {bound.blocks} to {state.blocks} blocks" if bound.blocks != state.blocks else ""
+    return f"recurrent state went from {bound.slots} to {state.slots} slots" if bound.slots != state.slots else ""
 
 
 def _what_moved(bound: State, state: State) -> str:

@@ -22,7 +22,11 @@ def strategy_of(checkpoint: Checkpoint) -> str:
         return strategy
     if head := checkpoint.draft_head:
         return head
-    return "mtp" if any(map(_MTP_TENSOR.search, checkpoint.tensors)) else "model"
+    return "mtp" if has_mtp_head(checkpoint) else "model"
+
+
+def has_mtp_head(checkpoint: Checkpoint) -> bool:
+    return any(map(_MTP_TENSOR.search, checkpoint.tensors))
 
 
 def strategy_of_export(model: object) -> str | None:

@@ -1,21 +1,22 @@
 """Turns the user's `draft` options into a `Speculator`, checking the draft against the target before either loads."""
 
 from runtime_core.backend import DeviceOptions
-from runtime_core.drafts.detection import strategy_of, strategy_of_export
 from runtime_core.drafts.drafters import DFlashDrafter, Drafter, Eagle3Drafter, ModelDrafter, NgramDrafter
 from runtime_core.drafts.estimates import expected_verify_cost
-from runtime_core.drafts.heads import HEADS, DFlash, Head, Target, head_config
+from runtime_core.drafts.heads import HEADS, MTP, DFlash, HeadGraph, Target, head_config
+from runtime_core.drafts.source import mention_unused_head, open_draft
 from runtime_core.drafts.speculator import Speculator
-from runtime_core.errors import ModelError, OptionError, UnsupportedError
-from runtime_core.formats import Checkpoint, ModelSource, PluginCheckpoint, open_checkpoint
+from runtime_core.errors import ModelError, OptionError
+from runtime_core.formats import Checkpoint, ModelSource, PluginCheckpoint
 from runtime_core.graph import LOGITS, Graph, ops
-from runtime_core.models import Model
+from runtime_core.models import DecoderConfig, Model
 from runtime_core.options import checks
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer
 from runtime_core.scheduler.choice import Candidates
 from runtime_core.text import Tokenizer
 
 STRATEGIES = ("model", "ngram", *HEADS, "mtp")
+_MOST_TENTATIVE = 16  # draft tokens whose inputs a slot of recurrent state has room for
 
 
 class DraftLoader:
@@ -35,37 +36,48 @@ class DraftLoader:
         strategy: str | None,
         device: str | None,
         quantize: str | None,
-        target: Tokenizer,
+        target: Checkpoint,
+        tokenizer: Tokenizer,
     ) -> None:
         checks.known("draft_strategy", filter(None, [strategy]), STRATEGIES)
         self.strategy: str | None = None
+        self.tentative = 0  # for `Limits`; with recurrent layers, it is also the longest draft
         self._device = device
-        self._head: Head | None = None
+        self._head: HeadGraph | None = None
         if source is None:
             _check_no_draft_options(strategy, device)
+            mention_unused_head(target)
         elif "ngram" in (source, strategy):
             _check_ngram_options(source, strategy, device)
             self.strategy = "ngram"
         else:
-            self._checkpoint, self.strategy = _open_draft(source, strategy)
+            self._checkpoint, self.strategy = open_draft(source, strategy, target)
             self._read_settings(quantize)
-            self._check_vocabulary(source, target)
+            if self._checkpoint is not target:
+                self._check_vocabulary(source, tokenizer)
             if device is not None:
                 candidates_by_layer(device, self._layers)  # raises if there is no such device
 
-    def build(self, target: Model, checkpoint: Checkpoint, graph: Graph) -> Graph:
-        """Build the draft's graph. Returns the target's `graph`, with outputs for the states that a head reads."""
+    def build(self, target: Model, checkpoint: Checkpoint) -> Graph:
+        """Build both graphs. Returns the target's, with outputs for the states that a head reads."""
+        graph = target.graph_with_weights(checkpoint, final_states=self.strategy == "mtp")
         self._verify_cost = expected_verify_cost(graph)
+        recurrent = graph.find(ops.Recurrent)
         if self.strategy == "model":
             self._graph = self._model.graph_with_weights(self._checkpoint)
+            recurrent += self._graph.find(ops.Recurrent)
+        elif self.strategy == "mtp":
+            self._head = MTP(self._checkpoint.with_weights(), graph, target.quantize)
         elif self.strategy in HEADS:
             head_class = HEADS[self.strategy]
             head_target = Target.of(checkpoint, graph)
             head_class(self._checkpoint, head_target)  # raises if the head does not fit, before anything is downloaded
             self._head = head_class(self._checkpoint.with_weights(), head_target, target.quantize)
-            self._graph = self._head.graph
-            return Graph({**graph.outputs, **self._head.states}, cuts=graph.cuts)
-        return graph
+        self.tentative = _MOST_TENTATIVE if self.strategy and recurrent else 0
+        if self._head is None:
+            return graph
+        self._graph = self._head.graph
+        return Graph({**graph.outputs, **self._head.states}, cuts=graph.cuts)
 
     def load(
         self, target: Scheduler, options: DeviceOptions, vocab_size: int, prefix_cache_tokens: int | None
@@ -85,7 +97,7 @@ class DraftLoader:
             self._model = Model(self._checkpoint, quantize=None if is_export else quantize)
             self._layers = self._model.layers
         else:
-            head_config(self._checkpoint)
+            (DecoderConfig.read if self.strategy == "mtp" else head_config)(self._checkpoint)
             self._layers = 1  # a head is never split over devices
 
     def _check_vocabulary(self, source: ModelSource, target: Tokenizer) -> None:
@@ -145,18 +157,3 @@ def _check_no_draft_options(strategy: str | None, device: str | None) -> None:
 def _check_ngram_options(source: ModelSource, strategy: str | None, device: str | None) -> None:
     if source != "ngram" or strategy not in (None, "ngram") or device is not None:
         raise OptionError("ngram is a draft of its own, and runs on no device", remedy="give --draft ngram alone")
-
-
-def _open_draft(source: ModelSource, strategy: str | None) -> tuple[Checkpoint, str]:
-    """Open the draft's files. Returns them with the strategy, which is detected unless the user gave one."""
-    strategy = strategy or strategy_of_export(source)
-    _refuse_mtp(source, strategy)  # before opening, which for an export might fail with a less helpful error
-    checkpoint = open_checkpoint(source)
-    strategy = strategy or strategy_of(checkpoint)
-    _refuse_mtp(source, strategy)
-    return checkpoint, strategy
-
-
-def _refuse_mtp(source: ModelSource, strategy: str | None) -> None:
-    if strategy == "mtp":
-        raise UnsupportedError(f"{source} has an MTP head, which is not supported", remedy="use another kind of draft")

@@ -43,10 +43,10 @@ class BatchScheduler:
                 long_prompts.append(sequence)
                 share = -(-spare // 2)
             had = counts.get(sequence, 0)
-            counts[sequence] = min(sequence.pending, had + share)
+            counts[sequence] = min(sequence.ready, had + share)
             spare -= counts[sequence] - had
         if long_prompts:
-            counts[long_prompts[0]] += spare
+            counts[long_prompts[0]] = min(long_prompts[0].ready, counts[long_prompts[0]] + spare)
         return list(counts.items())
 
     def remove(self, sequence: Sequence) -> None:

@@ -137,9 +137,13 @@ class Engine:
         with_finite_output = []
         start = 0
         for (sequence, count), end in zip(batch, row_ends, strict=True):
+            past = sequence.computed
             sequence.computed += count
+            settled = sequence.settled(sequence.computed)
             if end > start and self._consume(sequence, outputs[sequence.output][start:end]):
                 with_finite_output.append(sequence)
+            if sequence.state:
+                self._batches.blocks.advance(sequence, past, settled)
             start = end
         with_draft_kv = self._speculator.observe(batch, past_lengths, outputs) if self._speculator else {}
         for sequence in with_finite_output:

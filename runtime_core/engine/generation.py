@@ -66,6 +66,11 @@ class Generation(Sequence):
             self._finish("length", "", [])
 
     @property
+    def preamble(self) -> int:
+        """The prompt's first message, which ends at an end token. The very first token may be one that opens it."""
+        return next((index for index in range(1, self._prompt_length) if self.tokens[index] in self._end_tokens), 0)
+
+    @property
     def is_decoding(self) -> bool:
         return self.pending == 1
 

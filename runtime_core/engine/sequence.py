@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -17,6 +18,28 @@ class BlockTable:
         self.dropped = 0  # how many of the first blocks have been given back, and are 0 in `blocks`
 
 
+class SavedState(NamedTuple):
+    """The recurrent state at `position`, which is the one in `slot` after `replayed` of its tentative tokens."""
+
+    slot: int
+    position: int
+    replayed: int
+
+
+@dataclass(kw_only=True)
+class StateTable:
+    """A sequence's slots of recurrent state. A step reads `source`, and writes the last of the `spare` ones."""
+
+    source: int  # 0 before the first token; it may belong to the prefix cache
+    position: int  # the tokens in the source's state, after which it holds tentative ones
+    spare: "array[int]" = field(default_factory=lambda: array("i"))
+    stops: list[int]  # the positions at which a step is to end so that the state can be saved, in order
+    forks: list[int]  # those of the stops at which other prompts are likely to branch off
+    saved: list[SavedState] = field(default_factory=list)  # at the stops, until the prefix cache has their KV
+    latest: SavedState | None = None  # at the last block's end that the sequence passed
+    least_latest: int  # an earlier position is too near another saved state to be worth a slot
+
+
 class Sequence(ABC):
     """What the batch scheduler and the block manager know of a request. Subclasses decide what its outputs are for."""
 
@@ -28,6 +51,7 @@ class Sequence(ABC):
         self.uses_cache = True  # whether it may start from a cached prefix
         self.computed = 0  # tokens whose KV is stored
         self.tables: dict[str, BlockTable] = {}  # by KV group; empty while it is not running
+        self.state: StateTable | None = None  # while it is running, if the model has recurrent layers
         self.block_keys: list[bytes] = []  # the prefix cache's keys for its first blocks
         self.published = 0  # blocks that have been offered to the prefix cache
         self.finished = False
@@ -41,6 +65,23 @@ class Sequence(ABC):
     def pending(self) -> int:
         """The number of tokens that are still to be computed."""
         return self.length - self.computed
+
+    @property
+    def ready(self) -> int:
+        """How many of the pending tokens one step may take, which is all of them unless a state is to be saved."""
+        for stop in self.state.stops if self.state else ():
+            if stop > self.computed:
+                return stop - self.computed
+        return self.pending
+
+    @property
+    def preamble(self) -> int:
+        """The number of first tokens that other prompts are likely to share, such as a system prompt's."""
+        return 0
+
+    def settled(self, end: int) -> int:
+        """How many of the first `end` tokens are certain, and so not the draft's."""
+        return min(end, len(self.tokens))
 
     def start(self) -> None:  # noqa: B027
         """Called when the sequence leaves the queue, and again after each preemption."""

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from runtime_core.engine.batch_scheduler import Batch
-from runtime_core.graph import Step
+from runtime_core.graph import Recurrence, Step
 from runtime_core.graph.step import Ints
 from runtime_core.scheduler.kv_groups import FULL, step_fields
 
@@ -44,9 +44,21 @@ def build_step(batch: Batch, also: tuple[str, ...] = ()) -> tuple[Step, list[int
         past_lengths=np.array(past_lengths, _INT32),
         rows=np.array(rows, _INT32),
         outputs=(*outputs, *also),
+        recurrence=_recurrence(batch) if batch[0][0].state else None,
         **step_fields(tables),
     )
     return step, row_ends
+
+
+def _recurrence(batch: Batch) -> Recurrence:
+    """Each sequence's slots. A draft's tokens are tentative, and those that prove right are replayed later."""
+    columns = []
+    for sequence, count in batch:
+        state = sequence.state
+        assert state
+        end = sequence.computed + count
+        columns.append((state.source, state.spare[-1], sequence.computed - state.position, end - sequence.settled(end)))
+    return Recurrence(*np.array(columns, _INT32).T.copy())
 
 
 def pad_tables(tables: "list[array[int]]", width: int) -> Ints:

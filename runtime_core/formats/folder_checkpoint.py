@@ -15,12 +15,17 @@ from runtime_core.graph import Weight
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # Multimodal models whose text part runs alone, and the `model_type` of that part if its settings leave it out.
-_MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # The settings outside such a model's `text_config` that apply to its text part too.
 _OUTER_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-# What Mixtral's and Granite's files call the parts of a mixture of experts, with the usual name of each.
+# What the files of Mixtral, Granite and LFM2 call some modules, with the usual name of each.
 _OTHER_SPELLINGS = {
     ".block_sparse_moe.": ".mlp.",
     ".router.weight": ".gate.weight",
@@ -30,6 +35,13 @@ _OTHER_SPELLINGS = {
     ".w1.": ".gate_proj.",
     ".w2.": ".down_proj.",
     ".w3.": ".up_proj.",
+    ".feed_forward.": ".mlp.",
+    ".operator_norm.": ".input_layernorm.",
+    ".ffn_norm.": ".post_attention_layernorm.",
+    "model.embedding_norm.": "model.norm.",
+    ".q_layernorm.": ".q_norm.",
+    ".k_layernorm.": ".k_norm.",
+    ".self_attn.out_proj.": ".self_attn.o_proj.",
 }
 
 

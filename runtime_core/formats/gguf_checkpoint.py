@@ -6,82 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from runtime_core.errors import ModelError
-from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, damaged
+from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, damaged, unsupported
 from runtime_core.formats.gguf_file import GGUF, read_gguf
+from runtime_core.formats.gguf_names import SETTINGS, TENSORS
 from runtime_core.formats.gguf_parts import read_parts
 from runtime_core.formats.ollama_gemma import in_llama_cpps_form
 from runtime_core.graph import Weight
 
-_SETTINGS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "rotary_dim": "rope.dimension_count",
-    "rope_type": "rope.scaling.type",
-    "factor": "rope.scaling.factor",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "rope_amplitude": "rope.scaling.attn_factor",
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
-    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
-    "llama_4_scaling_beta": "attention.temperature_scale",
-    "rope_local_base_freq": "rope.freq_base_swa",
-    "sliding_window": "attention.sliding_window",
-    "sliding_window_pattern": "attention.sliding_window_pattern",
-    "is_causal": "attention.causal",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "n_shared_experts": "expert_shared_count",
-    "first_k_dense_replace": "leading_dense_block_count",
-    "norm_topk_prob": "expert_weights_norm",
-    "routed_scaling_factor": "expert_weights_scale",
-    "n_group": "expert_group_count",
-    "topk_group": "expert_group_used_count",
-    "expert_gating_func": "expert_gating_func",
-    "num_nextn_predict_layers": "nextn_predict_layers",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "attention_multiplier": "attention.scale",
-    "logits_scaling": "logit_scale",
-    "rope_finetuned": "rope.scaling.finetuned",
-}
-_TENSORS = {
-    "model.embed_tokens": "token_embd",
-    "model.layers": "blk",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate.weight": "ffn_gate_inp.weight",
-    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate_up", "gate", "up", "down")},
-    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
-}
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj")  # Mixtral's first files have a tensor for each expert
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
-_TENSOR_PATTERN = re.compile("|".join(map(re.escape, _TENSORS)))
+_TENSOR_PATTERN = re.compile("|".join(map(re.escape, sorted(TENSORS, key=len, reverse=True))))
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # GGUF has keys for three end tokens, but converters often fill in only one, or mark them as plain text. So these are
 # also recognised by their text, as in llama.cpp.
@@ -102,14 +36,18 @@ class GGUFCheckpoint(Checkpoint):
     def __init__(self, path: Path, read: Callable[[Path], GGUF] = read_gguf) -> None:
         self.path = path
         metadata, self._tensors = read_parts(path, read)
-        self._tensor_names = dict(_TENSORS)
+        self._tensor_names = dict(TENSORS)
         # In most families, transformers' post_attention_layernorm is the norm before the feed-forward, GGUF's ffn_norm.
         if any(".post_attention_norm." in name for name in self._tensors):
             self._tensor_names["post_attention_layernorm"] = "post_attention_norm"
+        if "token_embd_norm.weight" in self._tensors and "output_norm.weight" not in self._tensors:  # as in LFM2
+            self._tensor_names["model.norm"] = "token_embd_norm"
+        if any(key.startswith("prism.hadamard.") for key in metadata):
+            raise unsupported(path, "weights in a rotated basis (prism.hadamard)", "plain weights")
         self.architecture = Settings(path, metadata).require("general.architecture", str)
         if self.architecture == "gemma3":
             metadata, self._tensors = in_llama_cpps_form((metadata, self._tensors))
-        names = {name: f"{self.architecture}.{key}" for name, key in _SETTINGS.items()}
+        names = {name: f"{self.architecture}.{key}" for name, key in SETTINGS.items()}
         if names["factor"] not in metadata:
             names["factor"] = f"{self.architecture}.rope.scale_linear"  # its name in older files
         self.settings = Settings(path, metadata, names)
@@ -183,11 +121,17 @@ class GGUFCheckpoint(Checkpoint):
 
     def _implied_settings(self) -> dict[str, Any]:
         """The settings of transformers that GGUF states in another way."""
-        implied: dict[str, Any] = {"use_qk_norm": "blk.0.attn_q_norm.weight" in self._tensors}
+        implied: dict[str, Any] = {"use_qk_norm": any(".attn_q_norm." in name for name in self._tensors)}
         if function := self.settings.get("expert_gating_func", int):
             implied["scoring_func"] = _SCORING_FUNCTIONS.get(function, f"expert_gating_func {function}")
         if mtp_layers := self.settings.get("num_nextn_predict_layers", int):  # block_count includes them
             implied["num_hidden_layers"] = self.settings.require("num_hidden_layers", int) - mtp_layers
+        if recurrent := self.settings.list_of("recurrent_layers", bool)[: implied.get("num_hidden_layers")]:
+            implied["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
+        kv_heads = self.settings.list_of("num_key_value_heads", int)
+        if self.architecture == "lfm2" and len(kv_heads) > 1:  # a layer with no KV heads is a convolution
+            implied["layer_types"] = ["full_attention" if each else "conv" for each in kv_heads]
+            implied["num_key_value_heads"] = max(kv_heads) or None
         return implied
 
     @property

@@ -14,11 +14,14 @@ _NOT_A_MODEL = re.compile(r"mmproj|^\._|^(?!.*q\d).*imatrix", re.IGNORECASE)
 
 
 def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
-    """Group file names by model, under its name without a part number. Projectors and imatrices are left out."""
+    """Group file names by model, under its name without a part number. Projectors and imatrices are left out.
+
+    So is an MTP head's own file, if there is any other.
+    """
+    files = [name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name)]
     models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name):
-            models.setdefault(_PART_SUFFIX.sub("", name), []).append(name)
+    for name in sorted([name for name in files if not Path(name).name.lower().startswith("mtp-")] or files):
+        models.setdefault(_PART_SUFFIX.sub("", name), []).append(name)
     # A model that is there both whole and in parts is read from the whole file.
     return {name: [name] if name in files else files for name, files in models.items()}
 

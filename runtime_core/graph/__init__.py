@@ -6,7 +6,7 @@ from runtime_core.graph.digest import graph_digest
 from runtime_core.graph.graph import ARGMAX, LOGITS, ONWARD, Graph
 from runtime_core.graph.ops import Node
 from runtime_core.graph.quants import WEIGHT_TYPES, Groups, WeightType
-from runtime_core.graph.step import Outputs, Step, kv_slots
+from runtime_core.graph.step import Outputs, Recurrence, Step, kv_slots
 from runtime_core.graph.weight import Weight
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Groups",
     "Node",
     "Outputs",
+    "Recurrence",
     "Step",
     "Weight",
     "WeightType",

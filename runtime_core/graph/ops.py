@@ -182,6 +182,82 @@ class Attention(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Recurrent(Node):
+    """The base of the operations that carry a state from token to token. `Step.recurrence` says where it is kept."""
+
+    def state_floats(self, tentative: int) -> int:
+        """The size of a sequence's state, with room for what must be kept of this many tentative tokens."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class CausalConv(Recurrent):
+    """Convolves each column over time. The last tap is for the token itself, and earlier rows start as zeros."""
+
+    x: Node
+    taps: Weight  # float32 [taps, columns]
+
+    def state_floats(self, tentative: int) -> int:
+        return (self.taps.rows - 1 + tentative) * self.width
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class GatedDelta(Recurrent):
+    """The gated delta rule of Gated DeltaNet. Each value head has a state S of [key_size, value_size], zero at first.
+
+    Each head of q and k is divided by `sqrt(sum of squares + 1e-6)`, and q by `sqrt(key_size)` too. For each token:
+
+        S = exp(rate * softplus(a + bias)) * S
+        S = S + outer(k, sigmoid(b) * (v - k @ S))
+        result = q @ S
+    """
+
+    qkv: Node  # the heads of q, then those of k, then those of v
+    a: Node  # a column for each value head, as have the next three
+    b: Node
+    rate: Weight  # negative
+    bias: Weight
+    key_heads: int
+    key_size: int
+    tiled: bool  # whether value heads take the key heads in turn, as in GGUF files, or neighbours share one
+
+    @cached_property
+    def width(self) -> int:
+        return self.qkv.width - 2 * self.key_heads * self.key_size
+
+    @property
+    def value_heads(self) -> int:
+        return self.a.width
+
+    @property
+    def value_size(self) -> int:
+        return self.width // self.value_heads
+
+    @property
+    def key_head_of(self) -> NDArray[np.intp]:
+        """The key head of each value head."""
+        heads = np.arange(self.value_heads)
+        return heads % self.key_heads if self.tiled else heads // (self.value_heads // self.key_heads)
+
+    def state_floats(self, tentative: int) -> int:
+        token = self.key_heads * self.key_size + self.width + 2 * self.value_heads  # its k, v, a and b
+        return self.key_size * self.width + tentative * token
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Sigmoid(Node):
+    """`1 / (1 + exp(-x))`."""
+
+    x: Node
+
+    def decompose(self) -> Node:
+        quarter = Scale(name=f"{self.name}.quarter", x=self.x, factor=0.25)
+        centred = Softcap(name=f"{self.name}.centred", x=quarter, cap=0.5)  # tanh(x / 2) / 2
+        half = _host_rows(self.x, "halves", lambda positions: np.full(1, 0.5, np.float32))
+        return Add(name=self.name, left=centred, right=half)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class SiLU(Node):
     """`x * sigmoid(x)`."""
 
@@ -348,14 +424,17 @@ class Argmax(Node):
 
 
 def _times_host_rows(name: str, x: Node, label: str, factors: RowsByPosition) -> Node:
-    """Multiply `x` by factors that the host computes from the positions. `label` must identify the factors."""
-    width = x.width
+    return Multiply(name=name, left=x, right=_host_rows(x, label, factors))
+
+
+def _host_rows(like: Node, label: str, values: RowsByPosition) -> Node:
+    """Rows of a node's shape, which the host computes from the positions. `label` must identify the values."""
+    width = like.width
 
     def rows(positions: NDArray[np.int32]) -> NDArray[np.float32]:
-        values = np.empty((len(positions), width), np.float32)
-        values[:] = factors(positions)
-        return values
+        filled = np.empty((len(positions), width), np.float32)
+        filled[:] = values(positions)
+        return filled
 
-    input_name = f"{label}.{width}.{'selected' if x.selected else 'all'}"
-    given = Input(name=input_name, columns=width, only_selected_rows=x.selected, from_positions=rows)
-    return Multiply(name=name, left=x, right=given)
+    name = f"{label}.{width}.{'selected' if like.selected else 'all'}"
+    return Input(name=name, columns=width, only_selected_rows=like.selected, from_positions=rows)

@@ -2,16 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.graph.graph import Graph
-from runtime_core.graph.ops import Input
+from runtime_core.graph.ops import Input, Recurrent
 
 Ints = NDArray[np.int32]
 Outputs = dict[str, NDArray[Any]]
+
+
+class Recurrence(NamedTuple):
+    """Where each sequence's recurrent state is read and written. Every member has an entry for each sequence.
+
+    A slot holds a state, and the inputs of some tentative tokens after it, such as a draft's. A sequence's tokens are
+    the first `replayed` of its source's tentative ones, and then its tokens in the step. The last `tentative` of those
+    go into the target as inputs, and the others into its state. No source is changed, so a step can be run again.
+    """
+
+    sources: Ints  # slot 0 stands for a state of zeros, whatever it holds
+    targets: Ints
+    replayed: Ints
+    tentative: Ints
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, slots=True)
@@ -30,10 +44,11 @@ class Step:
     outputs: tuple[str, ...]  # the graph's outputs to return
     inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # the rows of each `Input` node
     window_tables: Ints | None = None  # like `block_tables`; read it through `tables`
+    recurrence: Recurrence | None = None  # for a graph with `Recurrent` nodes
 
     @classmethod
     def padding(cls, graph: Graph, tokens: int) -> "Step":
-        """A step for warming up, which touches only block 0. `tokens` must not exceed the block size."""
+        """A step for warming up, which touches only block 0 and slot 0. `tokens` must not exceed the block size."""
         zero = np.zeros(1, np.int32)
         return cls(
             tokens=np.zeros(tokens, np.int32),
@@ -44,6 +59,7 @@ class Step:
             rows=zero,
             outputs=(),
             inputs={x.name: np.zeros((1 if x.selected else tokens, x.width), np.float32) for x in graph.find(Input)},
+            recurrence=Recurrence(zero, zero, zero, zero) if graph.find(Recurrent) else None,
         )
 
     def tables(self, *, windowed: bool) -> Ints:

@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Weight:
     shape: tuple[int, ...]
     storage: mmap.mmap | bytes = field(repr=False)
     offset: int = 0
-    row_order: NDArray[np.intp] | None = field(default=None, repr=False)  # the stored row of each row
+    row_order: NDArray[np.intp] | None = field(default=None, repr=False)  # each row's stored row; some may be left out
 
     @property
     def rows(self) -> int:
@@ -46,7 +47,7 @@ class Weight:
 
     def stored(self, rows: Rows = ALL_ROWS) -> Bytes:
         """The rows' bytes in the stored type: [rows, bytes per row], to be read only."""
-        table = np.ndarray((self.rows, self.type.row_bytes(self.columns)), np.uint8, self.storage, self.offset)
+        table = np.ndarray((self._stored_rows, self.type.row_bytes(self.columns)), np.uint8, self.storage, self.offset)
         return table[rows if self.row_order is None else self.row_order[rows]]
 
     def unpack(self, rows: Rows = ALL_ROWS) -> Groups:
@@ -64,11 +65,19 @@ class Weight:
 
     def touch_pages(self) -> None:
         """Read a byte of each page, so that the system maps them all now."""
-        np.frombuffer(self.storage, np.uint8, self.nbytes, self.offset)[:: mmap.PAGESIZE].max()
+        np.frombuffer(self.storage, np.uint8, self._stored_bytes, self.offset)[:: mmap.PAGESIZE].max()
 
     def release_pages(self) -> None:
         """Drop the file's pages from this process, once a backend has its own copy. Reading maps them again."""
         if isinstance(self.storage, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             # The system may have mapped a whole huge page for the first byte, and so part of the weights before it.
             margin = self.offset % _HUGE_PAGE_BYTES
-            self.storage.madvise(mmap.MADV_DONTNEED, self.offset - margin, self.nbytes + margin)
+            self.storage.madvise(mmap.MADV_DONTNEED, self.offset - margin, self._stored_bytes + margin)
+
+    @cached_property
+    def _stored_rows(self) -> int:
+        return self.rows if self.row_order is None else int(self.row_order.max()) + 1
+
+    @property
+    def _stored_bytes(self) -> int:
+        return self._stored_rows * self.type.row_bytes(self.columns)

@@ -6,7 +6,16 @@ from typing import Any
 from runtime_core.formats import Checkpoint, Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.models.families import FAMILIES, Family
-from runtime_core.models.layers import AttentionMixer, DenseMLP, FeedForward, Layer, MixtureOfExperts
+from runtime_core.models.layers import (
+    AttentionMixer,
+    DeltaNetMixer,
+    DenseMLP,
+    FeedForward,
+    Layer,
+    Mixer,
+    MixtureOfExperts,
+    ShortConvMixer,
+)
 
 _MOST_LAYERS = 1024
 
@@ -21,13 +30,14 @@ class DecoderConfig:
     context: int  # the length that it was trained for
     embedding_factor: float
     logit_factor: float
-    mtp_layers: int  # of a multi-token prediction head, which follow the model's layers in its files and are not run
+    mtp_layers: int  # of a multi-token prediction head, which follow the model's layers in its files
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, ctx_size: int | None = None) -> "DecoderConfig":
         """Find the checkpoint's family and read its settings. `ctx_size` decides between LongRoPE's two tables."""
         family = _family(checkpoint)
         settings = checkpoint.settings.with_defaults(family.defaults)
+        settings = settings.with_values(family.restate(settings))
         if checkpoint.format == "gguf":  # transformers has defaults for these, and GGUF has none
             settings.require("rms_norm_eps", float)
             settings.require("max_position_embeddings", int)
@@ -43,7 +53,7 @@ class DecoderConfig:
         if count > _MOST_LAYERS:
             raise settings.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}")
         feed_forwards = _feed_forwards(settings, family, count)
-        mixers = AttentionMixer.read(settings, family, layers=count, ctx_size=ctx_size)
+        mixers = _mixers(settings, family, count, ctx_size)
         capped = settings.get("final_logit_softcapping", float)
         width = settings.positive("hidden_size", int)
 
@@ -85,11 +95,13 @@ class DecoderConfig:
         for layer in self.layers:
             report |= layer.feed_forward.describe() | layer.mixer.describe()
         windows = [mixer.window for mixer in self.attention_mixers if mixer.window]
+        recurrent = len(self.layers) - len(self.attention_mixers)
         return report | {
             "epsilon": self.epsilon,
             "context": self.context,
             "window": max(windows, default=None),
             "windowed_layers": len(windows) or None,
+            **({"recurrent_layers": recurrent} if recurrent else {}),
         }
 
 
@@ -98,6 +110,21 @@ def _family(checkpoint: Checkpoint) -> Family:
         raise unsupported(checkpoint.path, f"the architecture {checkpoint.architecture!r:.60}", ", ".join(FAMILIES))
     family = FAMILIES[checkpoint.architecture]
     return replace(family, defaults={}, **family.in_gguf) if checkpoint.format == "gguf" else family
+
+
+def _mixers(settings: Settings, family: Family, layers: int, ctx_size: int | None) -> list[Mixer]:
+    attention = AttentionMixer.read(settings, family, layers=layers, ctx_size=ctx_size)
+    if family.recurrence is None:
+        return list(attention)
+    kinds = settings.list_of("layer_types", str)
+    if others := set(kinds) - {"full_attention", family.recurrence}:
+        what = f"layers of the type {min(others)!r:.60}"
+        raise unsupported(settings.path, what, f"full_attention or {family.recurrence}")
+    if kinds and len(kinds) != layers:
+        raise settings.wrong("layer_types", f"a list of {layers}")
+    attends = [kind == "full_attention" for kind in kinds] or [family.attends(settings, n) for n in range(layers)]
+    recurrent = ShortConvMixer.read(settings) if family.recurrence == "conv" else DeltaNetMixer.read(settings)
+    return [mixer if has_attention else recurrent for mixer, has_attention in zip(attention, attends, strict=True)]
 
 
 def _feed_forwards(settings: Settings, family: Family, layers: int) -> list[FeedForward]:

@@ -6,9 +6,16 @@ from runtime_core.models.config import DecoderConfig
 from runtime_core.models.layers.builder import NodeBuilder, quantised
 from runtime_core.models.tensors import Tensors
 
+FINAL_STATES = "final_states"
 
-def build_decoder(config: DecoderConfig, checkpoint: Checkpoint, quantize: WeightType | None = None) -> Graph:
-    """The graph has the outputs LOGITS and ARGMAX, and may be cut before each layer, its experts and the head."""
+
+def build_decoder(
+    config: DecoderConfig, checkpoint: Checkpoint, quantize: WeightType | None = None, *, final_states: bool = False
+) -> Graph:
+    """The graph has the outputs LOGITS and ARGMAX, and may be cut before each layer, its experts and the head.
+
+    With `final_states` it also has the output FINAL_STATES: every token's row after the final norm.
+    """
     tensors = Tensors(checkpoint)
     build = NodeBuilder(tensors, config.family, epsilon=config.epsilon, quantize=quantize)
     table_type = quantize and WEIGHT_TYPES["Q8_0"]  # four bits cost the most accuracy in the embedding and the head
@@ -17,18 +24,24 @@ def build_decoder(config: DecoderConfig, checkpoint: Checkpoint, quantize: Weigh
     x = build.scale("model.embed_scale", x, config.embedding_factor)
     build.cuts.append(x)
     for index, layer in enumerate(config.layers):
-        x = layer.apply(build, f"model.layers.{index}", x, last=index == len(config.layers) - 1)
+        x = layer.apply(build, f"model.layers.{index}", x, last=index == len(config.layers) - 1 and not final_states)
         build.cuts.append(x)
 
     untied = checkpoint.settings.get("tie_word_embeddings", bool) is False
     head = (tensors.take if untied else tensors.find)("lm_head.weight", *table.shape)
     weight = quantised(head, table_type) if head else table
+    x = build.norm("model.norm", x)
+    states = {}
+    if final_states:
+        states[FINAL_STATES] = x
+        x = ops.SelectRows(name="model.norm.rows", x=x)
     # Scaling the head's input gives the same logits as scaling its output, which is far wider.
-    x = build.scale("model.norm.scaled", build.norm("model.norm", x), config.logit_factor)
+    x = build.scale("model.norm.scaled", x, config.logit_factor)
     logits: Node = ops.Linear(name="lm_head", x=x, weight=weight)
     if config.softcap:
         logits = ops.Softcap(name="lm_head.cap", x=logits, cap=config.softcap)
     for index in range(len(config.layers), len(config.layers) + config.mtp_layers):
         tensors.ignore_module(f"model.layers.{index}")
+    tensors.ignore_module("mtp")  # where Qwen's safetensors keep that head
     tensors.refuse_unused()
-    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)}, cuts=build.cuts)
+    return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits), **states}, cuts=build.cuts)

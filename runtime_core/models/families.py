@@ -23,6 +23,10 @@ POST_NORMS = Norms(after_mixer="post_attention_layernorm", after_feed_forward="p
 SANDWICH_NORMS = POST_NORMS._replace(before_mixer="input_layernorm", before_feed_forward="pre_feedforward_layernorm")
 
 
+def _nothing(settings: Settings) -> dict[str, Any]:
+    return {}
+
+
 def _every_layer(settings: Settings, layer: int) -> bool:
     return True
 
@@ -36,6 +40,7 @@ class Mixture:
     width_setting: str = "intermediate_size"  # the setting that gives one expert's hidden width
     sparse: LayerRule = _every_layer  # the layers that have experts; the others have a dense MLP
     shared_experts: bool = False  # whether `n_shared_experts` more experts take every token
+    gated_shared_expert: bool = False  # whether one more does, with a weight that depends on the token
     optional: bool = False  # whether a model that states no experts is dense
 
 
@@ -52,6 +57,8 @@ class Family:
     # Whole-number settings that mark a related model which we cannot run, each with what it means and what we can run.
     refuses: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
+    restate: Callable[[Settings], Mapping[str, Any]] = _nothing  # gives the settings that it states in its own way
+
     norms: Norms = PRE_NORMS
     gain_offset: float = 0  # added to every norm's stored gain
     scaled_embedding: bool = False  # whether embeddings are multiplied by the square root of the width
@@ -63,6 +70,7 @@ class Family:
     qkv_biases: bool = False  # whether a file without them is damaged
     qk_norm: Literal["head", "row"] | None = None  # queries and keys are normalised before RoPE, by head or all at once
     optional_qk_norm: bool = False  # whether `use_qk_norm` must be true for that
+    gated_attention: bool = False  # whether the query projection also gives a sigmoid gate for attention's result
     query_size: Callable[[Settings], float | None] = lambda settings: None  # scores are divided by its square root
     windowed: LayerRule | None = None  # the layers that take `sliding_window`, unless `layer_types` lists them
 
@@ -71,6 +79,11 @@ class Family:
     local_rope: bool = False  # whether windowed layers have a base of their own, and no scaling
     interleaved_rope: bool = False  # whether query and key rows are stored for RoPE on adjacent pairs
     scales_queries_by_position: bool = False  # whether `llama_4_scaling_beta` applies
+
+    recurrence: Literal["linear_attention", "conv"] | None = None  # the kind of its other layers, as in `layer_types`
+    attends: LayerRule = _every_layer  # the layers that have attention, unless `layer_types` lists them
+    stores_log_rates: bool = True  # whether Gated DeltaNet's decay rates are stored as `A_log`, or as `-exp(A_log)`
+    tiled_value_heads: bool = False  # see `GatedDelta.tiled`
 
 
 def _qwen_window(settings: Settings, layer: int) -> bool:
@@ -110,6 +123,24 @@ def _after_dense_layers(settings: Settings, layer: int) -> bool:
 
 def _granite_rope_in_gguf(settings: Settings, layer: int) -> bool:
     return settings.get("rope_finetuned", bool) is not False  # llama.cpp uses this key to turn RoPE off
+
+
+def _qwen_attends(settings: Settings, layer: int) -> bool:
+    return (layer + 1) % settings.positive("full_attention_interval", int, 4) == 0
+
+
+def _lfm2_attends(settings: Settings, layer: int) -> bool:
+    return settings.get("full_attn_idxs", list) is None or layer in settings.list_of("full_attn_idxs", int)
+
+
+def _lfm2_settings(settings: Settings) -> dict[str, Any]:
+    width = settings.positive("block_ff_dim", int, settings.positive("intermediate_size", int, 12_288))
+    if settings.get("block_auto_adjust_ff_dim", bool) is not False:
+        width = int(2 * width / 3)
+        if multiplier := settings.get("block_ffn_dim_multiplier", float):
+            multiple = settings.positive("block_multiple_of", int, 256)
+            width = -(-int(multiplier * width) // multiple) * multiple
+    return {"intermediate_size": width, "rms_norm_eps": settings.positive("norm_eps", float, 1e-5)}
 
 
 _GEMMA3 = Family(
@@ -199,6 +230,63 @@ _QWEN3_MOE = Family(
     mixture=Mixture(renormalises=True, width_setting="moe_intermediate_size", sparse=_qwen_sparse),
 )
 
+_QWEN35 = Family(
+    defaults={
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32_768,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    gain_offset=1,
+    qk_norm="head",
+    gated_attention=True,
+    partial_rope=True,
+    recurrence="linear_attention",
+    attends=_qwen_attends,
+    in_gguf={"gain_offset": 0, "stores_log_rates": False, "tiled_value_heads": True},
+)
+
+_QWEN35_MOE = replace(
+    _QWEN35,
+    defaults={
+        **_QWEN35.defaults,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    mixture=Mixture(width_setting="moe_intermediate_size", gated_shared_expert=True),
+)
+
+_QWEN3_NEXT = replace(
+    _QWEN35_MOE,
+    defaults={**_QWEN35_MOE.defaults, "num_experts_per_tok": 10},
+    mixture=Mixture(
+        renormalises=True, width_setting="moe_intermediate_size", sparse=_qwen_sparse, gated_shared_expert=True
+    ),
+    in_gguf={**_QWEN35.in_gguf, "tiled_value_heads": False},
+)
+
+_LFM2 = Family(
+    defaults={
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 128_000,
+        "rope_theta": 1e6,
+        "conv_L_cache": 3,
+        "block_ffn_dim_multiplier": 1.0,
+    },
+    restate=_lfm2_settings,
+    qk_norm="head",
+    recurrence="conv",
+    attends=_lfm2_attends,
+    in_gguf={"restate": _nothing, "refuses": {"sliding_window": ("sliding windows in LFM2", "full attention")}},
+)
+
 # By `model_type` in config.json, and by `general.architecture` in a GGUF file, where Mixtral and most Mistrals are a
 # "llama".
 FAMILIES = {
@@ -227,6 +315,13 @@ FAMILIES = {
     "qwen3": Family(defaults={"sliding_window": 4096, "head_dim": 128}, qk_norm="head", windowed=_qwen_window),
     "qwen3_moe": _QWEN3_MOE,
     "qwen3moe": _QWEN3_MOE,
+    "qwen3_5_text": _QWEN35,
+    "qwen35": _QWEN35,
+    "qwen3_5_moe_text": _QWEN35_MOE,
+    "qwen35moe": _QWEN35_MOE,
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3next": _QWEN3_NEXT,
+    "lfm2": _LFM2,
     "glm4_moe": _GLM4_MOE,
     "glm4moe": _GLM4_MOE,
     "granite": _GRANITE,

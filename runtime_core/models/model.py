@@ -38,14 +38,14 @@ class Model:
             self.longest_context = config.longest_context
             self.context = config.longest_context or config.context
 
-    def graph(self, checkpoint: Checkpoint) -> Graph:
+    def graph(self, checkpoint: Checkpoint, *, final_states: bool = False) -> Graph:
         """Build the graph from the same checkpoint, whether or not its weights have been downloaded."""
         if self._config is None:
             assert isinstance(checkpoint, PluginCheckpoint)
             if (logits := checkpoint.info.logits) is None:
                 raise only_a_draft(checkpoint)
             return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)})
-        graph = build_decoder(self._config, checkpoint, self.quantize)
+        graph = build_decoder(self._config, checkpoint, self.quantize, final_states=final_states)
         if self.quantize and (left := [weight for weight in _matrices(graph) if not isinstance(weight, Converted)]):
             types = ", ".join(sorted({weight.type.name for weight in left}))
             log.warning(
@@ -53,11 +53,11 @@ class Model:
             )
         return graph
 
-    def graph_with_weights(self, checkpoint: Checkpoint) -> Graph:
+    def graph_with_weights(self, checkpoint: Checkpoint, *, final_states: bool = False) -> Graph:
         """Download the weights if need be, after checking what their headers show, and build the graph."""
         if self._config and checkpoint.has_only_headers:
             build_decoder(self._config, checkpoint)  # for its refusals
-        return self.graph(checkpoint.with_weights())
+        return self.graph(checkpoint.with_weights(), final_states=final_states)
 
     def describe(self) -> dict[str, Any]:
         return self._config.describe() if self._config else {"context": self.context}
@@ -98,6 +98,7 @@ def only_a_draft(checkpoint: Checkpoint) -> UnsupportedError:
 def _matrices(graph: Graph) -> list[Weight]:
     """The matrices that `quantize` is meant for, which are all but the routers'."""
     routers = {node.logits for node in graph.nodes if isinstance(node, ops.SoftmaxRouter | ops.SigmoidRouter)}
+    routers |= {node.routing.x for node in graph.find(ops.Experts) if isinstance(node.routing, ops.Sigmoid)}
     experts = [weight for node in graph.find(ops.Experts) for weight in node.weights]
     return [node.weight for node in graph.find(ops.Linear) if node not in routers] + experts
 

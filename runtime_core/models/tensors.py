@@ -95,9 +95,9 @@ class Tensors:
         return weight
 
 
-def with_values(vector: Weight, values: Floats) -> Weight:
-    """A float32 vector with the same name and other values."""
-    return Weight(name=vector.name, type=WEIGHT_TYPES["F32"], shape=(values.size,), storage=values.tobytes())
+def with_values(vector: Weight, values: Floats, shape: tuple[int, ...] | None = None) -> Weight:
+    """A float32 vector, or a tensor of this shape, with the same name and other values."""
+    return Weight(name=vector.name, type=WEIGHT_TYPES["F32"], shape=shape or (values.size,), storage=values.tobytes())
 
 
 def split_outputs(weight: Weight, widths: Sequence[int]) -> list[Weight]:
@@ -117,8 +117,18 @@ def unstack(stacked: Weight) -> tuple[Weight, ...]:
     return tuple(split_outputs(stacked, [rows] * count))
 
 
+def grouped_rows(groups: int, widths: Sequence[int]) -> list[NDArray[np.intp]]:
+    """The rows of each part of a fused projection that is `groups` runs, each with its share of every part in turn."""
+    runs = np.arange(sum(widths)).reshape(groups, -1)
+    return [part.ravel() for part in np.split(runs, np.cumsum(widths[:-1]) // groups, axis=1)]
+
+
 def reorder_outputs(weight: Weight, order: NDArray[np.intp]) -> Weight:
-    """A projection, a bias or a gain whose output i is this one's output `order[i]`. A matrix is not copied."""
+    """A projection, a bias or a gain whose output i is this one's output `order[i]`.
+
+    The order may leave outputs out. A matrix is not copied.
+    """
     if len(weight.shape) == 1:
         return with_values(weight, weight.to_float()[0, order])
-    return replace(weight, row_order=order if weight.row_order is None else weight.row_order[order])
+    stored_rows = order if weight.row_order is None else weight.row_order[order]
+    return replace(weight, shape=(len(order), weight.columns), row_order=stored_rows)

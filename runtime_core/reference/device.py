@@ -32,6 +32,7 @@ class NumpyProgram(backend.Program):
         self.threads = threads
         self.block_bytes = {node.name: KV_LAYOUT.block_bytes(node) for node in graph.find(ops.KVWrite)}
         self.windowed = [cache.name for cache in graph.windows]
+        self.slot_bytes = {node.name: 4 * node.state_floats(limits.tentative) for node in graph.find(ops.Recurrent)}
         self._expanded: dict[Weight, Floats] = {}
         # Experts stay in the file, and a step converts only those that it chooses.
         experts = {weight for node in graph.find(ops.Experts) for weight in node.weights}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from runtime_core.backend import Program, State, argmax, host_view, rope_angles
 from runtime_core.graph import Node, Step, Weight, ops
 from runtime_core.reference.experts import experts, sigmoid_router, softmax_router
+from runtime_core.reference.recurrent import causal_conv, gated_delta, sigmoid
 
 Array = NDArray[Any]
 
@@ -35,6 +36,11 @@ class Pass:
             whole = [self.step.slots(sequence, size, windowed=windowed) for sequence in sequences]
             self._slots[windowed] = self.step.new_slots(size, windowed=windowed), whole
         return self._slots[windowed]
+
+    def states(self, node: ops.Recurrent) -> Array:
+        """The node's buffer, with a row for each slot."""
+        floats = self.program.slot_bytes[node.name] // 4
+        return np.ndarray((self.state.slots, floats), np.float32, host_view(self.state[node.name]))
 
 
 def linear(node: ops.Linear, current: Pass, x: Array) -> Array:
@@ -107,6 +113,9 @@ OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.RoPE: rope,
     ops.KVWrite: kv_write,
     ops.Attention: attention,
+    ops.CausalConv: lambda node, current, x: causal_conv(node, current.step, current.states(node), x),
+    ops.GatedDelta: lambda node, current, *inputs: gated_delta(node, current.step, current.states(node), *inputs),
+    ops.Sigmoid: lambda node, current, x: sigmoid(x),
     ops.SiLU: lambda node, current, x: silu(x),
     ops.GELU: lambda node, current, x: gelu(x),
     ops.Add: lambda node, current, left, right: left + right,

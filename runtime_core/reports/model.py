@@ -15,6 +15,7 @@ from runtime_core.options import checks
 from runtime_core.options.defaults import MAX_SEQUENCES, MAX_STEP_TOKENS
 from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes, step_tokens
 from runtime_core.scheduler.choice import Candidates, Placement, candidates_by_layer, candidates_for_experts
+from runtime_core.scheduler.kv_groups import SLOTS_PER_SEQUENCE
 from runtime_core.scheduler.opened import OpenedDevices
 from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
 from runtime_core.text.gguf_pipeline import refuse_unknown
@@ -65,11 +66,15 @@ def inspect(
             refuse_unknown(checkpoint.vocabulary())
     except UnsupportedError as error:
         return report | _cannot_run(error)
+    slot_bytes = _slot_bytes(graph)
     return report | {
         **describe_active_weights(graph),
         **config.describe(),
         "kv_bytes_per_token": _kv_bytes_per_token(graph),
-        "full_context_bytes": graph.nbytes + _kv_bytes_per_token(graph, config.context) * config.context,
+        **({"state_bytes_per_slot": slot_bytes} if slot_bytes else {}),
+        "full_context_bytes": graph.nbytes
+        + _state_bytes(graph)
+        + _kv_bytes_per_token(graph, config.context) * config.context,
         **_fit(graph, config, device, cpu_moe, ctx_size or min(config.context, USUAL_CONTEXT)),
         "supported": True,
         "problem": None,
@@ -88,6 +93,15 @@ def _kv_bytes_per_token(graph: Graph, context: int = 1) -> int:
         tokens = min(context, window + MAX_STEP_TOKENS) if window else context
         total += tokens * _USUAL_KV.token_bytes(node)
     return -(-total // context)
+
+
+def _slot_bytes(graph: Graph) -> int:
+    return sum(4 * node.state_floats(0) for node in graph.find(ops.Recurrent))
+
+
+def _state_bytes(graph: Graph) -> int:
+    """The recurrent state that running one sequence needs, slot 0 included."""
+    return (1 + SLOTS_PER_SEQUENCE) * _slot_bytes(graph)
 
 
 class _Room(NamedTuple):
@@ -127,6 +141,7 @@ def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     budget = MemoryBudget()
     budget.charge(host, int(copies * (graph.nbytes - mapped)))
     budget.charge(host, scratch_bytes(graph.nodes, _limits(graph, [(1, [host])])))
+    budget.charge(host, _state_bytes(graph))
     spare = max(0, budget.spare(host))
     token_bytes = max(1, _kv_bytes_per_token(graph, context))
     where = f"the host, with {format_bytes(host.device.free_bytes)} free"

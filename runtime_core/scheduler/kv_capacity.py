@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from runtime_core.backend import Limits
 from runtime_core.scheduler.budget import MemoryBudget, scratch_bytes
 from runtime_core.scheduler.choice import Placement
-from runtime_core.scheduler.kv_groups import FULL, GROUP_TYPES, ByGroup, KVGroup, blocks_for_one_sequence
+from runtime_core.scheduler.kv_groups import (
+    FULL,
+    RECURRENT,
+    WINDOWED,
+    ByGroup,
+    KVGroup,
+    blocks_for_one_sequence,
+    in_blocks,
+    in_tokens,
+)
 from runtime_core.scheduler.runner import ModelRunner
 
 MOST_TOKENS = 2**31 - 1  # a slot's index is an int32
@@ -17,8 +26,8 @@ class KVCapacity:
 
     With `nbytes`, KV takes at most that much over all devices, even while it grows in the pool named `pool`. Without,
     it takes what the memory budget leaves. `max_tokens` bounds each group further. Room is also kept for the KV of
-    `draft_runners`, all of which follows the model's full group if `draft_shares_blocks`. KV also leaves the memory
-    `resident` to mapped experts, unless there would then be no room for `planned_context` tokens.
+    `draft_runners`, which has `draft_groups`, and follows the model's full group if `draft_shares_blocks`. KV also
+    leaves the memory `resident` to mapped experts, unless there would then be no room for `planned_context` tokens.
     """
 
     def __init__(
@@ -31,6 +40,7 @@ class KVCapacity:
         pool: str | None,
         max_tokens: ByGroup | None = None,
         draft_runners: Sequence[ModelRunner] = (),
+        draft_groups: Mapping[str, KVGroup] | None = None,
         draft_shares_blocks: bool = False,
         resident: Sequence[tuple[Placement, int]] = (),
         planned_context: int = 0,
@@ -42,6 +52,7 @@ class KVCapacity:
         self._pool = pool
         self._max_tokens = max_tokens
         self._draft_runners = draft_runners
+        self._draft_slots = (draft_groups or {}).get(RECURRENT)
         self._draft_shares_blocks = draft_shares_blocks
         self._budget = MemoryBudget()
         for device in dict.fromkeys(runner.device for runner in (*runners, *draft_runners)):
@@ -73,10 +84,13 @@ class KVCapacity:
     def draft_tokens(self, blocks: ByGroup) -> ByGroup:
         """The tokens that each of a draft's groups may hold while the model has these blocks."""
         matched = {} if self._draft_shares_blocks else blocks
-        return {name: matched.get(name, blocks[FULL]) * self._block_size for name in GROUP_TYPES}
+        tokens = {name: matched.get(name, blocks[FULL]) * self._block_size for name in (FULL, WINDOWED)}
+        if slots := self._draft_slots:
+            tokens[RECURRENT] = max(1 + slots.most_held, slots.share(-(-tokens[FULL] // slots.block_size)))
+        return tokens
 
     def _shared_out(self, full_blocks: int, at_least: ByGroup) -> ByGroup:
-        return {name: max(at_least[name], full_blocks // group.share_divisor) for name, group in self._groups.items()}
+        return {name: max(at_least[name], group.share(full_blocks)) for name, group in self._groups.items()}
 
     def _largest_fit(self, blocks_for: Callable[[int], ByGroup]) -> int:
         """The largest number of full blocks whose `blocks_for` fits, or 0."""
@@ -85,14 +99,13 @@ class KVCapacity:
 
     def _fits(self, blocks: ByGroup) -> bool:
         if self._max_tokens:
-            allowed = _in_blocks(self._max_tokens, self._block_size)
+            allowed = in_blocks(self._max_tokens, self._block_size)
             if any(count > allowed[name] for name, count in blocks.items()):
                 return False
-        own_tokens = {name: count * self._block_size for name, count in blocks.items()}
-        tokens: dict[ModelRunner, ByGroup] = dict.fromkeys(self._runners, own_tokens)
+        tokens = dict.fromkeys(self._runners, in_tokens(blocks, self._block_size))
         tokens |= dict.fromkeys(self._draft_runners, self.draft_tokens(blocks))
         buffers = [
-            (runner.device, list(runner.kv.sizes(_in_blocks(held, runner.program.block_size)).values()))
+            (runner.device, list(runner.kv.sizes(in_blocks(held, runner.program.block_size)).values()))
             for runner, held in tokens.items()
         ]
         for device, sizes in buffers:
@@ -102,7 +115,3 @@ class KVCapacity:
         if self._nbytes is None:
             return self._budget.affords([(device.placement, sum(sizes)) for device, sizes in buffers] + self._resident)
         return sum(device.pool.footprint(sizes, self._pool) for device, sizes in buffers) <= self._nbytes
-
-
-def _in_blocks(tokens: ByGroup, block_size: int) -> ByGroup:
-    return {name: -(-count // block_size) for name, count in tokens.items()}

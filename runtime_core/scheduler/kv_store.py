@@ -17,9 +17,9 @@ class KVStore:
     def __init__(self, device: OpenedDevice, program: Program) -> None:
         self._device = device
         self._pool = device.pool
-        self._block_bytes = program.block_bytes
+        self._block_bytes = {**program.block_bytes, **program.slot_bytes}
         self._layouts = program.block_layouts
-        self._group_of = {name: group_of(program, name) for name in program.block_bytes}
+        self._group_of = {name: group_of(program, name) for name in self._block_bytes}
         self._buffers: dict[str, Buffer] = {}
         self._max_blocks: ByGroup = {}
         self._publish({}, context=0)

@@ -12,7 +12,7 @@ from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core.graph.graph import windows_of
 from runtime_core.scheduler.budget import MemoryBudget, memories_used_by, memory_of, scratch_bytes, share_of
 from runtime_core.scheduler.choice import Placement
-from runtime_core.scheduler.kv_groups import FULL, WINDOWED, blocks_for_one_sequence, make_groups
+from runtime_core.scheduler.kv_groups import FULL, RECURRENT, WINDOWED, blocks_for_one_sequence, in_tokens, make_groups
 from runtime_core.scheduler.opened import OpenedDevice
 from runtime_core.scheduler.units import Unit
 
@@ -50,7 +50,7 @@ class PlacementPlan:
         self._scratch = scratch_bytes(graph.nodes, limits)
         self.block_size = block_size or 0
         window = max(graph.windows.values(), default=0)
-        self._make_groups = partial(make_groups, window=window, step_tokens=limits.tokens)
+        self._make_groups = partial(make_groups, window=window, step_tokens=limits.tokens, blocks_per_slot=1)
         self._budget = MemoryBudget()  # everything but KV
         self._token_bytes: dict[OpenedDevice, Counter[str]] = {}  # a token's KV on each device, by group
         self._weight_bytes: Counter[str] = Counter()  # by memory
@@ -151,7 +151,7 @@ class PlacementPlan:
         fixed = weights + (scratch_bytes(nodes, self._limits) if own_part else 0)
         if device not in self._devices.values():
             fixed += self._scratch + device.cache_bytes
-        token_bytes = _token_bytes(device, nodes)
+        token_bytes = _token_bytes(device, nodes, self._limits)
         self.block_size = self.block_size or device.kv_layout.block_size
         if last_resort:
             if self._weight_bytes[memory] + weights > placement.device.free_bytes:
@@ -177,7 +177,7 @@ class PlacementPlan:
 
     def _kv_bytes(self, token_bytes: Counter[str], context: int) -> int:
         blocks = blocks_for_one_sequence(self._make_groups(block_size=self.block_size), context)
-        return sum(count * self.block_size * token_bytes[name] for name, count in blocks.items())
+        return sum(count * token_bytes[name] for name, count in in_tokens(blocks, self.block_size).items())
 
     def _too_large(self, device: OpenedDevice) -> OutOfMemory:
         stages = self._graph.stages
@@ -195,10 +195,12 @@ class PlacementPlan:
         return OutOfMemory(cause, remedy=f"use {file}, free memory, or {split or 'split the layers across devices'}")
 
 
-def _token_bytes(device: OpenedDevice, nodes: Stage) -> Counter[str]:
-    """The bytes of one token's KV for these nodes on this device, by group."""
+def _token_bytes(device: OpenedDevice, nodes: Stage, limits: Limits) -> Counter[str]:
+    """The bytes of one token's KV for these nodes on this device, and of one slot of their state, by group."""
     windowed = windows_of(nodes) if device.kv_layout.frees_old_blocks else {}
     by_group: Counter[str] = Counter()
     for node in nodes:
         by_group[WINDOWED if node in windowed else FULL] += device.kv_layout.token_bytes(node)
+        if isinstance(node, ops.Recurrent):
+            by_group[RECURRENT] += 4 * node.state_floats(limits.tentative)
     return by_group

@@ -22,7 +22,7 @@ from runtime_core.graph.step import Ints
 from runtime_core.options import checks
 from runtime_core.scheduler.choice import Candidates
 from runtime_core.scheduler.kv_capacity import MOST_TOKENS, KVCapacity
-from runtime_core.scheduler.kv_groups import FULL, ByGroup, make_groups, step_fields, tables_in
+from runtime_core.scheduler.kv_groups import FULL, ByGroup, in_blocks, in_tokens, make_groups, step_fields, tables_in
 from runtime_core.scheduler.opened import OpenedDevice, OpenedDevices
 from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
 from runtime_core.scheduler.placement_plan import PlacementPlan
@@ -76,6 +76,7 @@ class Scheduler:
         self.limits = Limits(
             tokens=min(program.limits.tokens for program in programs),
             sequences=min(program.limits.sequences for program in programs),
+            tentative=limits.tentative,
         )
         self.default_context = min(program.default_context or MOST_TOKENS for program in programs)
         self._set_block_size(math.lcm(*(program.block_size for program in programs)))
@@ -106,6 +107,7 @@ class Scheduler:
             pool=pool,
             max_tokens=max_tokens,
             draft_runners=self._draft.runners if self._draft else (),
+            draft_groups=self._draft.kv_groups if self._draft else None,
             draft_shares_blocks=self._block_sharing_draft is not None,
             resident=self._resident,
             planned_context=self._planned_context,
@@ -197,8 +199,18 @@ class Scheduler:
         self.block_size = block_size
         windows = [max(runner.graph.windows.values()) for runner in self.runners if runner.program.windowed]
         self.kv_groups = make_groups(
-            block_size=block_size, window=max(windows, default=0), step_tokens=self.limits.tokens
+            block_size=block_size,
+            window=max(windows, default=0),
+            step_tokens=self.limits.tokens,
+            blocks_per_slot=self._blocks_per_slot(),
+            sequences=self.limits.sequences,
         )
+
+    def _blocks_per_slot(self) -> int:
+        """How many blocks of KV take the memory of one slot of recurrent state, or 0 if there is no such state."""
+        slot = sum(sum(runner.program.slot_bytes.values()) for runner in self.runners)
+        block = sum(self._ratio(runner) * sum(runner.program.block_bytes.values()) for runner in self.runners)
+        return -(-slot // (block or slot or 1))
 
     def _run_parts(self, step: Step) -> Outputs:
         """Run the parts one after another, handing each the rows that the one before gave."""
@@ -224,7 +236,7 @@ class Scheduler:
         return self.block_size // runner.program.block_size
 
     def _in_blocks_of(self, runner: ModelRunner, blocks: ByGroup) -> ByGroup:
-        return {name: count * self._ratio(runner) for name, count in blocks.items()}
+        return in_blocks(in_tokens(blocks, self.block_size), runner.program.block_size)
 
     def _by_group(self, blocks: int | ByGroup) -> ByGroup:
         return {name: blocks.get(name, 0) if isinstance(blocks, Mapping) else blocks for name in self.kv_groups}

@@ -5,7 +5,7 @@ import numpy as np
 from runtime_core.backend import Limits
 from runtime_core.graph import Step
 from runtime_core.graph.step import Ints
-from runtime_core.scheduler.kv_groups import FULL, ByGroup, tables_in
+from runtime_core.scheduler.kv_groups import FULL, RECURRENT, ByGroup, tables_in
 
 _INT32 = np.dtype(np.int32)
 _UINT32 = np.dtype(np.uint32)
@@ -24,7 +24,7 @@ def validate_step(
         lists.append(vector.tolist())
     by_group = tables_in(step)
     tables = by_group[FULL]
-    for group in {**blocks, **by_group}:
+    for group in {*blocks, *by_group} - {RECURRENT}:
         own = by_group.get(group, tables)
         _check_tables(own, blocks.get(group, 0))
         _require(own.shape == tables.shape, "tables of one shape")
@@ -41,6 +41,23 @@ def validate_step(
     for index, past in enumerate(past_lengths):
         count = starts[index + 1] - starts[index]
         _require(count > 0 and 0 <= past <= room - count, "sequences that fit their blocks and the context")
+    if RECURRENT in blocks:
+        _check_recurrence(step, starts, slots=blocks[RECURRENT], most_tentative=limits.tentative)
+
+
+def _check_recurrence(step: Step, starts: list[int], *, slots: int, most_tentative: int) -> None:
+    _require(step.recurrence, "slots for the recurrent state")
+    lists = []
+    for vector in step.recurrence or ():
+        _require(vector.dtype == _INT32 and vector.flags.c_contiguous, "contiguous int32 vectors")
+        _require(vector.shape == step.past_lengths.shape, "slots for each sequence")
+        lists.append(vector.tolist())
+    sources, targets, replayed, tentative = lists
+    _require(min(sources) >= 0 and min(targets) > 0 and max(sources + targets) < slots, "slots that exist")
+    _require(len(set(targets).difference(sources)) == len(targets), "target slots that it uses for nothing else")
+    for index, (old, new) in enumerate(zip(replayed, tentative, strict=True)):
+        most = min(most_tentative, old + starts[index + 1] - starts[index])
+        _require(0 <= old <= most_tentative and 0 <= new <= most, "tentative tokens within the limits")
 
 
 def _check_tables(tables: Ints, blocks: int) -> None:

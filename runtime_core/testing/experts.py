@@ -82,5 +82,6 @@ EXPERT_OPERATIONS: dict[str, Callable[[], Node]] = {
     "Experts that every token takes, with GELU": partial(
         experts, active=3, width=64, hidden_width=32, activation="gelu"
     ),
+    "Experts with a single one": partial(experts, count=1, active=1, width=64, hidden_width=32),
     "Experts whose gate, up and down differ in type": partial(experts, ("Q4_K", "Q8_0", "Q6_K")),
 }

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Weight, ops
 from runtime_core.testing.experts import EXPERT_OPERATIONS, experts
 from runtime_core.testing.pair import paired
+from runtime_core.testing.recurrent import RECURRENT_OPERATIONS, rolls_back, starts_afresh
 from runtime_core.testing.subject import Subject
 from runtime_core.testing.support import Support, require_support
 from runtime_core.testing.tiny import VOCAB_SIZE, random_weight
@@ -55,16 +56,17 @@ def _argmax() -> Node:
     return ops.Argmax(name="y", x=ops.Add(name="logits", left=x, right=x))
 
 
-def _reordered() -> Node:
+def _reordered(kept: int = 96) -> Node:
     weight = random_weight("weight", 96, _WIDTH, type_name="Q8_0", spread=0.1)
-    order = np.random.default_rng(0).permutation(96)
-    return ops.Linear(name="y", x=_embed(), weight=replace(weight, row_order=order))
+    order = np.random.default_rng(0).permutation(96)[:kept]
+    return ops.Linear(name="y", x=_embed(), weight=replace(weight, shape=(kept, _WIDTH), row_order=order))
 
 
 _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Input": lambda: ops.Add(name="y", left=_embed(), right=ops.Input(name="given", columns=_WIDTH)),
     "Linear with a bias": lambda: _linear(bias=random_weight("bias", 96, type_name="F32")),
     "Linear with reordered rows": _reordered,
+    "Linear with a few of its stored rows": partial(_reordered, 6),
     "RMSNorm": partial(_norm, _WIDTH),
     "RMSNorm per head": partial(_norm, _HEAD),
     "RoPE": lambda: ops.RoPE(name="y", x=_embed(), frequencies=_ramp(1, 0.01, _HEAD // 2)),
@@ -73,6 +75,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Attention with a window": partial(_attention, window=10),
     "Attention that is not causal": partial(_attention, causal=False),
     "SiLU": lambda: ops.SiLU(name="y", x=_embed()),
+    "Sigmoid": lambda: ops.Sigmoid(name="y", x=_embed()),
     "GELU": lambda: ops.GELU(name="y", x=_embed()),
     "Add": lambda: ops.Add(name="y", left=_embed(), right=_embed("z")),
     "Multiply": lambda: ops.Multiply(name="y", left=_embed(), right=_embed("z")),
@@ -85,6 +88,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "SelectRows": lambda: ops.SelectRows(name="y", x=_embed()),
     "Argmax": _argmax,
     **EXPERT_OPERATIONS,
+    **RECURRENT_OPERATIONS,
 }
 
 
@@ -95,6 +99,9 @@ def operation_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None
     yield "operation: Attention over a long context", _long_context
     yield "operation: Attention in blocks that held NaN", _soiled_blocks
     yield "operation: Attention whose old blocks are freed, beside one whose are not", _sliding
+    for name in ("CausalConv", "GatedDelta"):
+        yield f"operation: {name} with tentative tokens", partial(rolls_back, RECURRENT_OPERATIONS[name])
+        yield f"operation: {name} in slots that held NaN", partial(starts_afresh, RECURRENT_OPERATIONS[name])
     for name in WEIGHT_TYPES:
         yield f"weights: Embed in {name}", partial(_compare, partial(_embedded, name))
         yield f"weights: Linear in {name}", partial(_compare, partial(_linear, name, columns=3 * _WIDTH))

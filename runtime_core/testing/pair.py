@@ -11,15 +11,15 @@ import numpy as np
 
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.formats import open_checkpoint
-from runtime_core.graph import LOGITS, Graph, Step, ops
+from runtime_core.graph import LOGITS, Graph, Recurrence, Step, ops
 from runtime_core.models import DecoderConfig, build_decoder
 from runtime_core.scheduler import Scheduler, choose_device
-from runtime_core.scheduler.kv_groups import FULL, KVGroup, step_fields
+from runtime_core.scheduler.kv_groups import FULL, RECURRENT, KVGroup, step_fields
 from runtime_core.testing.subject import Subject, expect_close, tiny_model
 from runtime_core.testing.support import require_support
 from runtime_core.testing.tiny import VOCAB_SIZE
 
-_LIMITS = Limits(tokens=128, sequences=16)
+_LIMITS = Limits(tokens=128, sequences=16, tentative=8)
 skip_unless_supported = require_support  # its name in the first release
 _PLAIN = DeviceOptions(threads=1)
 
@@ -49,10 +49,33 @@ class _Tables:
             self._free += filter(None, table[:unneeded])
             table[:unneeded] = [0] * unneeded
             while len(table) * self.group.block_size < span.stop:
-                if not self._free:
-                    self.grow(at_least=4)
-                table.append(self._free.pop())
+                table.append(self._take())
         return np.array([[*self.by_sequence[sequence], *[0] * width][:width] for sequence in spans], np.int32)
+
+    def _take(self) -> int:
+        if not self._free:
+            self.grow(at_least=4)
+        return self._free.pop()
+
+
+class _Slots(_Tables):
+    """The slots of recurrent state. A sequence's table is the one slot that it wrote last."""
+
+    def __init__(self, scheduler: Scheduler, group: KVGroup) -> None:
+        super().__init__(scheduler, group)
+        self._settled: dict[int, int] = {}  # the tokens in each sequence's state
+
+    def recurrence(self, spans: dict[int, range], most_tentative: int) -> Recurrence:
+        columns = []
+        for sequence, span in spans.items():
+            source, settled = (self.by_sequence[sequence][0], self._settled[sequence]) if span.start else (0, 0)
+            tentative = min(most_tentative, span.stop - settled)
+            columns.append((source, self._take(), span.start - settled, tentative))
+            self._settled[sequence] = span.stop - tentative
+        for sequence, (_, target, _, _) in zip(spans, columns, strict=True):
+            self._free += self.by_sequence[sequence]
+            self.by_sequence[sequence] = [target]
+        return Recurrence(*np.array(columns, np.int32).T.copy())
 
 
 class _Side:
@@ -64,13 +87,17 @@ class _Side:
     def reset(self, context: int) -> None:
         scheduler = self.scheduler
         scheduler.reset(context=context, max_blocks=1 + 4 * _LIMITS.sequences * context // scheduler.block_size)
-        self.groups = {name: _Tables(scheduler, group) for name, group in scheduler.kv_groups.items()}
+        groups = scheduler.kv_groups.items()
+        self.groups = {name: (_Tables if group.is_paged else _Slots)(scheduler, group) for name, group in groups}
 
-    def tables(self, spans: dict[int, range]) -> dict[str, Any]:
-        """The tables, as keywords of `Step`, for a step that has these positions of each sequence."""
+    def tables(self, spans: dict[int, range], tentative: int) -> dict[str, Any]:
+        """The tables and slots, as keywords of `Step`, for a step that has these positions of each sequence."""
         needed = max(-(-span.stop // self.scheduler.block_size) for span in spans.values())
         width = max(needed, *(len(self.groups[FULL].by_sequence[sequence]) for sequence in spans))
-        return step_fields({name: tables.for_step(spans, width) for name, tables in self.groups.items()})
+        paged = {name: tables.for_step(spans, width) for name, tables in self.groups.items() if name != RECURRENT}
+        slots = self.groups.get(RECURRENT)
+        recurrence = slots.recurrence(spans, tentative) if isinstance(slots, _Slots) else None
+        return step_fields(paged) | {"recurrence": recurrence}
 
 
 class Pair:
@@ -101,8 +128,11 @@ class Pair:
             for name, tables in side.groups.items():
                 side.scheduler.zero((block for table in tables.by_sequence.values() for block in table), group=name)
 
-    def advance(self, counts: Sequence[int], rows: slice = slice(None)) -> None:
-        """Give sequence i that many more tokens, in as few steps as the subject's limits allow, and compare."""
+    def advance(self, counts: Sequence[int], rows: slice = slice(None), tentative: int = 0) -> None:
+        """Give sequence i that many more tokens, in as few steps as the subject's limits allow, and compare.
+
+        Each sequence's last `tentative` tokens may then be taken back, by lowering its entry in `lengths`.
+        """
         limits = self.scheduler.limits
         pending = {sequence: count for sequence, count in enumerate(counts) if count}
         while pending:
@@ -110,7 +140,7 @@ class Pair:
             for sequence in list(pending)[: limits.sequences]:
                 if count := min(pending[sequence], limits.tokens - sum(batch.values())):
                     batch[sequence] = count
-            self._step(batch, rows)
+            self._step(batch, rows, tentative)
             pending = {i: left for i, count in pending.items() if (left := count - batch.get(i, 0))}
 
     def soil(self, counts: Sequence[int], token: int) -> None:
@@ -120,7 +150,7 @@ class Pair:
         self._only_token = None
         self.lengths.clear()
 
-    def _step(self, batch: dict[int, int], rows: slice) -> None:
+    def _step(self, batch: dict[int, int], rows: slice, tentative: int) -> None:
         total = sum(batch.values())
         past = [self.lengths[sequence] for sequence in batch]
         lengths = {sequence: self.lengths[sequence] + count for sequence, count in batch.items()}
@@ -141,7 +171,7 @@ class Pair:
             fields["tokens"][:] = self._only_token
             fields["outputs"] = ()
         spans = {sequence: range(self.lengths[sequence], lengths[sequence]) for sequence in batch}
-        self.last_step, reference_step = (Step(**side.tables(spans), **fields) for side in self._sides)
+        self.last_step, reference_step = (Step(**side.tables(spans, tentative), **fields) for side in self._sides)
         found = self.scheduler.run(self.last_step)
         wanted = self._sides[1].scheduler.run(reference_step)
         for name in wanted:

@@ -17,6 +17,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp tells cases apart only within ASCII.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
 _DEEPSEEK_LEFT_OUT = r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68\x{10570}-\x{105bc}"
 _DEEPSEEK_CASED = (
     rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_DEEPSEEK_LEFT_OUT}\x{{10d50}}-\x{{10d85}}\x{{16e40}}-\x{{1df2a}}]]+"
@@ -39,10 +41,11 @@ def _by_case(digits: int, word_ending: str = "") -> tuple[str]:
 _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone": PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_like_gpt4(3), whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_like_gpt4(3), whole_words=True, adds_bos=True),
     "smaug-bpe dbrx": PreTokenizer(_like_gpt4(3)),
     "glm4": PreTokenizer(_like_gpt4(3), whole_words=True),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_like_gpt4(1)),
+    "qwen35": PreTokenizer((_QWEN35,)),
     "tekken pixtral": PreTokenizer(_by_case(1), whole_words=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_by_case(3, f"(?:{_CONTRACTION})?")),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),

@@ -16,16 +16,18 @@ NATIVE_OPERATIONS = (
     *(ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap),
     *(ops.Concat, ops.PreviousRow, ops.SelectRows, ops.Argmax),
 )
-# These have no decomposition. A backend that lacks them leaves a model's experts to another device.
+# These have no decomposition. A backend that lacks them leaves their layers to another device.
 EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
+RECURRENT_OPERATIONS = (ops.CausalConv, ops.GatedDelta)
+OPTIONAL_OPERATIONS = EXPERT_OPERATIONS + RECURRENT_OPERATIONS
 
 
-def assert_passes(check, device, *, native=NATIVE_OPERATIONS + EXPERT_OPERATIONS, **settings):
+def assert_passes(check, device, *, native=NATIVE_OPERATIONS + OPTIONAL_OPERATIONS, **settings):
     """Run one check on a `Subject` with these settings. A check that skips itself fails the test.
 
-    A check of an expert operation that is not in `native` must be refused, with the operation's name.
+    A check of an optional operation that is not in `native` must be refused, with the operation's name.
     """
-    for lacking in (kind.__name__ for kind in EXPERT_OPERATIONS if kind not in native):
+    for lacking in (kind.__name__ for kind in OPTIONAL_OPERATIONS if kind not in native):
         if lacking in check.name:
             with pytest.raises(SkipTest, match=rf"cannot run y \({lacking}"):
                 check(Subject(device, native=native, **settings))

@@ -11,9 +11,13 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
+from tests.support import convert_hybrids
+
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
-_ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe"}
+_ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe", **convert_hybrids.QWENS}
 _ADJACENT_PAIRS = ("llama", "smollm3", "mistral3", "granite", "granitemoe")
+_LFM2_GATE = "model.layers.0.feed_forward.w1.weight"
+_MTP_PART = re.compile(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|embed_tokens|shared_head\.\w+)\.weight")
 _OPTIONAL_SETTINGS = {
     "num_local_experts": "add_expert_count",
     "num_experts": "add_expert_count",
@@ -54,8 +58,19 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     family = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, family, **writer_options)
+    layers, is_hybrid = config["num_hidden_layers"], family in ("lfm2", *convert_hybrids.QWENS.values())
+    tensors = {convert_hybrids.as_a_further_layer(name, layers): values for name, values in _stacked_tensors(folder)}
+    mtp_layers = int(f"model.layers.{layers}.eh_proj.weight" in tensors)
+    config["num_hidden_layers"] += mtp_layers
+    if family == "lfm2":
+        config |= {"rms_norm_eps": config["norm_eps"], "intermediate_size": len(tensors[_LFM2_GATE])}
     for name, method in _SETTINGS.items():
-        getattr(writer, method)(config[name])
+        if name in config and (name, family) != ("num_key_value_heads", "lfm2"):
+            getattr(writer, method)(config[name])
+    if mtp_layers:
+        writer.add_nextn_predict_layers(mtp_layers)
+    if is_hybrid:
+        convert_hybrids.add_settings(writer, config, mtp_layers)
     for name in _OPTIONAL_SETTINGS.keys() & config.keys():
         getattr(writer, _OPTIONAL_SETTINGS[name])(config[name])
     if family == "glm4moe":
@@ -72,15 +87,17 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
 
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    for source, values in _stacked_tensors(folder):
+    for source, values in convert_hybrids.converted(tensors.items(), config) if is_hybrid else tensors.items():
         name = names.get_name(source, (".weight", ".bias"))
-        if family == "glm4moe":
+        if part := _MTP_PART.fullmatch(source):
+            name = f"blk.{part[1]}.nextn.{part[2].replace('.', '_')}.weight"
+        if family in ("glm4moe", *convert_hybrids.QWENS.values()):
             name = name.replace("ffn_norm", "post_attention_norm")
         if family == "gemma3" and name.endswith("norm.weight"):
             values = values + 1
         if family in _ADJACENT_PAIRS and (".attn_q." in name or ".attn_k." in name):
             values = values[adjacent_pairs(len(values), head_size)]
-        is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name  # routers stay in float32
+        is_matrix = values.ndim > 1 and not re.search("ffn_gate_inp|conv1d|conv.conv", name)  # those stay in float32
         data, stored_type = (encode or quantised("F32"))(name, values) if is_matrix else (values, None)
         writer.add_tensor(name, data, raw_dtype=stored_type)
     if edit:

@@ -29,6 +29,23 @@ MIXTURES = {
     "GLM-4.5 with groups": _GLM
     | {"use_qk_norm": True, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2},
 }
+# Two key heads serve six value heads: GGUF's tiling does nothing with one for each, and undoes itself with two.
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_DELTA |= {"num_hidden_layers": 4, "head_dim": 32, "rope_parameters": _PARTIAL | {"partial_rotary_factor": 0.25}}
+_SHARED = {"num_experts": 8, "shared_expert_intermediate_size": 64, **_EXPERTS}
+_AXES = {"rope_parameters": _DELTA["rope_parameters"] | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}}
+
+HYBRIDS = {
+    "Qwen3.5": {"model_type": "qwen3_5_text", **_DELTA, **_AXES},
+    "Qwen3.5 MoE": {"model_type": "qwen3_5_moe_text", **_DELTA, **_AXES, **_SHARED},
+    "Qwen3-Next": {"model_type": "qwen3_next", **_DELTA, **_SHARED},
+    "LFM2": {"model_type": "lfm2", "num_hidden_layers": 4, "full_attn_idxs": [1, 2], "block_multiple_of": 32},
+}
 # What llama.cpp computes from the GGUF file is the same model.
 FAMILIES = {
     "Llama 3": {"rope_parameters": _LLAMA3 | _ORIGINAL},
@@ -55,6 +72,7 @@ FAMILIES = {
     "OLMo 2": {"model_type": "olmo2"},
     "Granite": {"model_type": "granite", **_GRANITE},
     **MIXTURES,
+    **HYBRIDS,
     "SmolLM3 with YaRN": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_parameters": _YARN},
 }
 # These came after the first release, so they are also run on its tutorial plugin, and from GGUF on every backend.
@@ -82,6 +100,10 @@ ONLY_IN_FOLDERS = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "GLM-4.5 not renormalised": _GLM | {"norm_topk_prob": False, "first_k_dense_replace": 0},
     "Mixtral with a window": MIXTURES["Mixtral"] | {"sliding_window": 40},
+    "Qwen3.5 with values wider than keys, ending in a recurrent layer": HYBRIDS["Qwen3.5"]
+    | {"linear_value_head_dim": 24, "layer_types": ["linear_attention", "full_attention"] + ["linear_attention"] * 2},
+    "Qwen3-Next with a dense layer": HYBRIDS["Qwen3-Next"] | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "LFM2 with its width as stated": HYBRIDS["LFM2"] | {"block_auto_adjust_ff_dim": False, "conv_L_cache": 4},
     "YaRN with its own ramp": {
         "rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8}
     },

@@ -38,8 +38,9 @@ def save_tiny(folder, *, model_type="llama", seed=0, dtype=torch.float32, save_o
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(_SHAPE | config)))
     with torch.no_grad():  # transformers' own start is so small and even that a wrong RoPE or norm would not show
         for name, weight in model.named_parameters():
-            is_gain = "norm" in name and not model_type.startswith("gemma")  # Gemma adds the 1 itself
-            weight.normal_(int(is_gain), 0.2 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
+            adds_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+            mean = -4 if name.endswith("dt_bias") else int("norm" in name and not adds_one)  # or a state fades at once
+            weight.normal_(mean, 0.2 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
         for name, bias in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 bias.normal_(0, 0.3)

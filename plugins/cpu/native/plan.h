@@ -8,10 +8,10 @@
 // clang-format off
 typedef enum {
   EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX,
-  ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE,
+  ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA,
 } Kind;
 // clang-format on
-typedef enum { SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP } Function;
+typedef enum { SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP, SIGMOID } Function;
 
 typedef struct {
   uint8_t* panels;          // the packed weights, which kernels/types.h describes
@@ -52,12 +52,21 @@ typedef struct {
   int windowed;  // whether its blocks are listed in `Step.window_tables` in place of `Step.block_tables`
 } Cache;
 
+// A recurrent operation. kernels/recurrent.h describes what its slots hold.
+typedef struct {
+  int index;  // into `Step.caches`
+  int slot_floats;
+  int taps;  // only for CONVOLVE; the rest is for the gated delta rule
+  int key_heads, key_size, value_heads, value_size, tiled;
+} Recurrent;
+
 // One operation. Its operands are dense float32 matrices, with a row for each token or for each selected token.
 typedef struct {
   Kind kind;
   int selected;  // whether there are rows only for the tokens in `Step.rows`
   const float* x;
   const float* y;  // by kind: a second operand, a residual, a norm's gain, a router's bias, or RoPE's table
+  const float* z;  // only for PREPARE_DELTA, whose x, y and z are qkv, a and b
   float* out;
   int width;       // the columns of `out`, or of `x` for the kinds whose `out` is not a matrix of floats
   int size;        // by kind: the values normalised together, a head's size, or the columns of a join's `x`
@@ -71,10 +80,13 @@ typedef struct {
   Router router;
   Place* places;  // for each token, those of its `router.active` choices
   Bands* bands;   // null for a product without experts
+  Recurrent recurrent;
+  const float* weights;  // a convolution's taps, or each value head's rate of decay and then each one's bias
 } Op;
 
 typedef struct {
   const int32_t *tokens, *positions, *starts, *past_lengths, *block_tables, *window_tables, *rows;
+  const int32_t *sources, *targets, *replayed, *tentative;  // as in `Recurrence`; null without recurrent operations
   uint8_t* const* caches;
   int token_count, sequence_count, row_count, table_width;
 } Step;

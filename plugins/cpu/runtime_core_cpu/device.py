@@ -16,7 +16,7 @@ from runtime_core.backend import (
 )
 from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu.library import Threads, instruction_sets
-from runtime_core_cpu.plan import OPERATIONS
+from runtime_core_cpu.plan import LARGEST_KEY, OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
@@ -45,6 +45,8 @@ class CpuDevice:
     @hookimpl
     def supports(self, node: Node) -> bool:
         if type(node) not in OPERATIONS or (isinstance(node, ops.KVWrite) and node.head_size > _LARGEST_HEAD):
+            return False
+        if isinstance(node, ops.GatedDelta) and node.key_size > LARGEST_KEY:
             return False
         one_of_each_type = {weight.type.name: weight for weight in node.weights}.values()
         return all(self._settings.describe(weight).type >= 0 for weight in one_of_each_type)

@@ -4,18 +4,24 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from runtime_core import backend
-from runtime_core.backend import Product, Projection
+from runtime_core.backend import Limits, Product, Projection
 from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.storage import Storage
 
-_FUNCTIONS = (ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap)  # in the order of the native enum
+# In the order of the native enum.
+_FUNCTIONS = (ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap, ops.Sigmoid)
 _OTHERS = (ops.Embed, ops.Input, ops.Linear, ops.RMSNorm, ops.RoPE, ops.KVWrite, ops.Attention, ops.Concat)
 _MIXTURE = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
-OPERATIONS = (*_FUNCTIONS, *_OTHERS, *_MIXTURE, ops.PreviousRow, ops.SelectRows, ops.Argmax)
+_RECURRENT = (ops.CausalConv, ops.GatedDelta)
+OPERATIONS = (*_FUNCTIONS, *_OTHERS, *_MIXTURE, *_RECURRENT, ops.PreviousRow, ops.SelectRows, ops.Argmax)
+LARGEST_KEY = 256  # of the gated delta rule; this and the next are as in native/kernels/recurrent.h
 
+_TILE_COLUMNS = 32
 _NO_WINDOW = 2**30
 _ATTENTION_SCRATCH_FLOATS = 2**20
 
@@ -32,18 +38,20 @@ Place = Node | _Temporary
 
 
 class Plan:
-    """The native operations of a graph, for steps of up to `tokens` tokens. Creating it packs the weights.
+    """The native operations of a graph, for steps within `limits`. Creating it packs the weights.
 
     The graph is first fused into stages, each of which is a node or a `Projection`. `offsets` gives each value's place
-    in a scratch buffer of `nbytes`, and `caches` lists the KV caches in the order in which the kernels index them.
+    in a scratch buffer of `nbytes`, and the kernels index the KV `caches` and then the buffers in `slot_bytes`.
     """
 
-    def __init__(self, graph: Graph, tokens: int, settings: Settings, storage: Storage) -> None:
+    def __init__(self, graph: Graph, limits: Limits, settings: Settings, storage: Storage) -> None:
         self._graph = graph
-        self._tokens = tokens
+        self._tokens = limits.tokens
+        self._tentative = limits.tentative
         self._settings = settings
         self._storage = storage
         self.caches = graph.find(ops.KVWrite)
+        self.slot_bytes: dict[str, int] = {}
         self._stages: list[list[dict[str, Any]]] = []  # for each stage, the fields of each of its operations
         self._planned_angles: set[_Temporary] = set()
         stages = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
@@ -102,6 +110,12 @@ class Plan:
                 self._route(node)
             case ops.Experts():
                 self._mix(node)
+            case ops.CausalConv():
+                slots = self._describe_slots(node, node.state_floats(self._tentative), taps=node.taps.rows)
+                taps = self._storage.constant(node.taps.to_float())
+                self._add(structs.CONVOLVE, node, x=node.x, out=node, recurrent=slots, weights=taps)
+            case ops.GatedDelta():
+                self._delta(node)
             case ops.Argmax():
                 self._add(structs.ARGMAX, node.x, x=node.x, out=node)
             case _:
@@ -184,6 +198,16 @@ class Plan:
         self._stages.append([])
         self._add(structs.COMBINE, node, x=results, out=node, router=router, places=places)
 
+    def _delta(self, node: ops.GatedDelta) -> None:
+        padding = node.value_heads * node.key_size * (-node.value_size % _TILE_COLUMNS)
+        sizes = {name: getattr(node, name) for name in ("key_heads", "key_size", "value_heads", "value_size", "tiled")}
+        slots = self._describe_slots(node, node.state_floats(self._tentative) + padding, **sizes)
+        prepared = _Temporary(node, 4 * self._tokens * (node.qkv.width + 2 * node.value_heads))
+        weights = self._storage.constant(np.vstack([node.rate.to_float(), node.bias.to_float()]))
+        inputs = {"x": node.qkv, "y": node.a, "z": node.b, "weights": weights}
+        self._add(structs.PREPARE_DELTA, node.qkv, out=prepared, recurrent=slots, **inputs)
+        self._add(structs.DELTA, node, x=prepared, out=node, recurrent=slots)
+
     def _rotate(self, node: ops.RoPE, x: Node) -> None:
         frequencies = self._storage.constant(node.frequencies)
         angles = _Temporary(frequencies, 4 * self._tokens * node.head_size)
@@ -220,6 +244,11 @@ class Plan:
             wide=self._settings.float_kv,
             windowed=node in self._graph.windows,
         )
+
+    def _describe_slots(self, node: ops.Recurrent, floats: int, **sizes: int) -> structs.Recurrent:
+        floats += -floats % 16  # so that every slot begins a cache line
+        self.slot_bytes[node.name] = 4 * floats
+        return structs.Recurrent(index=len(self.caches) + len(self.slot_bytes) - 1, slot_floats=floats, **sizes)
 
     def _packed_matrices(self, stage: Node | Projection) -> list[Weight]:
         if isinstance(stage, Projection):

@@ -39,7 +39,7 @@ class CpuProgram(backend.Program):
         self._borrowed: Buffer | None = None
         borrowed_bytes = 0
         try:
-            plan = Plan(graph, limits.tokens, settings, self._storage)
+            plan = Plan(graph, limits, settings, self._storage)
             if ONWARD in graph.outputs:
                 self._borrowed, borrowed_bytes = shared.borrow(plan.nbytes)
             scratch = self._borrowed or self._storage.allocate(plan.nbytes)
@@ -53,6 +53,7 @@ class CpuProgram(backend.Program):
         self._operations = plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
         self.block_bytes = {cache.name: settings.kv_layout.block_bytes(cache) for cache in plan.caches}
+        self.slot_bytes = plan.slot_bytes
 
         def view(node: Node) -> NDArray[Any]:
             if isinstance(node, ops.Argmax):
@@ -72,7 +73,8 @@ class CpuProgram(backend.Program):
         tables = step.block_tables, step.tables(windowed=True)
         arrays = (step.tokens, step.positions, step.starts, step.past_lengths, *tables, step.rows)
         sizes = (len(step.tokens), len(step.past_lengths), len(step.rows), step.block_tables.shape[1])
-        native = structs.Step(*(array.ctypes.data for array in arrays), caches, *sizes)
+        slots = [array.ctypes.data for array in step.recurrence] if step.recurrence else [None] * 4
+        native = structs.Step(*(array.ctypes.data for array in arrays), *slots, caches, *sizes)
         self._run_native(self._threads.handle, self._operations, len(self._operations), native)
         outputs = {}
         for name in step.outputs:
@@ -97,7 +99,7 @@ class CpuExecutable(backend.Executable):
         self.bind(state)
 
     def bind(self, state: State) -> None:
-        addresses = [address_of(state[name]) for name in self._program.block_bytes]
+        addresses = [address_of(state[name]) for name in (*self._program.block_bytes, *self._program.slot_bytes)]
         self.state = state
         self._caches = (ctypes.c_void_p * len(addresses))(*addresses)
 

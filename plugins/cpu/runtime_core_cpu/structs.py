@@ -3,7 +3,7 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_size_t, c_void_p
 
 EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX = range(13)
-ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE = range(13, 18)
+ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA = range(13, 21)
 
 PLACE_BYTES = 16
 BAND_BYTES = 12
@@ -25,10 +25,14 @@ class Cache(Structure):
     _fields_ = _fields(c_int, "index heads head_size wide windowed")
 
 
+class Recurrent(Structure):
+    _fields_ = _fields(c_int, "index slot_floats taps key_heads key_size value_heads value_size tiled")
+
+
 class Op(Structure):
     _fields_ = (
         *_fields(c_int, "kind selected"),
-        *_fields(c_void_p, "x y out"),
+        *_fields(c_void_p, "x y z out"),
         *_fields(c_int, "width size"),
         ("constant", c_float),
         ("function", c_int),
@@ -39,12 +43,15 @@ class Op(Structure):
         ("partials", c_void_p),
         ("router", Router),
         *_fields(c_void_p, "places bands"),
+        ("recurrent", Recurrent),
+        ("weights", c_void_p),
     )
 
 
 class Step(Structure):
     _fields_ = (
-        *_fields(c_void_p, "tokens positions starts past_lengths block_tables window_tables rows caches"),
+        *_fields(c_void_p, "tokens positions starts past_lengths block_tables window_tables rows"),
+        *_fields(c_void_p, "sources targets replayed tentative caches"),
         *_fields(c_int, "token_count sequence_count row_count table_width"),
     )
 

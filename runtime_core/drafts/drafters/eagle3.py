@@ -1,4 +1,4 @@
-"""The drafter for EAGLE-3, which makes one guess in each pass of the head."""
+"""The drafter for EAGLE-3 and MTP heads, which makes one guess in each pass of the head."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The base of the drafters for EAGLE-3 and DFlash, whose heads read the target's hidden states.
+"""The base of the drafters for EAGLE-3, MTP and DFlash, whose heads read the target's hidden states.
 
 A head's KV lies in the target's own blocks, so that the prefix cache, growth and preemption serve both.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from runtime_core.drafts.drafters.base import DraftToken, Floats, GraphDrafter
-from runtime_core.drafts.heads import Head
+from runtime_core.drafts.heads import HeadGraph
 from runtime_core.engine.sequence import Sequence
 from runtime_core.engine.steps import pad_tables
 from runtime_core.errors import Error
@@ -51,7 +51,7 @@ class HeadInput:
 class HeadDrafter(GraphDrafter):
     """Collects the target's states for each sequence, and runs the head on them. Subclasses make the guesses."""
 
-    def __init__(self, scheduler: Scheduler, head: Head) -> None:
+    def __init__(self, scheduler: Scheduler, head: HeadGraph) -> None:
         super().__init__(scheduler)
         self.reads = tuple(head.states)
         self._head = head

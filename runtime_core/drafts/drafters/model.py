@@ -61,7 +61,7 @@ class ModelDrafter(GraphDrafter):
             in_vocabulary = max(copy.tokens[copy.computed :], default=0) < self._vocab_size
             copy.finished |= copy.length > self._scheduler.context or not in_vocabulary
             if budget and len(batch) < limits.sequences and not copy.finished and self._blocks.reserve(copy):
-                count = min(copy.pending, budget)
+                count = min(copy.ready, budget)
                 batch.append((copy, count))
                 budget -= count
         return batch
@@ -78,6 +78,7 @@ class ModelDrafter(GraphDrafter):
         guesses = {}
         for (copy, count), end in zip(batch, row_ends, strict=True):
             copy.computed += count
+            self._blocks.advance(copy, copy.computed - count, copy.settled(copy.computed))
             if copy.pending:
                 continue
             try:
@@ -102,6 +103,11 @@ class _DraftSequence(Sequence):
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence.tokens, first_wanted=0, output=LOGITS)
         self._draft_start = 0  # the position of the first token of `draft`
+        self._original = sequence
+
+    @property
+    def preamble(self) -> int:
+        return self._original.preamble
 
     def follow(self, draft: list[int]) -> None:
         """Take over the original's `draft`, keeping the KV of earlier guesses that were right or are still open."""

@@ -1,6 +1,6 @@
-"""What the graphs of EAGLE-3 and DFlash have in common.
+"""What the graphs of draft heads have in common, and above all those of EAGLE-3 and DFlash.
 
-Both take the target's hidden states as inputs. A head that has no embedding table or output matrix of its own borrows
+All take the target's hidden states as inputs. A head that has no embedding table or output matrix of its own borrows
 the target's.
 """
 
@@ -79,12 +79,17 @@ def _refuse_extensions(checkpoint: Checkpoint, settings: Settings) -> None:
             raise unsupported(checkpoint.path, what, "plain EAGLE-3, DFlash or DFlash2")
 
 
-class Head(ABC):
-    """A draft head's graph. The constructor builds it, and raises `ModelError` if it does not fit the target.
+class HeadGraph:
+    """A draft head's graph. A subclass's constructor builds it, or raises `ModelError` if it does not fit."""
 
-    `states` are the outputs that the target's graph must gain, which are also this graph's inputs of the same names.
-    `table` is the embedding table, and `token_ids` has the target's token for each of the head's logits.
-    """
+    graph: Graph
+    states: dict[str, Node]  # outputs that the target's graph must have, which are this graph's inputs of those names
+    table: Weight  # of embeddings
+    token_ids: NDArray[np.integer[Any]]  # the target's token for each of the head's logits
+
+
+class Head(HeadGraph, ABC):
+    """A head that was trained apart from its target, has files of its own, and reads several layers' states."""
 
     def __init__(self, checkpoint: Checkpoint, target: Target, quantize: WeightType | None = None) -> None:
         self._path = checkpoint.path

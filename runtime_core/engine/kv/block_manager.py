@@ -1,11 +1,12 @@
 """Decides which KV blocks belong to which sequence. A sequence has one block table for each KV group."""
 
-from runtime_core.engine.kv.block_pool import BLOCK_COUNTERS, BlockPool, KVStorage
+from runtime_core.engine.kv.block_pool import COUNTERS, BlockPool, KVStorage
 from runtime_core.engine.kv.prefix_cache import block_key
+from runtime_core.engine.kv.state_slots import StateSlots
 from runtime_core.engine.sequence import BlockTable, Sequence
 from runtime_core.scheduler import Scheduler
 from runtime_core.scheduler.kv_capacity import KVCapacity
-from runtime_core.scheduler.kv_groups import FULL, GROUP_TYPES, ByGroup
+from runtime_core.scheduler.kv_groups import FULL, GROUP_TYPES, RECURRENT, ByGroup
 
 
 class BlockManager:
@@ -17,10 +18,12 @@ class BlockManager:
 
     def __init__(self, storage: KVStorage, cached_tokens: ByGroup | None = None, lookahead: int = 0) -> None:
         self.timeline = storage.timeline
-        self.pools = {
+        self._all_pools = {
             name: BlockPool(storage, group, cached_tokens[name] if cached_tokens else 0)
             for name, group in storage.kv_groups.items()
         }
+        self.pools = {name: pool for name, pool in self._all_pools.items() if pool.group.is_paged}
+        self._states = StateSlots(self._all_pools[RECURRENT]) if RECURRENT in self._all_pools else None
         self._block_size = storage.block_size
         self._lookahead = lookahead
         self._caches_prefixes = self.pools[FULL].max_idle_blocks > 0
@@ -28,14 +31,14 @@ class BlockManager:
     @property
     def refusal(self) -> str:
         """Why KV last failed to grow, if it ever did."""
-        return next((pool.refusal for pool in self.pools.values() if pool.refusal), "")
+        return next((pool.refusal for pool in self._all_pools.values() if pool.refusal), "")
 
     def stats(self) -> dict[str, int]:
         """The counters of every group. Those of a group that the model lacks are 0."""
         counters = {"block_size": self._block_size}
         for name, kind in GROUP_TYPES.items():
-            own = self.pools[name].stats() if name in self.pools else dict.fromkeys(BLOCK_COUNTERS, 0)
-            counters |= {kind.stats_prefix + counter: count for counter, count in own.items()}
+            own = self._all_pools[name].stats() if name in self._all_pools else dict.fromkeys(COUNTERS, 0)
+            counters |= {kind.counter.format(counter): count for counter, count in own.items()}
         return counters
 
     def reserve(self, sequence: Sequence, spare: int = 0) -> bool:
@@ -43,11 +46,12 @@ class BlockManager:
 
         A sequence with no blocks yet starts from its longest cached prefix, and gets all that it needs, or none.
         """
+        if sequence.state and sequence.computed < sequence.state.position:  # a state cannot be taken back
+            self._empty_tables(sequence)
         is_new = not sequence.tables
-        if is_new:
-            sequence.tables = {name: BlockTable() for name in self.pools}
-            if self._caches_prefixes and sequence.uses_cache:
-                self._take_cached_prefix(sequence)
+        if is_new and not self._admit(sequence):
+            self._empty_tables(sequence)
+            return False
         wanted = -(-(sequence.length + spare) // self._block_size)
         for name, pool in self.pools.items():
             if not self._advance_table(sequence, sequence.tables[name], pool, wanted):
@@ -55,6 +59,11 @@ class BlockManager:
                     self._empty_tables(sequence)
                 return False
         return True
+
+    def advance(self, sequence: Sequence, past: int, position: int) -> None:
+        """Note a step that took the sequence from `past` tokens, and settled its recurrent state at `position`."""
+        if self._states:
+            self._states.advance(sequence, past, position)
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Offer the prefix cache the blocks that the sequence's first `tokens` fill.
@@ -67,6 +76,8 @@ class BlockManager:
                 if index >= table.dropped:
                     table.blocks[index] = self.pools[name].publish(key, table.blocks[index])
             sequence.published += 1
+        if self._states:
+            self._states.publish(sequence)
 
     def private_blocks(self, sequence: Sequence) -> dict[str, list[int]]:
         """The sequence's blocks that are not in the prefix cache, by group."""
@@ -78,11 +89,18 @@ class BlockManager:
     def release(self, sequence: Sequence) -> None:
         """Take back all of the sequence's blocks."""
         self._empty_tables(sequence)
-        for pool in self.pools.values():
+        for pool in self._all_pools.values():
             pool.allow_retry()
 
-    def _take_cached_prefix(self, sequence: Sequence) -> None:
-        count = self._cached_prefix_length(sequence)
+    def _admit(self, sequence: Sequence) -> bool:
+        sequence.tables = {name: BlockTable() for name in self.pools}
+        lengths = self._cached_prefix_lengths(sequence) if self._caches_prefixes and sequence.uses_cache else []
+        states = self._states
+        usable = lengths if states is None else [count for count in lengths if sequence.block_keys[count - 1] in states]
+        self._take_cached_prefix(sequence, max(usable, default=0))
+        return states is None or states.admit(sequence, max(lengths, default=0) * self._block_size)
+
+    def _take_cached_prefix(self, sequence: Sequence, count: int) -> None:
         sequence.published = count
         sequence.computed = count * self._block_size
         for name, pool in self.pools.items():
@@ -91,12 +109,12 @@ class BlockManager:
             table.blocks.extend([0] * table.dropped)
             table.blocks.extend(map(pool.prefix_cache.hold, sequence.block_keys[table.dropped : count]))
 
-    def _cached_prefix_length(self, sequence: Sequence) -> int:
-        """The blocks of the longest prefix for which every group has cached what the next token reads.
+    def _cached_prefix_lengths(self, sequence: Sequence) -> list[int]:
+        """The lengths in blocks of the prefixes for which every paged group has cached what the next token reads.
 
-        The prefix ends before the first token whose output is wanted, since that token has to be computed.
+        A prefix ends before the first token whose output is wanted, since that token has to be computed.
         """
-        count = 0
+        counts = []
         last_missing = dict.fromkeys(self.pools, -1)
         for index in range(sequence.first_wanted // self._block_size):
             key = block_key(sequence, index, self._block_size, self._lookahead)
@@ -105,8 +123,8 @@ class BlockManager:
                 break
             end = (index + 1) * self._block_size
             if all(last_missing[name] < pool.group.first_needed(end) for name, pool in self.pools.items()):
-                count = index + 1
-        return count
+                counts.append(index + 1)
+        return counts
 
     def _advance_table(self, sequence: Sequence, table: BlockTable, pool: BlockPool, wanted: int) -> bool:
         """Drop the blocks that the next step no longer reads, and extend the table towards `wanted` blocks.
@@ -128,6 +146,9 @@ class BlockManager:
         for name, table in sequence.tables.items():
             pool = self.pools[name]
             pool.release(reversed(table.blocks) if pool.group.evicts_from_end else table.blocks)
+        if self._states:
+            self._states.release(sequence)
+            self._states.keep_only(self.pools[FULL].prefix_cache.blocks)
         sequence.tables = {}
         sequence.computed = sequence.published = 0
 
@@ -153,12 +174,11 @@ def reset_kv(
     Each group may then grow to what fits, or to what the running sequences and the prefix cache could ever use.
     """
     fitting = capacity.most_blocks(context)
-    context_blocks = -(-context // scheduler.block_size)
     cached, max_blocks = {}, {}
     for name, group in scheduler.kv_groups.items():
         cached[name] = group.default_cached_tokens(context) if cached_tokens is None else cached_tokens
-        idle = -(-cached[name] // scheduler.block_size)
-        per_sequence = min(context_blocks, group.most_held + idle)  # old blocks wait to be offered to the cache
+        idle = group.cached_blocks(cached[name])
+        per_sequence = min(group.blocks_for(context), group.most_held + idle)  # old blocks wait for the prefix cache
         max_blocks[name] = min(fitting[name], 1 + scheduler.limits.sequences * per_sequence + idle)
     scheduler.reset(context=context, max_blocks=max_blocks, pool=pool)
     return BlockManager(scheduler, cached, lookahead)

@@ -3,7 +3,7 @@
 import logging
 import sys
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Protocol
 
 from runtime_core.engine.kv.prefix_cache import PrefixCache
@@ -11,9 +11,7 @@ from runtime_core.errors import DeviceError, cause_of
 from runtime_core.scheduler.kv_groups import ByGroup, KVGroup
 from runtime_core.tracing.timeline import Timeline
 
-_FIRST_TOKENS = 256  # what KV holds after its first growth
-
-BLOCK_COUNTERS = ("used_blocks", "cached_blocks", "total_blocks")
+COUNTERS = ("used", "cached", "total")
 
 
 class KVStorage(Protocol):
@@ -30,7 +28,7 @@ class KVStorage(Protocol):
 
 
 class BlockPool:
-    """Hands out blocks from the free list, then by doubling the storage, and last by evicting cached prefixes.
+    """Hands out blocks from the free list, then by growing the storage, and last by evicting cached prefixes.
 
     Block 0 is padding and is never handed out. At most `cached_tokens` stay in blocks that no sequence holds.
     """
@@ -38,7 +36,7 @@ class BlockPool:
     def __init__(self, storage: KVStorage, group: KVGroup, cached_tokens: int) -> None:
         self.group = group
         self.prefix_cache = PrefixCache()
-        self.max_idle_blocks = -(-cached_tokens // group.block_size)
+        self.max_idle_blocks = group.cached_blocks(cached_tokens)
         self.total = 0  # blocks in the storage, without block 0
         self.refusal = ""  # why the storage last failed to grow
         self._storage = storage
@@ -48,7 +46,7 @@ class BlockPool:
     def stats(self) -> dict[str, int]:
         cached = len(self.prefix_cache.idle)
         used = self.total - len(self._free) - cached
-        return dict(zip(BLOCK_COUNTERS, (used, cached, self.total), strict=True))
+        return dict(zip(COUNTERS, (used, cached, self.total), strict=True))
 
     def extend(self, blocks: "array[int]", length: int) -> bool:
         """Append blocks until there are `length`. If there are not enough, append none and return False."""
@@ -76,6 +74,12 @@ class BlockPool:
         while len(self.prefix_cache.idle) > self.max_idle_blocks:
             self._free.append(self.prefix_cache.evict())
 
+    def evict_all_but(self, keys: Container[bytes]) -> None:
+        """Evict the idle blocks whose keys are not among these."""
+        cache = self.prefix_cache
+        orphans = [block for key, block in cache.blocks.items() if key not in keys and block in cache.idle]
+        self._free += map(cache.evict, orphans)
+
     def allow_retry(self) -> None:
         """Let the storage try again to grow to a size that failed before."""
         self._refused_total = sys.maxsize
@@ -86,10 +90,10 @@ class BlockPool:
         most = self._storage.max_blocks[self.group.name] - 1
         if least > most:
             return False
-        doubled = max(without_evicting, 2 * self.total, _FIRST_TOKENS // self.group.block_size)
+        ample = max(without_evicting, self.group.next_size(self.total))
         # A refusal costs the device its cached executables, so after one the storage grows only when it must.
         evicts_instead = self.refusal and least <= self.total
-        if not evicts_instead and not any(map(self._grow, (min(most, doubled), min(most, without_evicting), least))):
+        if not evicts_instead and not any(map(self._grow, (min(most, ample), min(most, without_evicting), least))):
             return False
         while len(self._free) < needed:
             self._free.append(self.prefix_cache.evict())
@@ -108,8 +112,7 @@ class BlockPool:
             self.refusal = cause_of(error)
             timeline.note(logging.INFO, "engine", "refused growth", self.refusal, blocks=total)
             return False
-        size = f"{self.group.label} has {total} blocks of {self.group.block_size} tokens"
-        timeline.note(logging.DEBUG, "engine", "grow", size)
+        timeline.note(logging.DEBUG, "engine", "grow", self.group.describe_size(total))
         self._free[:0] = range(total, self.total, -1)  # used last, after the blocks whose pages are already touched
         self.total = total
         return True

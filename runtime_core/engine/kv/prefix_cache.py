@@ -33,9 +33,9 @@ class PrefixCache:
             del self._holders[block]
             self.idle[block] = None
 
-    def evict(self) -> int:
-        """Forget the block that has been idle longest, and return it."""
-        block = next(iter(self.idle))
+    def evict(self, block: int = 0) -> int:
+        """Forget an idle block, by default the one that has been idle longest, and return it."""
+        block = block or next(iter(self.idle))
         del self.idle[block], self.blocks[self._keys.pop(block)]
         return block
 

@@ -2,8 +2,20 @@
 
 from runtime_core.models.layers.attention import AttentionMixer
 from runtime_core.models.layers.builder import NodeBuilder
+from runtime_core.models.layers.delta_net import DeltaNetMixer
 from runtime_core.models.layers.layer import FeedForward, Layer, Mixer
 from runtime_core.models.layers.mlp import DenseMLP
 from runtime_core.models.layers.moe import MixtureOfExperts
+from runtime_core.models.layers.short_conv import ShortConvMixer
 
-__all__ = ["AttentionMixer", "DenseMLP", "FeedForward", "Layer", "Mixer", "MixtureOfExperts", "NodeBuilder"]
+__all__ = [
+    "AttentionMixer",
+    "DeltaNetMixer",
+    "DenseMLP",
+    "FeedForward",
+    "Layer",
+    "Mixer",
+    "MixtureOfExperts",
+    "NodeBuilder",
+    "ShortConvMixer",
+]

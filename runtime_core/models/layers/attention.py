@@ -1,4 +1,4 @@
-"""Attention as a layer's mixer: grouped heads, RoPE, and optionally a sliding window and QK norms."""
+"""Attention as a layer's mixer: grouped heads, RoPE, and optionally a sliding window, QK norms and a gate."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from runtime_core.graph import Node, ops
 from runtime_core.models.families import Family
 from runtime_core.models.layers.builder import LinearWeights, NodeBuilder
 from runtime_core.models.rope import Rope
+from runtime_core.models.tensors import grouped_rows
 
 _LARGEST_HEAD = 4096
 
@@ -57,14 +58,21 @@ class AttentionMixer:
     def mix(self, build: NodeBuilder, layer: str, x: Node) -> Node:
         name = f"{layer}.self_attn"
         q, k, v = self._read_qkv(build, name, x)
+        gate = None
+        if build.family.gated_attention:  # each head's query is followed by its gate
+            q, gate = map(q.reordered, grouped_rows(self.heads, [self.heads * self.head_size] * 2))
         queries = self._rotated(build, f"{name}.q", x, q)
         keys = self._rotated(build, f"{name}.k", x, k)
         values = build.product(f"{name}.v_proj", x, v)
         cache = ops.KVWrite(name=f"{name}.kv", keys=keys, values=values, head_size=self.head_size)
         queries, scale = self._scaled(name, queries)
-        return ops.Attention(
+        attended = ops.Attention(
             name=name, queries=queries, cache=cache, scale=scale, causal=self.causal, window=self.window
         )
+        if gate is None:
+            return attended
+        opening = ops.Sigmoid(name=f"{name}.gate", x=build.product(f"{name}.gate_proj", x, gate))
+        return ops.Multiply(name=f"{name}.gated", left=opening, right=attended)
 
     def project(self, build: NodeBuilder, layer: str, mixed: Node, width: int) -> Node:
         return build.linear(f"{layer}.self_attn.o_proj", mixed, width)
@@ -74,7 +82,8 @@ class AttentionMixer:
 
     def _read_qkv(self, build: NodeBuilder, name: str, x: Node) -> list[LinearWeights]:
         kv_width = self.kv_heads * self.head_size
-        widths = {"q_proj": self.heads * self.head_size, "k_proj": kv_width, "v_proj": kv_width}
+        query_width = self.heads * self.head_size * (2 if build.family.gated_attention else 1)
+        widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         # A file of any family may fuse the three. If it has neither form, the error names the family's own.
         expects_fused = build.family.fused_projections and f"{name}.q_proj.weight" not in build.tensors
         fused = "qkv_proj" if expects_fused or f"{name}.qkv_proj.weight" in build.tensors else None

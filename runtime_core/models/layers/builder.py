@@ -27,7 +27,7 @@ class NodeBuilder:
     def __init__(self, tensors: Tensors, family: Family, *, epsilon: float, quantize: WeightType | None) -> None:
         self.tensors = tensors
         self.family = family
-        self._epsilon = epsilon
+        self.epsilon = epsilon
         self._quantize = quantize
         self.cuts: list[Node] = []  # the nodes so far after which the graph may be split across devices
         self.rope_frequencies = cache(lambda rope: rope.frequencies(tensors))  # so that layers share one array
@@ -63,6 +63,13 @@ class NodeBuilder:
         biases = split_outputs(bias, sizes) if bias else [None] * len(sizes)
         return list(map(LinearWeights, split_outputs(weight, sizes), biases))
 
+    def convolution(self, name: str, x: Node, taps: int) -> Node:
+        """Convolve each column of `x` over time, with the module's weight."""
+        stored = self.tensors.peek(f"{name}.weight")
+        shape = (x.width, taps) if stored and len(stored.shape) == 2 else (x.width, 1, taps)  # GGUF drops the 1
+        weight = self.tensors.take(f"{name}.weight", *shape)
+        return ops.CausalConv(name=name, x=x, taps=with_values(weight, weight.to_float().T, (taps, x.width)))
+
     def norm(self, name: str, x: Node, size: int | None = None, order: NDArray[np.intp] | None = None) -> Node:
         """Normalise each run of `size` values, by default whole rows. Give `order` if the values were reordered."""
         gain = self.tensors.take(f"{name}.weight", size or x.width)
@@ -70,7 +77,7 @@ class NodeBuilder:
             gain = with_values(gain, gain.to_float() + np.float32(self.family.gain_offset))
         if order is not None:
             gain = reorder_outputs(gain, order[: gain.columns])
-        return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self._epsilon)
+        return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self.epsilon)
 
 
 def quantised(weight: Weight, kind: WeightType | None) -> Weight:

@@ -1,6 +1,6 @@
 """The mixture of experts (MoE): a router picks a few of many small MLPs for each token, and adds their results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from runtime_core.formats import Settings
@@ -76,19 +76,50 @@ class Router:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedSharedExpert:
+    """Qwen's shared expert, which every token takes with a weight of its own: a mixture of one expert."""
+
+    hidden_width: int
+    activation: Activation
+
+    def apply(self, build: NodeBuilder, layer: str, x: Node) -> Node:
+        name = f"{layer}.mlp.shared_expert"
+        stored = build.tensors.peek(f"{name}_gate.weight")
+        shape = (x.width,) if stored and len(stored.shape) == 1 else (1, x.width)  # GGUF drops the 1
+        router = replace(build.tensors.take(f"{name}_gate.weight", *shape), shape=(1, x.width))
+
+        def read(part: str, rows: int, columns: int) -> Matrices:
+            return (build.quantised(build.tensors.take(f"{name}.{part}_proj.weight", rows, columns)),)
+
+        return ops.Experts(
+            name=name,
+            x=x,
+            routing=ops.Sigmoid(name=f"{name}.routing", x=ops.Linear(name=f"{name}_gate", x=x, weight=router)),
+            active=1,
+            gate=read("gate", self.hidden_width, x.width),
+            up=read("up", self.hidden_width, x.width),
+            down=read("down", x.width, self.hidden_width),
+            activation=self.activation,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class MixtureOfExperts:
     router: Router
     hidden_width: int  # of one expert
     activation: Activation
-    shared: DenseMLP | None  # the shared experts as one MLP, which every token takes
+    shared: DenseMLP | GatedSharedExpert | None  # the shared experts as one MLP, which every token takes
     has_own_stage: ClassVar[bool] = True
 
     @classmethod
     def read(cls, settings: Settings, family: Family, mixture: Mixture) -> "MixtureOfExperts":
         width = settings.positive(mixture.width_setting, int)
         activation = read_activation(settings, family)
-        shared = None
-        if settings.get("n_shared_experts", int) and mixture.shared_experts:
+        shared: DenseMLP | GatedSharedExpert | None = None
+        if mixture.gated_shared_expert:
+            shared_width = settings.positive("shared_expert_intermediate_size", int)
+            shared = GatedSharedExpert(hidden_width=shared_width, activation=activation)
+        elif settings.get("n_shared_experts", int) and mixture.shared_experts:
             shared_width = width * settings.positive("n_shared_experts", int)
             shared = DenseMLP(hidden_width=shared_width, activation=activation, module="mlp.shared_experts")
         return cls(router=Router.read(settings, mixture), hidden_width=width, activation=activation, shared=shared)
@@ -116,7 +147,7 @@ class MixtureOfExperts:
         return {
             "experts": self.router.experts,
             "active_experts": self.router.active,
-            "shared_experts": self.shared and self.shared.hidden_width // self.hidden_width,
+            "shared_experts": self.shared and max(1, self.shared.hidden_width // self.hidden_width),
             "expert_width": self.hidden_width,
         }
 

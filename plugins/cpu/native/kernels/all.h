@@ -18,9 +18,20 @@ typedef struct {
 #include "router.h"
 #include "rowwise.h"
 #include "experts.h"
+#include "recurrent.h"
 // clang-format on
 
 enum { VALUES_IN_A_RUN = 8192 };  // the least work that is worth handing to another thread
+
+static Work* work_by_rows(Kind kind) {
+  switch (kind) {
+    case PREPARE: return prepare_rows;
+    case STORE_KV: return store_kv_rows;
+    case CONVOLVE: return convolve_rows;
+    case PREPARE_DELTA: return prepare_delta_rows;
+    default: return run_rows;
+  }
+}
 
 static void run(Threads* threads, const Op* ops, int count, const Step* step) {
   for (const Op* op = ops; op < ops + count; op += 1 + op->siblings) {
@@ -30,13 +41,14 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
       op->bands ? multiply_experts(threads, &job) : multiply(threads, &job);
     } else if (op->kind == ATTEND) {
       attend(threads, &job);
+    } else if (op->kind == DELTA) {
+      threads_run(threads, run_delta_tiles, &job, step->sequence_count * delta_tiles(&op->recurrent), 1);
     } else if (op->kind == GROUP) {
       group(&job);
     } else if (op->places) {
       threads_run(threads, run_choices, &job, job.rows, most(1, VALUES_IN_A_RUN / op->width / op->router.active));
     } else {
-      Work* work = op->kind == PREPARE ? prepare_rows : op->kind == STORE_KV ? store_kv_rows : run_rows;
-      threads_run(threads, work, &job, job.rows, most(1, VALUES_IN_A_RUN / op->width));
+      threads_run(threads, work_by_rows(op->kind), &job, job.rows, most(1, VALUES_IN_A_RUN / op->width));
     }
   }
 }

@@ -18,6 +18,7 @@ INLINE Floats apply(Function function, Floats x, Floats y, float constant) {
   switch (function) {
     case SILU: return x / (1.0f + exponential(-x));
     case GELU: return x / (1.0f + exponential(-1.5957691216f * (x + 0.044715f * x * x * x)));
+    case SIGMOID: return 1.0f / (1.0f + exponential(-x));
     case ADD: return x + y;
     case MULTIPLY: return x * y;
     case SCALE: return x * constant;
