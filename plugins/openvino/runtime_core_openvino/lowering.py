@@ -25,6 +25,9 @@ def supports(node: Node, hardware: Hardware) -> bool:
     # A GPU or an NPU would route in 16 bits, and neither has been seen to skip the experts that are not chosen.
     if isinstance(node, _EXPERT_OPERATIONS) and not (hardware.family == "CPU" and gather_matmul.is_available()):
         return False
+    # The paged kernels need dynamic shapes, and a GPU would keep their state in 16 bits.
+    if isinstance(node, ops.Recurrent) and (hardware.static or hardware.family != "CPU"):
+        return False
     return type(node) in _RULES and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
 
 
@@ -38,6 +41,17 @@ class Attention(Protocol):
         """Add one attention node. Its inputs and its result are [tokens, heads * head size]."""
 
 
+class RecurrentOperations(Protocol):
+    """Builds the recurrent operations, whose inputs are [tokens, width], and lists their parameters and results."""
+
+    parameters: list[Any]
+    results: list[Any]
+
+    def convolve(self, node: ops.CausalConv, x: Any) -> Any: ...
+
+    def gated_delta(self, node: ops.GatedDelta, qkv: Any, a: Any, b: Any) -> Any: ...
+
+
 class Lowering:
     """Builds `model` from a graph. Its shapes are dynamic where `tokens` and `rows` are -1.
 
@@ -45,10 +59,18 @@ class Lowering:
     """
 
     def __init__(
-        self, graph: Graph, hardware: Hardware, attention: Attention, tokens: int = -1, rows: int = -1
+        self,
+        graph: Graph,
+        hardware: Hardware,
+        attention: Attention,
+        tokens: int = -1,
+        rows: int = -1,
+        *,
+        recurrence: RecurrentOperations | None = None,
     ) -> None:
         host = HostShare(graph)
         self._attention = attention
+        self._recurrence = recurrence
         self._siblings = _sibling_products(graph)
         fed = {
             feed: parameter(feed.name, [rows if feed.selected else tokens, *feed.row_shape], feed.dtype)
@@ -64,7 +86,11 @@ class Lowering:
                 for weight in node.weights:  # those that need no conversion are loaded too
                     note_loaded(weight)
         results = [*(self._values[node] for node in host.results), *attention.results]
-        self.model = ov.Model([op.result(value) for value in results], [*fed.values(), *attention.parameters])
+        parameters = [*fed.values(), *attention.parameters]
+        if recurrence:
+            results += recurrence.results
+            parameters += recurrence.parameters
+        self.model = ov.Model([op.result(value) for value in results], parameters)
 
     def _linear(self, node: ops.Linear, x: Any) -> Any:
         siblings = self._siblings.get(node, [node])
@@ -98,6 +124,14 @@ class Lowering:
         flat = [op.reshape(x, [-1, width], False) for x, width in zip((queries, *cache), widths, strict=True)]
         return _as_token_rows(self._attention.attend(node, *flat), node)
 
+    def _recur(self, node: ops.Recurrent, *inputs: Any) -> Any:
+        assert self._recurrence
+        flat = [op.reshape(x, [-1, source.width], False) for x, source in zip(inputs, node.inputs, strict=True)]
+        if isinstance(node, ops.CausalConv):
+            return _as_token_rows(self._recurrence.convolve(node, *flat), node)
+        assert isinstance(node, ops.GatedDelta)
+        return _as_token_rows(self._recurrence.gated_delta(node, *flat), node)
+
 
 _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.Embed: lambda _, node, rows: rows,
@@ -107,6 +141,9 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.RoPE: Lowering._rope,
     ops.KVWrite: lambda _, node, keys, values: (keys, values),  # attention does the writing
     ops.Attention: Lowering._attend,
+    ops.CausalConv: Lowering._recur,
+    ops.GatedDelta: Lowering._recur,
+    ops.Sigmoid: lambda _, node, x: op.sigmoid(x),
     ops.SiLU: lambda _, node, x: _ACTIVATIONS["silu"](x),
     ops.GELU: lambda _, node, x: _ACTIVATIONS["gelu"](x),
     ops.Add: lambda _, node, left, right: op.add(left, right),

@@ -9,6 +9,7 @@ import pytest
 from runtime_core import LLM, DeviceError, OutOfMemory, devices
 from runtime_core.testing import CHECKS, Subject
 from runtime_core.testing.experts import EXPERT_OPERATIONS
+from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
 from runtime_core_openvino import hardware
 from runtime_core_openvino.vendor import ov
 from tests.support.conformance import assert_passes
@@ -144,8 +145,8 @@ def test_a_gpu_refuses_attention_that_is_not_causal():
 
 
 @pytest.mark.parametrize("device", ["GPU", "NPU"])
-@pytest.mark.parametrize("operation", ["SoftmaxRouter", "SigmoidRouter", "Experts"])
-def test_an_accelerator_refuses_experts_and_their_routers(operation, device, driver):
+@pytest.mark.parametrize("operation", ["SoftmaxRouter", "SigmoidRouter", "Experts", "CausalConv", "GatedDelta"])
+def test_an_accelerator_refuses_experts_routers_and_recurrent_operations(operation, device, driver):
     driver.listed["NPU"] = {"NPU_DEVICE_TOTAL_MEM_SIZE": GIB, "NPU_DEVICE_ALLOC_MEM_SIZE": 0}
     with pytest.raises(DeviceError, match=rf"cannot run y \({operation}"):
-        compare(Subject(f"openvino:{device}"), EXPERT_OPERATIONS[operation]())
+        compare(Subject(f"openvino:{device}"), (EXPERT_OPERATIONS | RECURRENT_OPERATIONS)[operation]())

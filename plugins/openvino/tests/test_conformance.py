@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.conformance import assert_passes, cases
+from runtime_core.graph import ops
+from tests.support.conformance import EXPERT_OPERATIONS, NATIVE_OPERATIONS, RECURRENT_OPERATIONS, assert_passes, cases
 
 
 def repeats(name, shapes):
@@ -12,4 +13,10 @@ def repeats(name, shapes):
 
 @pytest.mark.parametrize(("check", "shapes"), cases(["dynamic", "static"], repeats=repeats), ids=str)
 def test_conformance(check, shapes):
-    assert_passes(check, "openvino:CPU", backend_options={"shapes": shapes})
+    native = (
+        *NATIVE_OPERATIONS,
+        *EXPERT_OPERATIONS,
+        ops.Sigmoid,
+        *(RECURRENT_OPERATIONS if shapes == "dynamic" else ()),
+    )
+    assert_passes(check, "openvino:CPU", native=native, backend_options={"shapes": shapes})
