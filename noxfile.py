@@ -227,6 +227,13 @@ def benchmark_experts(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_hybrids(session: nox.Session) -> None:
+    """The same for a model with recurrent layers."""
+    session.install(*_group("reference"), *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.hybrids", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_release(session: nox.Session) -> None:
     """Measure decode and prefill beside the commit given after --, and write the figures into the docs."""
     session.install(*_editable(ON_THE_CPU))

@@ -5,6 +5,12 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runtime_core.formats.gguf_file import read_gguf
+
+if TYPE_CHECKING:
+    import gguf
 
 _ROOT = Path(__file__).resolve().parent.parent
 DEFAULT_WORK = _ROOT / "build/benchmarks"
@@ -102,3 +108,22 @@ def model_file(work: Path, name: str) -> Path:
         arguments = [model_file(work, f"{model}-F16"), unfinished, stored_type]
         subprocess.run([peer_python(work, "llama.cpp"), "-c", _QUANTISE, *arguments], check=True, capture_output=True)
     return unfinished.rename(path)
+
+
+def add_vocabulary(writer: "gguf.GGUFWriter", source: Path, size: int = 0) -> int:
+    """Copy a GGUF file's tokenizer, with further tokens if it has fewer than `size`. Returns the number of tokens."""
+    metadata, _ = read_gguf(source)
+    padding = [f"[PAD{index}]" for index in range(len(metadata["tokenizer.ggml.tokens"]), size)]
+    writer.add_tokenizer_model(metadata["tokenizer.ggml.model"])
+    writer.add_tokenizer_pre(metadata["tokenizer.ggml.pre"])
+    writer.add_token_list(metadata["tokenizer.ggml.tokens"] + padding)
+    writer.add_token_types(metadata["tokenizer.ggml.token_type"] + [1] * len(padding))
+    writer.add_token_merges(metadata["tokenizer.ggml.merges"])
+    return len(metadata["tokenizer.ggml.tokens"]) + len(padding)
+
+
+def finish_file(writer: "gguf.GGUFWriter") -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from runtime_core.answers import ChatPreprocessor, ReplyReader
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.host import default_threads
+from runtime_core.drafts.detection import is_only_an_mtp_head
 from runtime_core.drafts.loader import DraftLoader
 from runtime_core.engine import Chunk, Engine, Generation, Request, Result, Scoring, Worker
 from runtime_core.engine.sequence import Sequence as EngineSequence
@@ -77,7 +78,7 @@ class LLM:
         max_sequences = checks.integer("max_sequences", max_sequences, least=1, most=2**16)
 
         checkpoint = open_checkpoint(model)
-        if checkpoint.draft_head:
+        if checkpoint.draft_head or is_only_an_mtp_head(checkpoint):
             raise only_a_draft(checkpoint)
         config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
         self.tokenizer = Tokenizer(checkpoint, chat_template=chat_template)

@@ -33,7 +33,8 @@ class Counted:
         self.tables, self.computed, self.error = {}, 0, None
 
     length = property(lambda self: len(self.tokens))
-    pending = property(lambda self: len(self.tokens) - self.computed)
+    pending = ready = property(lambda self: len(self.tokens) - self.computed)
+    state = None
 
     def start(self):
         pass

@@ -13,7 +13,7 @@ from runtime_core.scheduler import Scheduler
 from runtime_core.testing import CHECKS, Subject, run_checks, write_tiny_model
 from runtime_core.testing.tiny import random_tokens
 from tests.support.capturing import Captured, Capturing
-from tests.support.conformance import EXPERT_OPERATIONS, NATIVE_OPERATIONS, assert_passes
+from tests.support.conformance import NATIVE_OPERATIONS, OPTIONAL_OPERATIONS, assert_passes
 from tests.support.reference import load_reference, reference_logits
 from tests.support.sweeps import sweep
 
@@ -45,12 +45,12 @@ def test_every_operation_is_in_the_graph_of_an_operations_check(monkeypatch):
             with pytest.raises(Seen):
                 check(Subject("numpy"))
     declared = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Node)}
-    assert checked == set(OPERATIONS) == declared - {ops.Node, ops.Opaque}
+    assert checked == set(OPERATIONS) == declared - {ops.Node, ops.Opaque, ops.Recurrent}
 
 
 def test_an_operation_that_plugins_need_not_run_natively_has_a_decomposition():
     decomposable = {kind for kind in OPERATIONS if kind.decompose is not ops.Node.decompose}
-    assert set(OPERATIONS) - {*NATIVE_OPERATIONS, *EXPERT_OPERATIONS} <= decomposable
+    assert set(OPERATIONS) - {*NATIVE_OPERATIONS, *OPTIONAL_OPERATIONS} <= decomposable
 
 
 def edits(kind, change):
@@ -185,7 +185,7 @@ BROKEN = {
     "copies half of KV": (CopiesHalf, "with the pool buffer"),
     "freezes positions": (FreezesPositions, "a batch of unequal"),
     "has 16-bit positions": (HasShortPositions, "large positions"),
-    "masks by multiplying": (MasksByMultiplying, "held NaN"),
+    "masks by multiplying": (MasksByMultiplying, "blocks that held NaN"),
     "keys by position": (KeysByPosition, "keys"),
     "closes shared weights": (ClosesSharedWeights, "eviction"),
     "shares a program by node count": (SharesAProgram, "lookalikes"),

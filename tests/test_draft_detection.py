@@ -1,10 +1,8 @@
 """`inspect` tells a draft's strategy from its headers, even where it cannot run."""
 
-import numpy as np
 import pytest
 
 from runtime_core import LLM, ModelError, UnsupportedError, inspect
-from tests.support.convert import write_gguf
 from tests.support.tiny import edit_json
 
 
@@ -25,17 +23,6 @@ def test_a_folder(changes, strategy, tiny_copy):
     assert inspect(tiny_copy)["draft_strategy"] == strategy
 
 
-def test_an_mtp_head_in_a_gguf_file_is_detected_and_refused_by_name(tiny, tmp_path):
-    def edit(writer):
-        writer.add_string("general.architecture", "qwen35")
-        writer.add_tensor("blk.2.nextn.eh_proj.weight", np.zeros((4, 8), np.float32))
-
-    report = inspect(path := write_gguf(tiny, tmp_path / "draft.gguf", edit=edit))
-    assert (report["draft_strategy"], report["supported"]) == ("mtp", False)
-    with pytest.raises(UnsupportedError, match="has an MTP head"):
-        LLM(tiny, draft=path)
-
-
 def test_the_strategy_can_be_overridden(tiny, tiny_copy):
     edit_json(tiny_copy / "config.json", architectures=["NotReallyEagle3"])
     with LLM(tiny, draft=tiny_copy, draft_strategy="model", device="numpy") as llm:
@@ -51,7 +38,7 @@ def test_the_strategy_can_be_overridden(tiny, tiny_copy):
         ('<eagle3_mode value="1"/><dflash_mode value="true"/>', "dflash"),
     ],
 )
-def test_an_export_goes_by_the_models_own_markers(markers, strategy, tmp_path):
+def test_an_export_goes_by_the_models_own_markers(markers, strategy, tiny, tmp_path):
     layer = '<layer><rt_info><dflash_mode value="True" /></rt_info></layer>'
     text = f"<net>not even XML<layers>{layer}</layers><edges></edges><rt_info>{markers}</rt_info></net>\n"
     (path := tmp_path / "openvino_model.xml").write_text(text)
@@ -61,3 +48,5 @@ def test_an_export_goes_by_the_models_own_markers(markers, strategy, tmp_path):
         inspect(tmp_path)
     (head := tmp_path / "openvino_mtp_model.xml").touch()
     assert inspect(tmp_path)["draft_strategy"] == inspect(head)["draft_strategy"] == "mtp"
+    with pytest.raises(UnsupportedError, match="an MTP head in OpenVINO IR"):
+        LLM(tiny, draft=tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import cache
 
 import gguf
@@ -13,7 +14,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from runtime_core import LLM, ModelError, OptionError, UnsupportedError, inspect
 from tests.support.convert import quantised, write_gguf
-from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS, ORIGINAL_CONTEXT
+from tests.support.convert_hybrids import join
+from tests.support.families import FAMILIES, HYBRIDS, NEWER_FAMILIES, ONLY_IN_FOLDERS, ORIGINAL_CONTEXT
 from tests.support.reference import load_reference, log_softmax, reference_logits
 from tests.support.tiny import edit_json, random_tokens, save_tiny
 
@@ -147,6 +149,83 @@ def test_the_text_part_of_a_multimodal_model(wrapper, name, prefix, tmp_path):
     save_file(renamed, tmp_path / "model.safetensors")
     with torch.no_grad():
         assert_gives(model(torch.tensor([TOKENS])).logits[0].numpy(), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])
+def test_the_text_part_of_a_qwen_that_sees(name, case, tmp_path):
+    folder, expected = case(name)
+    text = json.loads((folder / "config.json").read_text())
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model(text["model_type"].removesuffix("_text"), text_config=text, vision_config=vision)
+    model, reference = AutoModelForImageTextToText.from_config(config), load_reference(folder)
+    model.model.language_model.load_state_dict(reference.model.state_dict())
+    model.lm_head.load_state_dict(reference.lm_head.state_dict())
+    model.save_pretrained(tmp_path)
+    shutil.copy(folder / "tokenizer.json", tmp_path)
+    assert any("visual" in key for key in load_file(tmp_path / "model.safetensors"))
+    assert_gives(expected, tmp_path)
+
+
+def test_qwen35_with_joined_projections_and_no_list_of_layers(case, tmp_path):
+    def edit(writer):
+        join(writer, "attn_qkv", "attn_gate", "attn_qkv_gate")
+        join(writer, "ssm_beta", "ssm_alpha", "ssm_beta_alpha")
+        join(writer, "attn_q", "attn_k", "attn_qk")
+        join(writer, "attn_qk", "attn_v", "attn_qkv")
+        del writer.kv_data[0]["qwen35.attention.recurrent_layers"]
+        assert sum("attn_qkv" in name or "beta_alpha" in name for name in writer.tensors[0]) == 7
+
+    folder, expected = case("Qwen3.5")
+    assert_gives(expected, write_gguf(folder, tmp_path / "model.gguf", edit=edit))
+
+
+def test_qwen3_next_as_its_first_gguf_files_have_it(case, tmp_path):
+    def edit(writer):
+        for layer in range(3):
+            for part in ("attn_qkv", "attn_gate"):
+                del writer.tensors[0][f"blk.{layer}.{part}.weight"]
+            fused = tensors[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+            writer.add_tensor(f"blk.{layer}.ssm_in.weight", fused.numpy())
+
+    folder, expected = case("Qwen3-Next")
+    tensors = load_file(folder / "model.safetensors")
+    assert_gives(expected, write_gguf(folder, tmp_path / "model.gguf", edit=edit))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_that_is_quantised_as_it_loads(name, case, exact, caplog):
+    """Against transformers on the same rounded weights, since some of a matrix's rows must be picked out of blocks."""
+    folder, _ = case(name)
+    reference = load_reference(folder)
+    for part, weight in reference.named_parameters():
+        if weight.ndim > 1 and not part.endswith(("gate.weight", "conv1d.weight", "conv.conv.weight")):
+            blocks, kind = quantised("Q8_0")(name, weight.detach().numpy())
+            weight.data = torch.from_numpy(gguf.dequantize(blocks, kind))
+    assert_gives(reference_logits(reference, TOKENS), folder, quantize="q8_0", **exact)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"linear_num_key_heads": 4}, "linear_num_key_heads is 4, and should be a divisor of the 6 value heads"),
+        ({"linear_conv_kernel_dim": 3}, r"conv1d\.weight has the shape \[160, 1, 4\]"),
+        ({"linear_key_head_dim": 32}, r"in_proj_qkv\.weight has the shape"),
+        ({"layer_types": ["mamba"] * 4}, "layers of the type 'mamba'"),
+        ({"layer_types": ["full_attention"]}, "should be a list of 4"),
+        ({"output_gate_type": "sigmoid"}, "the output gate 'sigmoid'"),
+    ],
+)
+def test_a_hybrid_whose_settings_disagree_is_refused(changes, complaint, case, tmp_path):
+    edit_json(shutil.copytree(case("Qwen3.5")[0], tmp_path / "model") / "config.json", **changes)
+    with pytest.raises(ModelError, match=complaint):
+        LLM(tmp_path / "model")
+
+
+def test_rotated_weights_are_refused(case, tmp_path):
+    path = write_gguf(case("Qwen3.5")[0], tmp_path / "m.gguf", edit=lambda file: file.add_uint32("prism.hadamard.n", 8))
+    with pytest.raises(UnsupportedError, match="weights in a rotated basis"):
+        LLM(path)
 
 
 def test_gemma_as_ollama_converts_it(tmp_path):

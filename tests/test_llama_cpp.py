@@ -1,5 +1,6 @@
 """Beside llama.cpp itself, on the same files. It takes ten minutes to compile, so `nox -s llama_cpp` runs these."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -17,8 +18,9 @@ from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.convert import write_gguf
 from tests.support.families import FAMILIES, GEMMA, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.mtp import add_head, first_chain
 from tests.support.reference import load_reference, reference_logits
-from tests.support.tiny import edit_json, random_tokens, save_tiny
+from tests.support.tiny import VOCAB_SIZE, edit_json, random_tokens, save_tiny
 from tests.test_tokenizer import CASES, VOCABULARIES
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="`nox -s llama_cpp` compiles llama.cpp and compares with it")
@@ -67,6 +69,12 @@ CHARACTERS = st.characters(max_codepoint=0x1FAFF, exclude_categories=["Cs", "Cn"
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(CHARACTERS, max_size=3), max_size=14).map("".join)
 
 
+def convert(folder, path, *flags):
+    command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path, *flags]
+    subprocess.run(command, cwd=SOURCE, check=True)
+    return path
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(name, tmp_path):
     path = write_gguf(save_tiny(tmp_path, **MODELS[name]), tmp_path / "model.gguf")
@@ -84,11 +92,58 @@ def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path)
     expected = reference_logits(load_reference(folder), TOKENS)
     if name == "Phi-4-mini":  # the converter tells it from Phi-3 by this
         edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path]
-    command += ["--no-mtp"] * (name in HYBRIDS and "Qwen" in name)
-    subprocess.run(command, cwd=SOURCE, check=True)
+    convert(folder, path, *["--no-mtp"] * (name in HYBRIDS and "Qwen" in name))
     with LLM(path, device="numpy", ctx_size=256) as llm:
         np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)
+
+
+@pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next"])
+def test_an_mtp_head_from_its_own_converter(name, monkeypatch, tmp_path):
+    add_head(folder := save_tiny(tmp_path / "model", **HYBRIDS[name]))
+    path = convert(folder, tmp_path / "model.gguf")
+    for draft in ("mtp", convert(folder, tmp_path / "mtp-model.gguf", "--mtp")):
+        with LLM(path, draft=draft, device="numpy") as llm:
+            logits, tokens, guesses = first_chain(llm, TOKENS[:70], monkeypatch)
+        np.testing.assert_allclose(logits, _peers_chain(path, tokens, guesses), atol=1e-3)
+
+
+def _peers_chain(path, tokens, guesses):
+    """The logits of llama.cpp's MTP head for the first guess after `tokens`, and for one after each of `guesses`."""
+    settings = llama_cpp.llama_model_default_params()
+    settings.load_mtp = True
+    model = llama_cpp.llama_model_load_from_file(bytes(path), settings)
+
+    def new_context(kind):
+        settings = llama_cpp.llama_context_default_params()
+        settings.ctx_type, settings.n_ctx = kind, 256
+        settings.type_k = settings.type_v = settings.flash_attn_type = 0
+        context = llama_cpp.llama_init_from_model(model, settings)
+        llama_cpp.llama_set_embeddings_nextn(context, True, False)
+        return context
+
+    def run(context, position, token, state=None):
+        """Decode one token, and return its final state and its logits."""
+        batch = llama_cpp.llama_batch_ext_init(context)
+        llama_cpp.llama_batch_ext_add_token(batch, 0, token)
+        llama_cpp.llama_batch_ext_set_pos(batch, 0, (ctypes.c_int32 * 4)(*[position] * 4))
+        llama_cpp.llama_batch_ext_set_output_logits(batch, 0, True)
+        if state is not None:
+            row = llama_cpp.llama_embd(state.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(state))
+            assert llama_cpp.llama_batch_ext_set_embd_state(batch, 0, row)
+        assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
+        llama_cpp.llama_batch_ext_free(batch)
+        state, logits = llama_cpp.llama_get_embeddings_nextn_ith(context, 0), llama_cpp.llama_get_logits_ith(context, 0)
+        return np.array(state[:64], np.float32), logits[:VOCAB_SIZE]
+
+    target, head = map(new_context, (llama_cpp.LLAMA_CONTEXT_TYPE_DEFAULT, llama_cpp.LLAMA_CONTEXT_TYPE_MTP))
+    rows = []
+    for position, token in enumerate(tokens[1:] + guesses):
+        if position < len(tokens) - 1:
+            state, _ = run(target, position, tokens[position])
+        state, logits = run(head, position, token, state)
+        rows.append(logits)
+    return np.array(rows[-1 - len(guesses) :])
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from runtime_core.formats.gguf_file import read_gguf
+from benchmarks.prepare import add_vocabulary, finish_file
 from runtime_core.testing.tiny import random_weight
 
 _LAYERS, _WIDTH, _HEADS, _KV_HEADS, _HEAD_SIZE = 12, 2048, 32, 4, 128
@@ -23,11 +23,8 @@ def random_model(path: Path, *, vocabulary_of: Path) -> Path:
     unfinished = path.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, "qwen3moe")
     _add_settings(writer)
-    _add_tensors(writer, _add_vocabulary(writer, vocabulary_of))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _add_tensors(writer, add_vocabulary(writer, vocabulary_of))
+    finish_file(writer)
     return unfinished.rename(path)
 
 
@@ -45,17 +42,6 @@ def _add_settings(writer: gguf.GGUFWriter) -> None:
     writer.add_expert_count(_EXPERTS)
     writer.add_expert_used_count(_ACTIVE)
     writer.add_expert_feed_forward_length(_EXPERT_WIDTH)
-
-
-def _add_vocabulary(writer: gguf.GGUFWriter, source: Path) -> int:
-    """Copy the source's tokenizer, and return its number of tokens."""
-    metadata, _ = read_gguf(source)
-    writer.add_tokenizer_model(metadata["tokenizer.ggml.model"])
-    writer.add_tokenizer_pre(metadata["tokenizer.ggml.pre"])
-    writer.add_token_list(metadata["tokenizer.ggml.tokens"])
-    writer.add_token_types(metadata["tokenizer.ggml.token_type"])
-    writer.add_token_merges(metadata["tokenizer.ggml.merges"])
-    return len(metadata["tokenizer.ggml.tokens"])
 
 
 def _add_tensors(writer: gguf.GGUFWriter, vocab_size: int) -> None:

@@ -32,7 +32,8 @@ class Request:
     computed: int = 0
     tables: dict[str, BlockTable] = field(default_factory=dict)
     length = property(lambda self: len(self.tokens))
-    pending = property(lambda self: len(self.tokens) - self.computed)
+    pending = ready = property(lambda self: len(self.tokens) - self.computed)
+    state = None
 
     def start(self) -> None:
         pass

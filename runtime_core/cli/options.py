@@ -66,7 +66,10 @@ class LoadingFlags:
     ] = defaults.MAX_STEP_TOKENS
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
     trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
-    draft: Annotated[str | None, _loading(help="A small model, an EAGLE-3 or DFlash draft, or ngram.")] = None
+    draft: Annotated[
+        str | None,
+        _loading("--draft", "--draft_model_path", help="A small model, an EAGLE-3 or DFlash head, mtp or ngram."),
+    ] = None
     draft_device: Annotated[str | None, _loading(help="By default, the model's.")] = None
     draft_strategy: Annotated[str | None, _loading(help="In place of the one that is detected.")] = None
     verbose: Annotated[int, verbose_flag(_loading)] = 0

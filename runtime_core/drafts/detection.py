@@ -29,6 +29,12 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
     return any(map(_MTP_TENSOR.search, checkpoint.tensors))
 
 
+def is_only_an_mtp_head(checkpoint: Checkpoint) -> bool:
+    """Whether this is a GGUF file with a head and without the model's layers, which llama.cpp names mtp-*.gguf."""
+    lacks_layers = checkpoint.format == "gguf" and "blk.0.attn_norm.weight" not in checkpoint.tensors
+    return lacks_layers and has_mtp_head(checkpoint)
+
+
 def strategy_of_export(model: object) -> str | None:
     """Return an OpenVINO IR export's strategy, by OpenVINO Model Server's rules, or None if `model` is no export."""
     folder = _export_folder(model)

@@ -46,7 +46,6 @@ class DraftLoader:
         self._head: HeadGraph | None = None
         if source is None:
             _check_no_draft_options(strategy, device)
-            mention_unused_head(target)
         elif "ngram" in (source, strategy):
             _check_ngram_options(source, strategy, device)
             self.strategy = "ngram"
@@ -63,7 +62,9 @@ class DraftLoader:
         graph = target.graph_with_weights(checkpoint, final_states=self.strategy == "mtp")
         self._verify_cost = expected_verify_cost(graph)
         recurrent = graph.find(ops.Recurrent)
-        if self.strategy == "model":
+        if self.strategy is None:
+            mention_unused_head(checkpoint)
+        elif self.strategy == "model":
             self._graph = self._model.graph_with_weights(self._checkpoint)
             recurrent += self._graph.find(ops.Recurrent)
         elif self.strategy == "mtp":

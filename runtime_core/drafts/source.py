@@ -3,9 +3,9 @@
 import logging
 import os
 
-from runtime_core.drafts.detection import has_mtp_head, strategy_of, strategy_of_export
+from runtime_core.drafts.detection import has_mtp_head, is_only_an_mtp_head, strategy_of, strategy_of_export
 from runtime_core.errors import ModelError, UnsupportedError
-from runtime_core.formats import Checkpoint, ModelSource, open_checkpoint
+from runtime_core.formats import Checkpoint, ModelSource, PluginCheckpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def open_draft(source: ModelSource, strategy: str | None, target: Checkpoint) ->
     strategy = strategy or _detect(checkpoint, target)
     if strategy == "mtp" and not has_mtp_head(checkpoint):
         raise _no_head(checkpoint)
-    if strategy == "mtp" and target.format == "openvino":
+    if strategy == "mtp" and isinstance(target, PluginCheckpoint):
         raise UnsupportedError(
             f"{target.path} does not show an MTP head its final states", remedy="use its safetensors or GGUF file"
         )
@@ -36,7 +36,7 @@ def open_draft(source: ModelSource, strategy: str | None, target: Checkpoint) ->
 
 
 def mention_unused_head(target: Checkpoint) -> None:
-    if has_mtp_head(target):
+    if not isinstance(target, PluginCheckpoint) and has_mtp_head(target):
         log.warning("this model has an MTP head that is not in use; draft='mtp' (--draft mtp) may speed it up")
 
 
@@ -50,7 +50,7 @@ def _may_hold_a_model(path: ModelSource) -> bool:
 def _detect(draft: Checkpoint, target: Checkpoint) -> str:
     """A smaller model of the family has an MTP head too, but one for itself. It drafts as a whole model."""
     strategy = strategy_of(draft)
-    if strategy != "mtp" or draft.stored_name("model.layers.0.input_layernorm.weight") not in draft.tensors:
+    if strategy != "mtp" or is_only_an_mtp_head(draft):
         return strategy
     sizes = ("hidden_size", "num_hidden_layers")
     return "mtp" if all(draft.settings.get(size, int) == target.settings.get(size, int) for size in sizes) else "model"

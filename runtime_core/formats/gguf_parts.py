@@ -13,15 +13,16 @@ _PART_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|^\._|^(?!.*q\d).*imatrix", re.IGNORECASE)
 
 
-def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
-    """Group file names by model, under its name without a part number. Projectors and imatrices are left out.
+def gguf_models(names: Iterable[str], *, with_heads: bool = False) -> dict[str, list[str]]:
+    """Group file names by model, under its name without a part number.
 
-    So is an MTP head's own file, if there is any other.
+    Projectors and imatrices are left out, and by default so are the files of MTP heads.
     """
-    files = [name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name)]
     models: dict[str, list[str]] = {}
-    for name in sorted([name for name in files if not Path(name).name.lower().startswith("mtp-")] or files):
-        models.setdefault(_PART_SUFFIX.sub("", name), []).append(name)
+    for name in sorted(names):
+        file = Path(name).name.lower()
+        if file.endswith(".gguf") and not _NOT_A_MODEL.search(file) and (with_heads or not file.startswith("mtp-")):
+            models.setdefault(_PART_SUFFIX.sub("", name), []).append(name)
     # A model that is there both whole and in parts is read from the whole file.
     return {name: [name] if name in files else files for name, files in models.items()}
 

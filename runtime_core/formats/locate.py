@@ -69,7 +69,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     except OSError as error:
         raise ModelError(f"cannot read {folder}: {error.strerror}", remedy="check its permissions") from error
     has_config = "config.json" in names
-    ggufs = list(gguf_models(names).values())
+    ggufs = list((gguf_models(names) or gguf_models(names, with_heads=True)).values())
     tensors = [name for name in names if name.endswith(".safetensors")]
     if has_config and (tensors or WEIGHTS_INDEX in names):
         alone = len(tensors) == 1 and WEIGHTS_INDEX not in names

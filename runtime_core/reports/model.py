@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from runtime_core.backend import DeviceOptions, KVLayout, Limits, host_device
 from runtime_core.backend.discovery import Plugin
-from runtime_core.drafts.detection import strategy_of, strategy_of_export
+from runtime_core.drafts.detection import is_only_an_mtp_head, strategy_of, strategy_of_export
 from runtime_core.drafts.heads import HEADS, head_config
 from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import ModelSource, open_checkpoint
@@ -60,6 +60,8 @@ def inspect(
     try:
         if report["draft_strategy"] in HEADS:  # whether it fits is up to its target
             return report | head_config(checkpoint).describe() | {"supported": True, "problem": None, "fits": None}
+        if is_only_an_mtp_head(checkpoint):
+            return report | Model(checkpoint).describe() | {"supported": True, "problem": None, "fits": None}
         config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
         graph = config.graph(checkpoint)
         if isinstance(checkpoint, GGUFCheckpoint):

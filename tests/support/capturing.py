@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime_core.backend import REUSE, MemoryPool, Reuse, Verdict, hookimpl, host_allocator, what_grew
+from runtime_core.graph import Recurrence
 from runtime_core.reference.device import NumpyDevice, NumpyExecutable
 from tests.support.probe import as_plugin
 
@@ -41,6 +42,7 @@ class Captured(NumpyExecutable):
             starts=np.append(step.starts, len(step.tokens) + 1 + np.arange(extra)),
             block_tables=tables,
             window_tables=windows,
+            recurrence=step.recurrence and Recurrence(*(np.pad(each, (0, extra)) for each in step.recurrence)),
             inputs={name: np.pad(rows, [(0, extra), (0, 0)]) for name, rows in step.inputs.items()},
         )
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from itertools import pairwise
 
+from hybrid_tasks import rollback, soak
 from workload import main
 
 from runtime_core import LLM
@@ -14,7 +15,7 @@ class Ours:
     def __init__(self, job, context):
         settings = job.get("settings", {})
         self.llm = LLM(job["model"], device=job["device"], ctx_size=context, threads=job["threads"], **settings)
-        self._runs = []
+        self.runs = []  # the start and end of each backend call
         for executable_class in Executable.__subclasses__():
             executable_class.run = self._timed(executable_class.run)
 
@@ -34,24 +35,24 @@ class Ours:
 
     def python_ms(self, steps):
         """The milliseconds from the end of one backend call to the start of the next, for the last `steps` steps."""
-        return [1000 * (start - end) for (_, end), (start, _) in pairwise(self._runs[-steps - 1 :])]
+        return [1000 * (start - end) for (_, end), (start, _) in pairwise(self.runs[-steps - 1 :])]
 
     def step_seconds(self, sizes):
         """Time a step of each size that has one sequence and yields every row's logits, as when a draft is verified."""
         times = {size: [] for size in sizes}
         for size in sizes * 7:
             self.llm.logits(range(1000, 1000 + size))  # tokens that differ, so that they choose different experts
-            times[size].append(self._runs[-1][1] - self._runs[-1][0])
+            times[size].append(self.runs[-1][1] - self.runs[-1][0])
         return {f"step_of_{size}": statistics.median(seconds) for size, seconds in times.items()}
 
     def _timed(self, run):
         def timed(executable, step):
             started = time.perf_counter()
             outputs = run(executable, step)
-            self._runs.append((started, time.perf_counter()))
+            self.runs.append((started, time.perf_counter()))
             return outputs
 
         return timed
 
 
-main(Ours)
+main(Ours, rollback=rollback, soak=soak)

@@ -10,7 +10,7 @@ from pathlib import Path
 SHORT_PROMPT = 16
 
 
-def main(runtime_class):
+def main(runtime_class, **own_tasks):
     """Run the job that the command line gives as JSON, and print its figures as JSON.
 
     The runtime needs `first_token(text)`, and `generate(prompts, count)`, which returns the seconds to the first token.
@@ -20,7 +20,8 @@ def main(runtime_class):
         import numpy as np
 
         return np.save(job["output"], runtime_class(job, context=1024).logits(job["tokens"]))
-    figures = {"short": _short, "long": _long, "restart": _restart, "texts": _texts}[job["task"]](runtime_class, job)
+    tasks = {"short": _short, "long": _long, "restart": _restart, "texts": _texts, **own_tasks}
+    figures = tasks[job["task"]](runtime_class, job)
     print("\n" + json.dumps(figures))
 
 

@@ -1,6 +1,6 @@
 """Decides which KV blocks belong to which sequence. A sequence has one block table for each KV group."""
 
-from runtime_core.engine.kv.block_pool import COUNTERS, BlockPool, KVStorage
+from runtime_core.engine.kv.block_pool import BlockPool, KVStorage, counters
 from runtime_core.engine.kv.prefix_cache import block_key
 from runtime_core.engine.kv.state_slots import StateSlots
 from runtime_core.engine.sequence import BlockTable, Sequence
@@ -35,11 +35,10 @@ class BlockManager:
 
     def stats(self) -> dict[str, int]:
         """The counters of every group. Those of a group that the model lacks are 0."""
-        counters = {"block_size": self._block_size}
+        stats = {"block_size": self._block_size}
         for name, kind in GROUP_TYPES.items():
-            own = self._all_pools[name].stats() if name in self._all_pools else dict.fromkeys(COUNTERS, 0)
-            counters |= {kind.counter.format(counter): count for counter, count in own.items()}
-        return counters
+            stats |= self._all_pools[name].stats() if name in self._all_pools else counters(kind)
+        return stats
 
     def reserve(self, sequence: Sequence, spare: int = 0) -> bool:
         """Give the sequence blocks for its tokens and `spare` more, and return whether that succeeded.
@@ -97,7 +96,8 @@ class BlockManager:
         lengths = self._cached_prefix_lengths(sequence) if self._caches_prefixes and sequence.uses_cache else []
         states = self._states
         usable = lengths if states is None else [count for count in lengths if sequence.block_keys[count - 1] in states]
-        self._take_cached_prefix(sequence, max(usable, default=0))
+        if usable:
+            self._take_cached_prefix(sequence, usable[-1])
         return states is None or states.admit(sequence, max(lengths, default=0) * self._block_size)
 
     def _take_cached_prefix(self, sequence: Sequence, count: int) -> None:

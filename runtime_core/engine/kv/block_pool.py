@@ -11,8 +11,6 @@ from runtime_core.errors import DeviceError, cause_of
 from runtime_core.scheduler.kv_groups import ByGroup, KVGroup
 from runtime_core.tracing.timeline import Timeline
 
-COUNTERS = ("used", "cached", "total")
-
 
 class KVStorage(Protocol):
     """What the engine's bookkeeping needs of the `Scheduler`, so that it can be tested with integers alone."""
@@ -46,7 +44,7 @@ class BlockPool:
     def stats(self) -> dict[str, int]:
         cached = len(self.prefix_cache.idle)
         used = self.total - len(self._free) - cached
-        return dict(zip(COUNTERS, (used, cached, self.total), strict=True))
+        return counters(type(self.group), used=used, cached=cached, total=self.total)
 
     def extend(self, blocks: "array[int]", length: int) -> bool:
         """Append blocks until there are `length`. If there are not enough, append none and return False."""
@@ -116,3 +114,8 @@ class BlockPool:
         self._free[:0] = range(total, self.total, -1)  # used last, after the blocks whose pages are already touched
         self.total = total
         return True
+
+
+def counters(kind: type[KVGroup], *, used: int = 0, cached: int = 0, total: int = 0) -> dict[str, int]:
+    """A group's counters, under their names in `LLM.stats`."""
+    return {kind.counter.format(name): count for name, count in (("used", used), ("cached", cached), ("total", total))}

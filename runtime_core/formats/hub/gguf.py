@@ -73,10 +73,10 @@ class _RemoteGGUF(GGUFCheckpoint):
 
 def _models_matching(files: Iterable[str], tag: str) -> list[list[str]]:
     """Return the files of each model that the tag may mean. A match of a whole file name comes before any other."""
-    models = gguf_models(files)
+    files = list(files)
     ending = re.compile(rf"(^|[-./]){re.escape(tag)}(-imat(rix)?)?\.gguf$", re.IGNORECASE)
-    named = [parts for name, parts in models.items() if tag in (name, *parts)]
-    return named or [parts for name, parts in models.items() if ending.search(name)]
+    named = [parts for name, parts in gguf_models(files, with_heads=True).items() if tag in (name, *parts)]
+    return named or [parts for name, parts in gguf_models(files).items() if ending.search(name)]
 
 
 def _has_all_parts(parts: list[str]) -> bool:
