@@ -25,7 +25,7 @@ def supports(node: Node, hardware: Hardware) -> bool:
     # A GPU or an NPU would route in 16 bits, and neither has been seen to skip the experts that are not chosen.
     if isinstance(node, _EXPERT_OPERATIONS) and not (hardware.family == "CPU" and gather_matmul.is_available()):
         return False
-    # The paged kernels need dynamic shapes, and a GPU would keep their state in 16 bits.
+    # The paged kernels need dynamic shapes, and a GPU computes in 16 bits, which the state must not.
     if isinstance(node, ops.Recurrent) and (hardware.static or hardware.family != "CPU"):
         return False
     return type(node) in _RULES and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)

@@ -10,6 +10,7 @@ from runtime_core import LLM
 from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
+from tests.support.families import HYBRIDS
 from tests.support.processes import python
 from tests.support.reference import load_reference, reference_logits
 from tests.support.tiny import edit_json, random_tokens, save_tiny
@@ -41,6 +42,14 @@ def test_a_second_start_compiles_nothing_and_gives_the_same_bits(stored, options
     second, again = start(shutil.copy(path, tmp_path / "moved.gguf"), **options)
     assert (compiles, again) == (1, 0)
     np.testing.assert_array_equal(first, second)
+
+
+def test_a_model_with_recurrent_layers_is_imported_too(start, tmp_path):
+    folder = save_tiny(tmp_path / "hybrid", **HYBRIDS["Qwen3.5"])
+    (first, compiles), (second, again) = start(folder), start(folder)
+    assert (compiles, again) == (1, 0)
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first, reference_logits(load_reference(folder), TOKENS), atol=0.02)  # KV has 16 bits
 
 
 def test_other_precisions_compile_again_but_other_threads_do_not(start, tiny):
