@@ -1,11 +1,12 @@
 """The graphs that check the recurrent operations, and the checks of their slots."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Weight, ops
+from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Recurrence, Weight, ops
 from runtime_core.testing.pair import paired
 from runtime_core.testing.subject import Subject, expect
 from runtime_core.testing.support import Support, require_support
@@ -76,6 +77,9 @@ def starts_afresh(build: Callable[[], Node], subject: Subject) -> Support:
     with paired(subject, graph) as pair:
         for _ in range(2):  # so that both of each sequence's slots hold NaN
             pair.soil([5, 5, 5], token=VOCAB_SIZE)
+        pair.soil([5], token=VOCAB_SIZE)
+        zero = np.zeros(1, np.int32)
+        pair.runner.run(replace(pair.last_step, recurrence=Recurrence(zero, zero, zero, zero)))  # as padding would
         for counts in ([1, 2, 6], [1, 1, 1], [3, 1, 2]):
             pair.advance(counts, tentative=1)
     return support
