@@ -241,7 +241,7 @@ class LLM:
                 "the request fixes a draft's length, and there is no draft", remedy="load one with draft (--draft)"
             )
         if 0 < self._longest_draft < (options.num_assistant_tokens or 0):
-            cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model has recurrent layers"
+            cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model or its draft is recurrent"
             raise OptionError(cause, remedy=f"ask for at most {self._longest_draft}")
         layout = None
         if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])):

@@ -230,6 +230,25 @@ def test_rotated_weights_are_refused(case, tmp_path):
         LLM(path)
 
 
+@pytest.mark.parametrize("name", ["Qwen3.5 MoE", "Qwen3-Next"])
+def test_a_hybrid_qwen_as_ollama_converts_it(name, case, tmp_path):
+    def edit(writer):
+        keys, tensors = writer.kv_data[0], writer.tensors[0]
+        for key in list(keys):
+            keys[key.replace("qwen3next", "qwen35moe")] = keys.pop(key)
+        keys["general.architecture"].value = "qwen35moe"
+        for key in ("attention.recurrent_layers", "full_attention_interval", "attention.head_count_kv"):
+            del keys[f"qwen35moe.{key}"]
+        writer.add_array("qwen35moe.attention.head_count_kv", [0, 0, 0, 2])
+        for stored in list(tensors):
+            tensors[stored.replace("ssm_dt.bias", "ssm_dt")] = tensors.pop(stored)
+        for extra in ("v.patch_embed.weight", "mtp.fc.weight"):
+            writer.add_tensor(extra, np.zeros((4, 8), np.float32))
+
+    folder, expected = case(name)
+    assert_gives(expected, write_gguf(folder, tmp_path / "sha256-0", edit=edit))
+
+
 def test_gemma_as_ollama_converts_it(tmp_path):
     def edit(writer):
         keys = writer.kv_data[0]

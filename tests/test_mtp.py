@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from runtime_core import LLM, ModelError, inspect
 from runtime_core.cli import main
@@ -65,6 +66,17 @@ def test_wherever_the_head_lies(where, saved, qwen, apart, monkeypatch, tmp_path
         assert_gives_the_references_logits(llm, saved, monkeypatch)
 
 
+def test_a_folder_whose_tensors_have_the_prefixes_of_other_writers(saved, qwen, monkeypatch, tmp_path):
+    path = shutil.copytree(qwen, tmp_path / "model") / "model.safetensors"
+    tensors = {
+        name.replace("model.", "model." + 3 * "language_model.").replace("mtp.", "model.mtp."): values
+        for name, values in load_file(path).items()
+    }
+    save_file(tensors | {"model.language_model.visual.merger.weight": np.zeros((2, 2), np.float32)}, path)
+    with LLM(path.parent, draft="mtp", device="numpy") as llm:
+        assert_gives_the_references_logits(llm, saved, monkeypatch)
+
+
 @pytest.mark.parametrize("name", ["Qwen3.5 MoE", "Qwen3-Next", "GLM-4.5 with groups"])
 def test_a_head_with_experts_is_the_same_in_gguf_and_changes_no_answer(name, monkeypatch, tmp_path):
     add_head(folder := save_tiny(tmp_path / "model", **(HYBRIDS | MIXTURES)[name]))
@@ -112,13 +124,14 @@ def test_a_missing_head_is_named(draft, apart, tiny_copy, monkeypatch, tmp_path)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ModelError, match=r"model\.gguf has no MTP head.*--draft .*mtp-model\.gguf"):
         LLM(apart / "model.gguf", draft=draft)
+    monkeypatch.chdir(tiny_copy)  # the model's own folder
     edit_json(tiny_copy / "config.json", mtp_num_hidden_layers=1)
     with pytest.raises(ModelError, match="has no MTP head, though its settings declare one"):
         LLM(tiny_copy, draft=draft)
 
 
-def test_a_dot_is_still_the_current_folder_for_a_model_without_a_head(tiny, monkeypatch):
-    monkeypatch.chdir(tiny)
+def test_a_dot_is_the_current_folder_if_that_has_another_model(tiny, tiny_copy, monkeypatch):
+    monkeypatch.chdir(tiny_copy)
     with LLM(tiny, draft=".", device="numpy") as llm:
         assert llm.draft_strategy == "model"
 

@@ -214,5 +214,5 @@ def test_state_is_shown_and_counted(qwen, tmp_path):
     assert [stats["kv"][f"{kind}_slots"] for kind in ("used", "cached", "total")] == [0, 1, 4]
     assert stats["pool"]["peak_bytes"] >= 5 * slot
     assert "recurrent state has 4 slots" in json.dumps(json.loads(trace.read_text()))
-    with pytest.raises(OptionError, match="can hold"):
+    with pytest.raises(OptionError, match=r"can hold \d+ tokens beside the 236.2 KiB that recurrent state needs"):
         LLM(qwen.path, device="numpy", ctx_size=256, kv_cache_bytes=5 * slot + 200_000)

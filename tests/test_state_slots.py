@@ -136,11 +136,29 @@ def test_a_turn_computes_its_new_text_and_at_most_128_tokens_more(keeps_thinking
 def test_agents_share_the_state_of_a_system_prompt_even_after_a_long_chat():
     machine, system = Machine(per_slot=10_000), [*text(500, 0), END]
     history = system + text(60, 1)
-    for turn in range(10):
-        machine.run(Answer(history, answer := text(50, turn)))
+    for turn in range(20):
+        machine.run(Answer(history, answer := text(50, turn)), Answer(text(90, -turn - 1), [5]))
         history += answer + text(60, 50 + turn)
-    assert machine.manager.stats()["cached_slots"] == 4
+    assert machine.manager.stats()["cached_slots"] == 16
     assert machine.run(*(Answer(system + text(9, agent), [5]) for agent in range(3))) == [496] * 3
+
+
+@pytest.mark.parametrize("chats", [1, 5])
+def test_chats_that_take_turns_each_keep_three_states(chats):
+    machine, histories = Machine(per_slot=10_000), [text(30, chat) for chat in range(chats)]
+    for turn in range(8):
+        for history in histories:
+            known = len(history)
+            history += text(100, 10 + turn)
+            [cached] = machine.run(Answer([*history, 7, 8], text(80, turn + 50)))
+            assert cached >= known - 40 - 32
+            history += text(40, turn)
+    assert machine.manager.stats()["cached_slots"] == 3 * chats
+
+
+def test_agents_that_arrive_together_wait_for_the_first_ones_system_prompt():
+    system = [*text(300, 0), END]
+    assert Machine().run(*(Answer(system + text(60, agent), [5]) for agent in range(1, 5))) == [0, 288, 288, 288]
 
 
 def test_a_state_is_saved_where_two_prompts_forked():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 
 from runtime_core.drafts.detection import has_mtp_head, is_only_an_mtp_head, strategy_of, strategy_of_export
 from runtime_core.errors import ModelError, UnsupportedError
@@ -17,9 +18,9 @@ def open_draft(source: ModelSource, strategy: str | None, target: Checkpoint) ->
     if source in _OWN_HEAD and strategy in (None, "mtp"):
         if has_mtp_head(target):
             return target, "mtp"
-        if not _may_hold_a_model(source) or strategy_of_export(target.path) == "mtp":
+        if not _may_hold_another_model(source, target) or strategy_of_export(target.path) == "mtp":
             source, strategy = target.path, "mtp"
-    if (strategy or strategy_of_export(source)) == "mtp" == strategy_of_export(source):
+    if strategy in (None, "mtp") and strategy_of_export(source) == "mtp":
         raise UnsupportedError(
             f"{source} has an MTP head in OpenVINO IR, which is not supported",
             remedy="use the model's safetensors or GGUF file, or another kind of draft",
@@ -40,11 +41,13 @@ def mention_unused_head(target: Checkpoint) -> None:
         log.warning("this model has an MTP head that is not in use; draft='mtp' (--draft mtp) may speed it up")
 
 
-def _may_hold_a_model(path: ModelSource) -> bool:
+def _may_hold_another_model(path: ModelSource, target: Checkpoint) -> bool:
     """Whether a path that is spelled like the model's own head could be meant as a draft's file or folder."""
     if not os.path.isdir(path):
         return os.path.lexists(path)
-    return any(name == "config.json" or name.endswith(".gguf") for name in os.listdir(path))
+    own_folder = target.path.parent if target.format == "gguf" else target.path
+    has_a_model = any(name == "config.json" or name.endswith(".gguf") for name in os.listdir(path))
+    return has_a_model and Path(path).resolve() != own_folder.resolve()
 
 
 def _detect(draft: Checkpoint, target: Checkpoint) -> str:

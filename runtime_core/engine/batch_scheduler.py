@@ -73,7 +73,10 @@ class BatchScheduler:
         """Start the next waiting sequence and return it, or return None if there is no room for it."""
         if not self.waiting or len(self.running) == self._limits.sequences or len(long_prompts) == _MOST_LONG_PROMPTS:
             return None
-        ready = (each for each in self.waiting if not any(_shares_a_prefix(each, long) for long in long_prompts))
+        prefixes = [leader.tokens[: leader.computed + leader.pending // 2] for leader in long_prompts]
+        prefixes += filter(None, map(_first_fork, self.running))
+        # A sequence that begins with one of these waits for the prefix cache to have it.
+        ready = (each for each in self.waiting if not any(each.tokens[: len(start)] == start for start in prefixes))
         sequence = next(ready, None)
         if sequence and self.blocks.reserve(sequence):
             self.waiting.remove(sequence)
@@ -88,7 +91,7 @@ class BatchScheduler:
         return None
 
 
-def _shares_a_prefix(sequence: Sequence, leader: Sequence) -> bool:
-    """Whether the sequence begins like `leader` for so long that it should wait for the prefix cache to have that."""
-    end = leader.computed + leader.pending // 2
-    return sequence.tokens[:end] == leader.tokens[:end]
+def _first_fork(sequence: Sequence) -> list[int]:
+    """The tokens before the first state that a prompt under way is saving for other prompts, if there is one."""
+    forks = sequence.state.forks if sequence.state and sequence.pending > 1 else []
+    return sequence.tokens[: min(forks, default=0)]

@@ -16,6 +16,7 @@ from runtime_core.engine.speculation import Speculation
 from runtime_core.engine.steps import build_step
 from runtime_core.errors import Error, ModelError, OptionError, OutOfMemory, format_bytes
 from runtime_core.scheduler import Scheduler
+from runtime_core.scheduler.kv_groups import SLOTS_PER_SEQUENCE
 
 log = logging.getLogger(__name__)
 
@@ -185,6 +186,8 @@ class Engine:
         """Choose the context size, given that KV has room for a sequence of `room` tokens."""
         given = self._kv_cache_bytes
         budget = f"the {'memory that is left' if given is None else format_bytes(given)} for KV can hold {room} tokens"
+        if slot_bytes := self.scheduler.slot_bytes:
+            budget += f" beside the {format_bytes((1 + SLOTS_PER_SEQUENCE) * slot_bytes)} that recurrent state needs"
         if room == 0:
             raise OutOfMemory(budget, remedy="raise kv_cache_bytes, free memory, or use a smaller model")
         if wanted is None:

@@ -37,6 +37,8 @@ class StateTable:
     forks: list[int]  # those of the stops at which other prompts are likely to branch off
     saved: list[SavedState] = field(default_factory=list)  # at the stops, until the prefix cache has their KV
     latest: SavedState | None = None  # at the last block's end that the sequence passed
+    trail: list[bytes]  # the keys of the cached states that it began from and saved
+    superseded: list[bytes]  # those of the chat's earlier states, which go once it has saved one
     least_latest: int  # an earlier position is too near another saved state to be worth a slot
 
 

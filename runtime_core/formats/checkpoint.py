@@ -127,6 +127,11 @@ class Checkpoint(ABC):
     def stored_name(self, name: str) -> str:
         """Translate a tensor's name in transformers to its key in `tensors`."""
 
+    def stored_module(self, name: str) -> set[str]:
+        """The keys in `tensors` of a module that has this name in transformers."""
+        prefix = f"{self.stored_name(name)}."
+        return {stored for stored in self.tensors if stored.startswith(prefix)}
+
     @property
     def draft_head(self) -> str | None:
         """The kind of draft head that this is, "eagle3" or "dflash", or None for a model that can run alone."""

@@ -23,8 +23,9 @@ _MULTIMODAL = {
 }
 # The settings outside such a model's `text_config` that apply to its text part too.
 _OUTER_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
-_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
-_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_VISION = re.compile(r"(model\.)?(language_model\.)*(vision_tower|visual|multi_modal_projector)\.")
+# Some releases of transformers repeat "language_model.", and some tools put "model." before Qwen's MTP head.
+_TEXT_PREFIX = re.compile(r"^language_model\.|^model\.(language_model\.)*(?=mtp\.)|(?<=^model\.)(language_model\.)+")
 # What the files of Mixtral, Granite and LFM2 call some modules, with the usual name of each.
 _OTHER_SPELLINGS = {
     ".block_sparse_moe.": ".mlp.",
@@ -86,6 +87,9 @@ class FolderCheckpoint(Checkpoint):
         for spelling in self._spellings:
             name = name.replace(_OTHER_SPELLINGS[spelling], spelling)
         return self._stored_names.get(name, name)
+
+    def stored_module(self, name: str) -> set[str]:
+        return {stored for plain, stored in self._stored_names.items() if plain.startswith(f"{name}.")}
 
     def vocabulary(self) -> JSONVocabulary:
         path = self.path / "tokenizer.json"

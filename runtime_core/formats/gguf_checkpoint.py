@@ -6,13 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from runtime_core.errors import ModelError
+from runtime_core.formats import ollama_gemma, ollama_qwen
 from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, damaged, unsupported
 from runtime_core.formats.gguf_file import GGUF, read_gguf
 from runtime_core.formats.gguf_names import SETTINGS, TENSORS
 from runtime_core.formats.gguf_parts import read_parts
-from runtime_core.formats.ollama_gemma import in_llama_cpps_form
 from runtime_core.graph import Weight
 
+_HYBRID_QWENS = ("qwen35", "qwen35moe", "qwen3next")
+_FROM_OLLAMA = {"gemma3": ollama_gemma.in_llama_cpps_form} | dict.fromkeys(
+    _HYBRID_QWENS, ollama_qwen.in_llama_cpps_form
+)
+_WITHOUT_KV_HEADS = {"lfm2": "conv"} | dict.fromkeys(_HYBRID_QWENS, "linear_attention")  # the kind of such a layer
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj")  # Mixtral's first files have a tensor for each expert
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, sorted(TENSORS, key=len, reverse=True))))
@@ -45,7 +50,7 @@ class GGUFCheckpoint(Checkpoint):
         if any(key.startswith("prism.hadamard.") for key in metadata):
             raise unsupported(path, "weights in a rotated basis (prism.hadamard)", "plain weights")
         self.architecture = Settings(path, metadata).require("general.architecture", str)
-        if self.architecture == "gemma3":
+        if in_llama_cpps_form := _FROM_OLLAMA.get(self.architecture):
             metadata, self._tensors = in_llama_cpps_form((metadata, self._tensors))
         names = {name: f"{self.architecture}.{key}" for name, key in SETTINGS.items()}
         if names["factor"] not in metadata:
@@ -128,9 +133,9 @@ class GGUFCheckpoint(Checkpoint):
             implied["num_hidden_layers"] = self.settings.require("num_hidden_layers", int) - mtp_layers
         if recurrent := self.settings.list_of("recurrent_layers", bool)[: implied.get("num_hidden_layers")]:
             implied["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
-        kv_heads = self.settings.list_of("num_key_value_heads", int)
-        if self.architecture == "lfm2" and len(kv_heads) > 1:  # a layer with no KV heads is a convolution
-            implied["layer_types"] = ["full_attention" if each else "conv" for each in kv_heads]
+        kv_heads = self.settings.list_of("num_key_value_heads", int)[: implied.get("num_hidden_layers")]
+        if (kind := _WITHOUT_KV_HEADS.get(self.architecture)) and len(kv_heads) > 1:
+            implied["layer_types"] = ["full_attention" if each else kind for each in kv_heads]
             implied["num_key_value_heads"] = max(kv_heads) or None
         return implied
 

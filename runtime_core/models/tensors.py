@@ -68,8 +68,8 @@ class Tensors:
 
     def ignore_module(self, name: str) -> None:
         """Ignore every tensor whose name begins with this module's."""
-        prefix = f"{self._stored_name(name)}."
-        self._unused = {stored: None for stored in self._unused if not stored.startswith(prefix)}
+        for stored in self._checkpoint.stored_module(name):
+            self._unused.pop(stored, None)
 
     def refuse_unused(self) -> None:
         """Refuse the model if it has a tensor that the graph did not use, since its answers would be wrong."""

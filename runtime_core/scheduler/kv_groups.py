@@ -25,7 +25,7 @@ SLOTS_PER_SEQUENCE = 4  # one to read, one to write, and the states saved near i
 
 _CACHED_WINDOWS = 4
 _FIRST_TOKENS = 256  # what KV holds after its first growth
-_LEAST_SAVED_STATES = 4
+_LEAST_SAVED_STATES = 16  # a chat keeps three
 _MOST_SAVED_STATES = 64
 
 

@@ -79,6 +79,7 @@ class Scheduler:
             tentative=limits.tentative,
         )
         self.default_context = min(program.default_context or MOST_TOKENS for program in programs)
+        self.slot_bytes = sum(sum(program.slot_bytes.values()) for program in programs)
         self._set_block_size(math.lcm(*(program.block_size for program in programs)))
         self._draft: Scheduler | None = None
         self._block_sharing_draft: Scheduler | None = None
@@ -208,9 +209,8 @@ class Scheduler:
 
     def _blocks_per_slot(self) -> int:
         """How many blocks of KV take the memory of one slot of recurrent state, or 0 if there is no such state."""
-        slot = sum(sum(runner.program.slot_bytes.values()) for runner in self.runners)
         block = sum(self._ratio(runner) * sum(runner.program.block_bytes.values()) for runner in self.runners)
-        return -(-slot // (block or slot or 1))
+        return -(-self.slot_bytes // (block or self.slot_bytes or 1))
 
     def _run_parts(self, step: Step) -> Outputs:
         """Run the parts one after another, handing each the rows that the one before gave."""

@@ -3,7 +3,7 @@
 import logging
 import sys
 from array import array
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from runtime_core.engine.kv.prefix_cache import PrefixCache
@@ -72,11 +72,12 @@ class BlockPool:
         while len(self.prefix_cache.idle) > self.max_idle_blocks:
             self._free.append(self.prefix_cache.evict())
 
-    def evict_all_but(self, keys: Container[bytes]) -> None:
-        """Evict the idle blocks whose keys are not among these."""
+    def evict(self, keys: Iterable[bytes]) -> None:
+        """Evict the blocks under these keys, but not those that a sequence holds."""
         cache = self.prefix_cache
-        orphans = [block for key, block in cache.blocks.items() if key not in keys and block in cache.idle]
-        self._free += map(cache.evict, orphans)
+        for key in keys:
+            if (block := cache.blocks.get(key, 0)) in cache.idle:
+                self._free.append(cache.evict(block))
 
     def allow_retry(self) -> None:
         """Let the storage try again to grow to a size that failed before."""

@@ -5,6 +5,7 @@ state, and states are saved where the next prompt is likely to leave this one.
 """
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from runtime_core.engine.kv.block_pool import BlockPool
 from runtime_core.engine.sequence import SavedState, Sequence, StateTable
@@ -13,6 +14,14 @@ from runtime_core.engine.sequence import SavedState, Sequence, StateTable
 _PROMPT_TAIL = 16
 _LEAST_GAIN = 32  # tokens that a saved state must spare a later prompt, since it costs a slot and perhaps a step
 _LEAST_FORK_GAIN = 128  # a fork is less sure to be used again
+
+
+class _Cached(NamedTuple):
+    """What is known of a state in the prefix cache."""
+
+    replayed: int  # as in `SavedState`
+    is_fork: bool
+    trail: list[bytes]  # of the sequence that saved it
 
 
 class StateSlots:
@@ -25,8 +34,7 @@ class StateSlots:
         self.pool = pool
         self._cache = pool.prefix_cache
         self._block_size = pool.group.block_size
-        self._replayed: dict[int, int] = {}  # `SavedState.replayed`, by cached slot
-        self._forks: set[int] = set()  # the cached slots that were saved at a fork
+        self._cached: dict[int, _Cached] = {}  # by slot; stale once a slot is evicted
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._cache.blocks
@@ -36,16 +44,19 @@ class StateSlots:
         start = sequence.computed
         keys = sequence.block_keys[: start // self._block_size]
         for key in keys:  # or a long chat would push out the state of the system prompt that it shares with others
-            if self._cache.blocks.get(key) in self._forks:
+            if self._is_fork(key):
                 self._cache.release(self._cache.hold(key))
         source = self._cache.hold(keys[-1]) if keys else 0
+        known = self._cached[source] if source else _Cached(0, True, [])
         forks = [self._floor(end) for end in (sequence.preamble, shared_tokens) if end >= start + _LEAST_FORK_GAIN]
         stops = self._spaced([*forks, self._floor(len(sequence.tokens) - _PROMPT_TAIL)], after=start)
         sequence.state = StateTable(
             source=source,
-            position=start - self._replayed.get(source, 0),
+            position=start - known.replayed,
             stops=stops,
-            forks=forks,
+            forks=[fork for fork in forks if fork in stops],
+            trail=keys[-1:],
+            superseded=[] if known.is_fork else [key for key in known.trail if key != keys[-1]],
             least_latest=max([start, *stops]) + _LEAST_GAIN,
         )
         return self.pool.extend(sequence.state.spare, 2)
@@ -66,12 +77,14 @@ class StateSlots:
         state = sequence.state
         while state and state.saved and state.saved[0].position <= sequence.published * self._block_size:
             saved = state.saved.pop(0)
-            slot = self.pool.publish(sequence.block_keys[saved.position // self._block_size - 1], saved.slot)
-            if slot == saved.slot:
-                self._replayed[slot] = saved.replayed
-                self._forks.discard(slot)
-            if saved.position in state.forks:
-                self._forks.add(slot)
+            key = sequence.block_keys[saved.position // self._block_size - 1]
+            is_fork = saved.position in state.forks or self._is_fork(key)
+            slot = self.pool.publish(key, saved.slot)
+            replayed = saved.replayed if slot == saved.slot else self._cached[slot].replayed
+            self._cached[slot] = _Cached(replayed, is_fork, state.trail)
+            state.trail.append(key)
+            self.pool.evict([old for old in state.superseded if not self._is_fork(old)])
+            state.superseded = []
             self.pool.release([slot])
 
     def release(self, sequence: Sequence) -> None:
@@ -88,26 +101,30 @@ class StateSlots:
 
     def keep_only(self, keys: Container[bytes]) -> None:
         """Evict the saved states whose KV is no longer under one of these keys."""
-        self.pool.evict_all_but(keys)
+        self.pool.evict([key for key in self._cache.blocks if key not in keys])
+
+    def _is_fork(self, key: bytes) -> bool:
+        return key in self and self._cached[self._cache.blocks[key]].is_fork
 
     def _retire_source(self, sequence: Sequence, state: StateTable, reached: int) -> None:
         """Let go of the source, whose tentative tokens were right up to `reached`. It may become a saved state."""
         if not state.source or state.source in self._cache:
             return self.pool.release([state.source])
         end = self._floor(sequence.settled(reached))
+        is_wanted = end >= state.position and (end in state.stops or end >= state.least_latest)
+        if not (is_wanted and self.pool.max_idle_blocks and self._find_a_spare(state)):
+            return state.spare.append(state.source)
         saved = SavedState(state.source, end, end - state.position)
-        is_stop = end in state.stops
-        if end < state.position or not self.pool.max_idle_blocks or not (is_stop or end >= state.least_latest):
-            state.spare.append(state.source)
-        elif state.latest:
-            state.spare.append(state.latest.slot)
-            state.latest = saved
-        elif not self.pool.extend(state.spare, 1):
-            state.spare.append(state.source)
-        elif is_stop:
+        if end in state.stops:
             state.saved.append(saved)
         else:
             state.latest = saved
+
+    def _find_a_spare(self, state: StateTable) -> bool:
+        """Make sure that the next step has a slot to write, although the source is kept. The latest state gives way."""
+        if state.latest:
+            state.spare.append(state.latest.slot)
+        return self.pool.extend(state.spare, 1)
 
     def _spaced(self, positions: list[int], *, after: int) -> list[int]:
         """The positions that are worth a saved state. Of two near ones the earlier is kept, which serves both."""

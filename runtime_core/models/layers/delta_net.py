@@ -52,7 +52,8 @@ class DeltaNetMixer:
             bias=build.tensors.take(f"{name}.dt_bias", self.value_heads),
             key_heads=self.key_heads,
             key_size=self.key_size,
-            tiled=build.family.tiled_value_heads,
+            # No converter tiles Qwen3-Next, whose b and a are fused, though Ollama's labels it as Qwen3.5.
+            tiled=build.family.tiled_value_heads and f"{name}.in_proj_ba.weight" not in build.tensors,
         )
         gain = build.tensors.take(f"{name}.norm.weight", self.value_size)  # the one gain that has no offset
         normed = ops.RMSNorm(name=f"{name}.norm", x=mixed, gain=gain, epsilon=build.epsilon)

@@ -69,7 +69,7 @@ class Slots:
         intervals = np.maximum(np.diff(begins) - tentative, 1)
         indices = np.stack([sources, targets], axis=1).ravel()
         values = (begins, indices, 2 * np.arange(len(begins)), np.zeros_like(sources), intervals)
-        inputs = dict(zip(SEQUENCE_INPUTS, values, strict=True))
+        inputs: dict[str, Any] = dict(zip(SEQUENCE_INPUTS, values, strict=True))
         if self._tentative:
             inputs |= zip(REPLAY_INPUTS, self._replay_rows(step.recurrence, begins), strict=True)
         return {name: value.astype(np.int32) for name, value in inputs.items()}
