@@ -144,6 +144,15 @@ def test_a_hybrid_draft_takes_back_its_own_wrong_guesses(qwen, monkeypatch):
     assert all(sequence.tokens[position] == token for sequence, position, token in firsts)
 
 
+def test_a_hybrid_draft_goes_on_from_its_own_saved_state(qwen, monkeypatch):
+    run, starts = ModelDrafter._run, []
+    with LLM(qwen.path, draft=qwen.path, device="numpy") as llm:
+        qwen.run(llm, [PROMPTS[0]], num_assistant_tokens=2)
+        monkeypatch.setattr(ModelDrafter, "_run", lambda *args: starts.append(args[1][0][0].computed) or run(*args))
+        qwen.run(llm, [PROMPTS[0][:-5] + random_tokens(30)], num_assistant_tokens=2)
+    assert starts[0] == 128
+
+
 def test_a_hybrid_drafts_for_a_dense_model(tiny, lfm2):
     with LLM(tiny, draft=lfm2.path, device="numpy") as llm:
         plain, drafted = (llm.generate(PROMPTS[0], **GREEDY, num_assistant_tokens=count) for count in (0, 16))

@@ -161,6 +161,17 @@ def test_agents_that_arrive_together_wait_for_the_first_ones_system_prompt():
     assert Machine().run(*(Answer(system + text(60, agent), [5]) for agent in range(1, 5))) == [0, 288, 288, 288]
 
 
+def test_a_step_that_is_thrown_away_costs_only_itself_but_an_earlier_token_costs_a_restart():
+    machine, sequence = Machine(step_tokens=48), Answer(text(300, 0), [5])
+    machine.batches.waiting.append(sequence)
+    for mishaps in (0, 1, 0):
+        machine._step(mishaps, drafts=False)
+    assert sequence.computed == 96
+    sequence.computed -= 1  # as when a draft model is asked for the same guess again
+    machine._step(0, drafts=False)
+    assert sequence.computed == 48
+
+
 def test_a_state_is_saved_where_two_prompts_forked():
     machine, shared = Machine(), text(300, 0)
     assert [machine.run(Answer(shared + text(90, seed), [5]))[0] for seed in range(1, 4)] == [0, 0, 288]
