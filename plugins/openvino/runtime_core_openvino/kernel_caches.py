@@ -22,6 +22,7 @@ def turn_off_process_wide_cache() -> None:
         os.environ[_ONEDNN_CAPACITY] = "0"
         try:
             x = op.parameter([1, 1, 8, 8], np.float32)
-            ov.Core().compile_model(ov.Model([op.matmul(x, x, False, False)], [x]), "CPU", {"INFERENCE_NUM_THREADS": 1})
+            settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}  # which every CPU has
+            ov.Core().compile_model(ov.Model([op.matmul(x, x, False, False)], [x]), "CPU", settings)
         finally:
             del os.environ[_ONEDNN_CAPACITY]  # other libraries' copies of oneDNN must not see it
