@@ -172,7 +172,7 @@ def llama_cpp(session: nox.Session) -> None:
     If RUNTIME_CORE_TEST_LLAMA_CPP names a folder of llama.cpp's source, its own converter runs too.
     """
     session.install(*_group("test"), *_group("llama-cpp"), *_editable([]))
-    _pytest(session, "tests/test_llama_cpp.py")
+    _pytest(session, "tests/test_llama_cpp.py", "tests/test_conversations.py")
 
 
 @nox.session(default=False)
@@ -190,6 +190,18 @@ def llama_server(session: nox.Session) -> None:
     session.run("micromamba", "create", "-y", "-q", "-p", peer, "-c", "conda-forge", "llama.cpp=*=cpu*", external=True)
     search = {"PATH": os.pathsep.join([str(peer / "bin"), os.environ["PATH"]])}
     session.run("pytest", "tests/server/test_beside_llama_server.py", env=search)
+
+
+@nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
+def agents(session: nox.Session) -> None:
+    """The recipes of docs/agents.md, with every client. npm installs Codex and Claude Code."""
+    session.install(*_group("test"), *_group("agents"), "--editable=.", _plugin(session, "cpu"))
+    folder = Path(session.create_tmp()).resolve()
+    session.run_install(
+        "npm", "install", "--prefix", folder, "@openai/codex", "@anthropic-ai/claude-code", external=True
+    )
+    search = os.pathsep.join([session.bin, str(folder / "node_modules/.bin"), os.environ["PATH"]])
+    session.run("pytest", "tests/server/test_recipes.py", *session.posargs, env={"PATH": search})
 
 
 @nox.session(default=False)

@@ -6,14 +6,14 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.answers import ChatPreprocessor, ReplyReader
+from runtime_core.answers import ChatPreprocessor, Reply, ReplyReader
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.host import default_threads
 from runtime_core.drafts.detection import is_only_an_mtp_head
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
+Conversation = Sequence[Message | Reply]
 
 
 class LLM:
@@ -151,12 +152,12 @@ class LLM:
         """Continue a text (with BOS added if the model wants one) or token ids (taken as they are)."""
         return self.generate_batch([prompt], **options)[0]
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> Result:
+    def chat(self, messages: Conversation, **options: Unpack[GenerationOptions]) -> Result:
         """Answer a conversation, through the model's chat template."""
         return self._results([self._prepare(messages, options, chat=True)])[0]
 
     def generate_batch(
-        self, prompts: Iterable[Prompt | Sequence[Message]], **options: Unpack[GenerationOptions]
+        self, prompts: Iterable[Prompt | Conversation], **options: Unpack[GenerationOptions]
     ) -> list[Result]:
         """Run the prompts together. If one is refused, none is run."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
@@ -164,7 +165,7 @@ class LLM:
         return self._results([self._prepare(prompt, options) for prompt in prompts])
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]
+        self, prompt: Prompt | Conversation, **options: Unpack[GenerationOptions]
     ) -> Generator[Chunk, None, None]:
         """Yield the answer as it is made. Closing the iterator cancels the rest."""
         generation = self._prepare(prompt, options)  # here, so that bad input fails before iteration begins
@@ -175,13 +176,13 @@ class LLM:
 
         return chunks()
 
-    def submit(self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]) -> Request:
+    def submit(self, prompt: Prompt | Conversation, **options: Unpack[GenerationOptions]) -> Request:
         """Start an answer, and return at once a `Request` with which to follow or cancel it."""
         generation = self._prepare(prompt, options)
         self._worker.post(lambda engine: engine.add(generation))
         return generation.request
 
-    def apply_chat_template(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> str:
+    def apply_chat_template(self, messages: Conversation, **options: Unpack[GenerationOptions]) -> str:
         """Return the prompt that `chat` would run. Unlike `Tokenizer`'s, it describes tools if the template cannot."""
         return self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))[0]
 
@@ -244,20 +245,22 @@ class LLM:
             cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model or its draft is recurrent"
             raise OptionError(cause, remedy=f"ask for at most {self._longest_draft}")
         layout = None
-        if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])):
+        if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping | Reply) for item in prompt[:1])):
             prompt, layout = self._preprocessor.chat(prompt, options)
-        elif options.tools or options.chat_template_kwargs:
-            raise OptionError("tools and chat_template_kwargs need the chat template", remedy="give a list of messages")
+        elif options.tools or options.chat_template_kwargs or options.continue_final_message:
+            cause = "continue_final_message, tools and chat_template_kwargs need the chat template"
+            raise OptionError(cause, remedy="give a list of messages")
         if isinstance(prompt, str):
             prompt = self._tokenize_prompt(prompt, add_special=not layout)  # a template writes any BOS itself
         tokens = self._check_prompt(prompt)
         end_tokens = frozenset() if options.ignore_eos else self.tokenizer.end_tokens
         constraint = self._preprocessor.constraint(layout, options, end_tokens)
         spell = self._preprocessor.spell if layout or constraint else self.tokenizer.token_bytes
+        trims_start = bool(layout) and self.tokenizer.adds_space and not options.continue_final_message
         return Generation(
             tokens,
             options,
-            text=TextStream(spell, options.stop, trim_start=bool(layout) and self.tokenizer.adds_space),
+            text=TextStream(self._showing_stops(spell, options.stop), options.stop, trim_start=trims_start),
             end_tokens=end_tokens,
             vocab_size=self.vocab_size,
             cancel=self._cancel,
@@ -265,6 +268,14 @@ class LLM:
             constraint=constraint,
             reader=ReplyReader(layout) if layout else None,
         )
+
+    def _showing_stops(self, spell: Callable[[int], bytes], stops: Sequence[str]) -> Callable[[int], bytes]:
+        """A special token has no text, unless that text is a stop string."""
+        tokens = (self.tokenizer.token_id(text) for text in stops if text.isprintable())
+        hidden = {token for token in tokens if token is not None and not spell(token)}
+        if not hidden:
+            return spell
+        return lambda token: self.tokenizer.token_bytes(token, special=True) if token in hidden else spell(token)
 
     def _tokenize_prompt(self, text: str, *, add_special: bool) -> list[int]:
         """Tokenize a prompt. One that is far too long is refused from its start alone, since megabytes take seconds."""

@@ -1,15 +1,18 @@
 """JSON, thinking and tool calls. A random model is the harshest test of a grammar, and `jsonschema` is the judge."""
 
 import json
+import pathlib
+import re
 
 import jsonschema
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from runtime_core import LLM, OptionError, PromptError, Reply
-from runtime_core.answers import ReplyReader
+from runtime_core.answers import ReplyReader, compiler
 from runtime_core.answers.forms import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, Layout
 from tests.support.scripts import follow
 from tests.support.tiny import VOCAB_SIZE, save_tiny
@@ -30,12 +33,26 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 _TURNS = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}{# tool_calls "
+
+
+def _tagged(before_name, after_name, before_key, before_value, after_value, end):
+    """A template that writes each argument between tags."""
+    argument = f"{before_key}{{{{ key }}}}{before_value}{{{{ value }}}}{after_value}"
+    arguments = f"{{% for key, value in c.function.arguments | items %}}{argument}{{% endfor %}}"
+    start = "<tool_call>\n" if end else "<tool_call>"
+    call = f"{start}{before_name}{{{{ c.function.name }}}}{after_name}{arguments}{end}</tool_call>"
+    turn = f"<|turn|>{{{{ m.content }}}}{{% for c in m.tool_calls %}}{{{{ '\\n' }}}}{call}{{% endfor %}}<|stop|>"
+    return f"{{{{ tools | tojson }}}}{{% for m in messages %}}{turn}{{% endfor %}}"
+
+
 TEMPLATES = {
     "hermes": _TURNS + "<tool_call> </think> #}",
     "llama3": _TURNS + 'ipython "parameters": #}',
     "mistral": _TURNS + "[TOOL_CALLS] #}",
     "mistral args": _TURNS + "[TOOL_CALLS] [ARGS] #}",
     "ignorant": None,
+    "xml": _tagged("<function=", ">\n", "<parameter=", ">\n", "\n</parameter>\n", "</function>\n"),
+    "keys and values": _tagged("", "\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", ""),
 }
 TRICKY = '{"city": "\\"}<é\\\\"}'
 WRITTEN = {
@@ -93,10 +110,10 @@ def test_a_value_that_could_go_on_ends_with_an_end_token_and_spaces_are_bounded(
     follow(monkeypatch, llm := load(), "12")
     result = llm.generate("a", temperature=1, response_format={"type": "json_object", "schema": {"type": "integer"}})
     assert (result.text, result.token_ids[-1]) == ("12", 1)
-    follow(monkeypatch, llm, "{" + 60 * " ")
-    result = llm.generate("a", temperature=1, max_tokens=9, response_format={"type": "json_object"})
+    follow(monkeypatch, llm, "{" + 200 * " ")
+    result = llm.generate("a", temperature=1, max_tokens=90, response_format={"type": "json_object"})
     assert result.text.startswith("{")
-    assert not result.text.startswith("{  ")
+    assert not result.text.startswith("{" + 20 * " ")
 
 
 def test_a_sentencepiece_vocabulary_spells_what_is_forced(tiny_copy):
@@ -112,7 +129,7 @@ def test_a_sentencepiece_vocabulary_spells_what_is_forced(tiny_copy):
     assert json.loads(result.text) == "a é <|turn|>"
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", [*WRITTEN, "ignorant"])
 def test_a_call_that_is_required_or_named_is_valid_whatever_the_model(template, load):
     llm, named = load(template), {"type": "function", "function": {"name": "weather"}}
     no_thought = {llm.tokenize("<think>")[0]: -100}
@@ -121,7 +138,7 @@ def test_a_call_that_is_required_or_named_is_valid_whatever_the_model(template, 
         result = llm.chat(ASK, tools=TOOLS, tool_choice=choice, **options)
         ((name, arguments),) = calls(result.reply)
         assert (result.finish_reason, result.reply.content) == ("tool_calls", "")
-        assert name == "weather" or (choice, name, arguments) == ("required", "now", "{}")
+        assert name == "weather" or (choice, name, json.loads(arguments)) == ("required", "now", {})
         jsonschema.validate(json.loads(arguments), SCHEMA if name == "weather" else {})
 
 
@@ -145,6 +162,10 @@ def test_each_form_is_allowed_and_read(template, choice, load, monkeypatch):
         ("hermes", {}, "<think>Cut off", "Cut off", "", []),
         ("<think>\n", {}, "Hm.</think> Yes", "Hm.", "Yes", []),
         ("hermes", AS_JSON, '<think>Hm.</think>\n\n{"city": "</think>"}', "Hm.", '{"city": "</think>"}', []),
+        ("hermes", {"tools": TOOLS}, "Use <tool_call> tags", "", "Use <tool_call> tags", []),
+        ("hermes", {"tools": TOOLS}, "<tool_call>\n", "", "<tool_call>\n", []),
+        ("hermes", {"tools": TOOLS}, "<think>Unfinished", "Unfinished", "", []),
+        ("llama3", {"tools": TOOLS}, '{"type": "function", "name": "now", "parameters": {}}', "", "", ["now"]),
         ("hermes", {"tools": TOOLS}, "A <tool b\n", "", "A <tool b\n", []),
         ("hermes", {"tools": TOOLS}, "<think>A <tool_call> b</think>c", "A <tool_call> b", "c", []),
         ("hermes", {"tools": TOOLS}, f"<think>A</think>\nLook.\n{WRITTEN['hermes']}", "A", "Look.", ["weather", "now"]),
@@ -158,7 +179,7 @@ def test_each_form_is_allowed_and_read(template, choice, load, monkeypatch):
 def test_thinking_content_and_calls_are_told_apart(
     template, options, text, reasoning, content, names, load, monkeypatch
 ):
-    follow(monkeypatch, llm := load("{{ '<think>\\n' }}" if template == "<think>\n" else template), text)
+    follow(monkeypatch, llm := load("{{ messages }}{{ '<think>\\n' }}" if template == "<think>\n" else template), text)
     result = llm.chat(ASK, temperature=1, **options)
     assert (result.text, result.reply.reasoning, result.reply.content) == (text, reasoning, content)
     assert [call.name for call in result.reply.tool_calls] == names
@@ -200,8 +221,8 @@ def test_a_template_that_knows_no_tools_is_taught_them(load):
 
 
 def test_one_that_knows_them_gets_arguments_and_ids_as_it_wants_them(load):
-    template = "{# [TOOL_CALLS] #}{{ [messages[1].tool_calls[0], messages[2].tool_call_id, tools] | tojson }}"
-    call, answered, tools = json.loads(load(template).apply_chat_template(HISTORY, tools=TOOLS))
+    template = "{# [TOOL_CALLS] #}{{ [messages[1].tool_calls[0], messages[2].tool_call_id, tools, messages] | tojson }}"
+    call, answered, tools, _ = json.loads(load(template).apply_chat_template(HISTORY, tools=TOOLS))
     assert (call["function"]["arguments"], call["id"], len(answered)) == ({"a": 1}, answered, 9)
     assert [tool["function"] for tool in tools] == [
         {"name": "weather", "description": "", "parameters": SCHEMA},
@@ -221,6 +242,17 @@ def chain(links):
     return {"$ref": "#/$defs/0", "$defs": definitions | {str(links): {}}}
 
 
+def _relative_definition(number):
+    """The same reference leads to another definition from each one, 50 arrays further down."""
+    schema = {"$ref": "a/s"} if number < 39 else {}
+    for _ in range(50):
+        schema = {"type": "array", "items": schema}
+    return schema | {"$id": "/a" * number + "/s"}
+
+
+RELATIVE = {"$ref": "/s", "$defs": {str(number): _relative_definition(number) for number in range(40)}}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -232,7 +264,12 @@ def chain(links):
         ({"json_object": {"$ref": "elsewhere.json"}}, "does not fetch"),
         ({"json_object": {"const": float("nan")}}, "give a JSON object"),
         ({"json_object": {"$ref": "#"}}, "no text can satisfy it"),
-        ({"json_object": chain(3000)}, "may nest too deep"),
+        ({"json_object": chain(3000) | {"minProperties": 0}}, "nests too deep"),
+        ({"json_object": RELATIVE}, "nests too deep"),
+        ({"json_object": {"type": "string", "allOf": [{"pattern": f"a{i}"} for i in range(100)]}}, "needs over 1.5 s"),
+        (tool(parameters={"properties": {"a": {"pattern": r"\bv"}}}, strict=True), "the tool f cannot be enforced"),
+        ({"grammar": "root ::= missing"}, "grammar"),
+        ({"grammar": 'root ::= "a"', "tools": TOOLS}, "give one of them"),
         ({"json_object": {"properties": dict.fromkeys(map(str, range(5001)), True)}}, "over 5000 properties"),
         (tool(parameters=RARE, strict=True), "uniqueItems"),
         (tool(parameters={"type": "array"}), "are no object"),
@@ -250,7 +287,7 @@ def test_what_cannot_be_enforced_is_refused_before_any_token(options, message, l
         load().submit(ASK, **options)
 
 
-def test_the_deepest_schema_that_is_let_in_compiles(load):
+def test_a_long_chain_of_definitions_compiles(load):
     assert load().generate("a", max_tokens=1, response_format={"type": "json_object", "schema": chain(199)}).token_ids
 
 
@@ -259,3 +296,88 @@ def test_a_rare_keyword_is_let_pass_in_a_tool_that_is_not_strict_and_a_bad_call_
     assert llm.chat(ASK, max_tokens=1, **tool(parameters=RARE)).token_ids
     with pytest.raises(PromptError, match="a tool call is 3"):
         llm.chat([{"role": "assistant", "tool_calls": [3]}])
+
+
+def test_a_pattern_that_cannot_be_enforced_costs_only_its_own_tool(load, monkeypatch):
+    odd = tool(parameters={"properties": {"v": {"type": "string", "pattern": r"\bv\d+\b"}}})["tools"]
+    follow(
+        monkeypatch, llm := load("hermes"), '<tool_call>{"name": "weather", "arguments": {"city": "Llanfairpwllgwyngyll'
+    )
+    [call] = llm.chat(ASK, tools=TOOLS + odd, temperature=1, parallel_tool_calls=False).reply.tool_calls
+    assert json.loads(call.arguments)["city"] == "Llanfairpwll"
+
+
+@pytest.mark.parametrize(("count", "required"), [(501, False), (5000, False), (5000, True)])
+def test_a_large_object_works_and_is_compiled_once(count, required, load, monkeypatch):
+    trials, errors_of = [], compiler._errors_of
+    monkeypatch.setattr(compiler, "_errors_of", lambda grammars: trials.append(1) or errors_of(grammars))
+    names = [f"p{index}" for index in range(count)]
+    schema = {"type": "object", "properties": {name: {"type": "null"} for name in names}, "required": names * required}
+    follow(monkeypatch, llm := load(), '{"p0": null, "p1": null')
+    options = {"response_format": {"type": "json_object", "schema": schema}, "temperature": 1, "max_tokens": 24}
+    assert all(result.text.startswith('{"p0": null, "p1"') for result in llm.generate_batch(3 * ["a"], **options))
+    assert len(trials) == 1
+
+
+EDIT = {
+    "type": "object",
+    "properties": {
+        "file": {"type": "string"},
+        "start": {"type": "integer"},
+        "force": {"type": "boolean"},
+        "mode": {"enum": ["1", "x"]},
+        "lines": {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}]},
+        "note": {"type": ["string", "null"]},
+    },
+    "required": ["file"],
+}
+EDITED = {"force": True, "lines": ["<b>"], "file": "12", "mode": "1", "start": 3, "note": ' a\n"b" </c>\n'}
+
+
+@pytest.mark.parametrize("template", ["xml", "keys and values"])
+def test_tagged_arguments_are_learnt_from_the_template_and_typed_by_the_schema(template, load, monkeypatch):
+    tools = [{"name": "edit_all"}, {"name": "edit", "parameters": EDIT}]
+    as_written = EDITED | {"lines": '["<b>"]'}
+    functions = [{"name": "edit", "arguments": as_written}, {"name": "edit_all", "arguments": {}}]
+    llm = load(template)
+    turn = {"role": "assistant", "content": "So", "tool_calls": [{"function": each} for each in functions]}
+    text = llm.tokenizer.apply_chat_template([turn]).partition("<|turn|>")[2].removesuffix("<|stop|>")
+    follow(monkeypatch, llm, text)
+    request = llm.submit(ASK, tools=tools, temperature=1)
+    result = request.result()
+    assert (result.text, result.finish_reason, result.reply.content) == (text, "tool_calls", "So")
+    assert [(name, json.loads(text)) for name, text in calls(result.reply)] == [("edit", EDITED), ("edit_all", {})]
+    assert Reply.joined(chunk.reply for chunk in request) == result.reply
+    with pytest.raises(OptionError, match="the tool f is strict, and maxLength cannot be enforced"):
+        llm.chat(ASK, **tool(parameters=SCHEMA, strict=True))
+
+
+def test_allowed_tools_are_all_shown_and_only_some_may_be_called(load, monkeypatch):
+    follow(monkeypatch, llm := load("hermes"), WRITTEN["hermes"])
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    assert {call.name for call in llm.chat(ASK, tools=TOOLS, tool_choice=choice, temperature=1).reply.tool_calls} == {
+        "now"
+    }
+    assert "weather" in llm.apply_chat_template(ASK, tools=TOOLS, tool_choice=choice)
+
+
+def test_a_pydantic_class_a_typed_function_and_a_reply_serve_as_they_are(load, monkeypatch):
+    class Saved(pydantic.BaseModel):
+        where: pathlib.Path
+        sizes: dict[str, int] = {}
+
+    def now(zone: str, offset: int = 0):
+        """Tell the time."""
+
+    follow(monkeypatch, llm := load("hermes"), text := '{"sizes": {"a": 1}, "where": "/tmp"}')
+    assert llm.chat(ASK, response_format=Saved, temperature=1).text == text
+    follow(monkeypatch, llm, '<think>Hm</think><tool_call>{"name": "now", "arguments": {"zone": "Z"}}\n</tool_call>')
+    reply = llm.chat(ASK, tools=[now], temperature=1).reply
+    prompt = llm.apply_chat_template([*ASK, reply, {"role": "tool", "content": "noon"}], tools=[now])
+    for part in ("Tell the time.", '"offset"', '{"zone": "Z"}', '"reasoning_content": "Hm"'):
+        assert part in prompt
+
+
+def test_a_gbnf_grammar(load):
+    grammar = 'root ::= word ("," word){2}\nword ::= "yes" | [0-9]'
+    assert re.fullmatch(r"(yes|\d)(,(yes|\d)){2}", load().generate("a", grammar=grammar, temperature=2).text)

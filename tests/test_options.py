@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -20,7 +20,11 @@ from runtime_core.server.routes.bodies import Chat
 ROOT = Path(__file__).parent.parent
 
 # The options whose check converts the value, so that a caller gives another type than the engine gets.
-GIVEN_AS = {"stop": str | Sequence[str], "response_format": Mapping[str, typing.Any]}
+GIVEN_AS = {
+    **dict.fromkeys(["stop", "dry_sequence_breakers"], str | Sequence[str]),
+    "response_format": Mapping[str, typing.Any] | type,
+    "tools": Sequence[Mapping[str, typing.Any] | Callable[..., typing.Any]],
+}
 
 # Adds one declaration to the source as it is imported, and prints what each interface then makes of it.
 WITH_A_NEW_OPTION = r"""
@@ -56,7 +60,7 @@ def test_one_declaration_reaches_the_engine_the_server_and_the_command_line():
 
 
 def test_a_chat_request_has_a_field_for_every_option():
-    assert OPTIONS.keys() - Chat.model_fields.keys() == set()
+    assert OPTIONS.keys() - Chat.model_fields.keys() == {"prompt_logprobs"}  # which is `echo` in /v1/completions
 
 
 def test_the_manual_has_every_sampling_option():

@@ -11,7 +11,8 @@ from runtime_core import LLM, OptionError
 from runtime_core.engine.sampling import Sampler, candidates, token_logprobs
 from runtime_core.options.generation import Options
 from tests.support.convert import write_gguf
-from tests.support.tiny import VOCAB_SIZE, edit_json
+from tests.support.reference import log_softmax, reference_logits
+from tests.support.tiny import END, VOCAB_SIZE, edit_json, random_tokens
 
 SIZE = 600
 
@@ -21,7 +22,7 @@ def logits_from(seed):
 
 
 def sampler(prompt=(0,), **options):
-    return Sampler(Options.settle(options, {}, SIZE), prompt, SIZE)
+    return Sampler(Options.settle(options, {}, SIZE), prompt, spell=lambda token: b"a\n" if token == 9 else b"a")
 
 
 def transformers_probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -166,3 +167,75 @@ def test_an_option_left_out_takes_the_models_default(container, tiny, tiny_copy)
 
         assert answer(llm, top_k=None) == answer(silent, temperature=1.5, top_k=9) != answer(silent)
         assert answer(llm, temperature=0) == answer(silent)
+
+
+def drawn(logits, **options):
+    chooser = sampler(seed=0, **options)
+    return {chooser.sample(logits) for _ in range(400)}
+
+
+@pytest.mark.parametrize("share", [0.2, 0.6])
+def test_typical_sampling_keeps_transformers_tokens(share):
+    kept = transformers.TypicalLogitsWarper(share)(None, torch.tensor(logits_from(1)[None]))[0].isfinite()
+    assert drawn(logits_from(1), typical_p=share) == set(np.flatnonzero(kept))
+
+
+def test_top_n_sigma_and_xtc():
+    logits = np.log(np.float32([0.4, 0.25, 0.2, 0.09, 0.06]))  # their deviation is 0.69
+    assert drawn(logits, top_n_sigma=0.8) == {0, 1}
+    assert drawn(logits, xtc_probability=1, xtc_threshold=0.15) == {2, 3, 4}
+    assert drawn(logits, xtc_probability=0.5, xtc_threshold=0.15) == {0, 1, 2, 3, 4}
+    assert drawn(logits, xtc_probability=1, xtc_threshold=0.3) == {0, 1, 2, 3, 4}
+
+
+def taken_off(prompt, answer=(), **options):
+    penalties = sampler(prompt, **options)._penalties
+    for token in answer:
+        penalties.record(token)
+    changes = 4 - penalties.applied_to(np.full(SIZE, 4, np.float32))
+    return {int(token): float(changes[token]) for token in np.flatnonzero(changes)}
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"), [(-1, {1: 2, 2: 2, 3: 4, 4: 3}), (4, {2: 2, 3: 4, 4: 3}), (2, {3: 3, 4: 3}), (0, {})]
+)
+def test_penalties_see_only_the_last_tokens(last, expected):
+    assert taken_off([1, 2], [3, 3, 4], repetition_penalty=2, frequency_penalty=1, repeat_last_n=last) == expected
+
+
+def test_dry_penalises_by_the_length_of_the_run_up_to_a_breaker():
+    dry = {"dry_multiplier": 0.5, "dry_base": 2}
+    assert taken_off([1, 2, 3, 4, 2, 3, 5, 3, 6, 1, 2, 3], **dry) == {4: 1, 5: 0.5}
+    assert taken_off([1, 2, 3, 4, 2, 3, 5, 3, 6, 1, 2, 3], **dry, dry_penalty_last_n=9) == {5: 0.5}
+    assert taken_off([1, 9, 2, 3, 4, 2, 3, 9, 1, 9, 2, 3], **dry) == {4: 0.5}
+
+
+def test_no_end_token_comes_before_min_tokens(tiny):
+    with LLM(tiny, device="numpy") as llm:
+        assert llm.generate("a", logit_bias={END: 100}, min_tokens=3).token_ids.index(END) == 3
+
+
+def test_a_stop_string_may_be_a_special_tokens_text(tiny):
+    with LLM(tiny, device="numpy") as llm:
+        result = llm.generate("a", logit_bias={2: 100}, stop="<|turn|>", max_tokens=5)
+    assert (result.text, result.token_ids, result.stop_string) == ("", [2], "<|turn|>")
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("length", [1, 15, 40])
+def test_the_prompts_logprobs_are_transformers(length, max_tokens, tiny, tiny_reference):
+    prompt = random_tokens(length)
+    with LLM(tiny, device="numpy", max_step_tokens=7) as llm:
+        plain = llm.generate(prompt, max_tokens=max_tokens)  # which also fills the prefix cache
+        result = llm.generate(prompt, max_tokens=max_tokens, prompt_logprobs=1)
+    expected = log_softmax(reference_logits(tiny_reference, prompt))[:-1]
+    first, *others = result.prompt_logprobs
+    assert (first.token_id, math.isnan(first.logprob), result.token_ids) == (prompt[0], True, plain.token_ids)
+    np.testing.assert_allclose([each.logprob for each in others], expected[range(length - 1), prompt[1:]], atol=1e-3)
+    assert [list(each.top) for each in others] == expected.argmax(axis=1)[:, None].tolist()
+
+
+def test_a_top_k_of_minus_one_in_the_models_files_keeps_all(tiny_copy):
+    edit_json(tiny_copy / "generation_config.json", do_sample=True, top_k=-1)
+    with LLM(tiny_copy, device="numpy") as llm:
+        assert len(llm.generate("a", max_tokens=2, ignore_eos=True).token_ids) == 2

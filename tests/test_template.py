@@ -63,7 +63,10 @@ def test_trouble_with_a_template_affects_only_chat(template, message, tiny_copy)
 
 
 TOOLS = [{"type": "function", "function": {"name": "größe", "description": "<b>", "parameters": {"type": "object"}}}]
-THINKING = "{{ tools | tojson }}{{ messages[-1].content }}{% if enable_thinking is false %}<think></think>{% endif %}"
+THINKING = (
+    "{{ tools | tojson }}{{ messages | join(attribute='content') }}"
+    "{% if enable_thinking is false %}<think></think>{% endif %}"
+)
 
 
 @pytest.mark.parametrize("container", ["folder", "gguf"])
@@ -98,6 +101,6 @@ def test_a_given_template_that_cannot_work_is_refused_at_load(given, cause, tiny
 
 def test_text_parts_are_joined_and_others_refused(tiny):
     render, parts = Tokenizer(tiny).apply_chat_template, [{"type": "text", "text": text} for text in "ab"]
-    assert render([{"role": "user", "content": parts}]) == render([{"role": "user", "content": "ab"}])
+    assert render([{"role": "user", "content": parts}]) == render([{"role": "user", "content": "a\nb"}])
     with pytest.raises(PromptError, match="give a role and text"):
         render([{"role": "user", "content": [{"type": "image"}]}])

@@ -123,3 +123,11 @@ def test_ends_of_turns_are_known_by_their_text_whatever_their_type(tiny, tmp_pat
 def test_empty_text_has_no_ids_where_there_is_no_bos(tiny_copy):
     edit_json(tiny_copy / "tokenizer_config.json", bos_token=None)
     assert Tokenizer(tiny_copy).encode("", add_special=True) == []
+
+
+def test_a_token_that_only_the_tokenizers_settings_list_has_transformers_id(tiny_copy):
+    listed = {"384": {"content": "<|extra|>", "special": True}, "385": {"content": "<word>", "special": False}}
+    edit_json(tiny_copy / "tokenizer_config.json", added_tokens_decoder=listed, eos_token="<|extra|>")
+    ours, text = Tokenizer(tiny_copy), "a<|extra|>b<word>"
+    assert ours.encode(text) == AutoTokenizer.from_pretrained(tiny_copy).encode(text, add_special_tokens=False)
+    assert (ours.token_bytes(384), ours.token_bytes(385), 384 in ours.end_tokens) == (b"", b"<word>", True)

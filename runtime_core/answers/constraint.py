@@ -1,7 +1,5 @@
 """Constrained decoding: asks llguidance which tokens a grammar allows next."""
 
-import logging
-import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,12 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.errors import OptionError
+from runtime_core.answers.compiler import cannot_enforce
 
 if TYPE_CHECKING:
     import llguidance
-
-log = logging.getLogger(__name__)
 
 
 class Vocabulary:
@@ -57,16 +53,11 @@ class Constraint:
 
     allowed: NDArray[np.bool_]  # for each token of the vocabulary, whether it may come next
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str, end_tokens: frozenset[int]) -> None:
-        import llguidance
-
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(vocabulary.native, grammar, log_level=0, limits=limits)
+    def __init__(self, vocabulary: Vocabulary, matcher: "llguidance.LLMatcher", end_tokens: frozenset[int]) -> None:
+        self._matcher = matcher
         self._size = vocabulary.eos_token_id
         self._ends = [end for end in end_tokens if end < self._size]
         self._update_allowed()
-        for warning in self._matcher.get_grammar_warnings():
-            log.info("a tool's schema is not enforced in full: %s", warning)
 
     def completed_by(self, token: int) -> bool:
         """Advance by `token`, and return whether the grammar now allows nothing but an end token."""
@@ -77,18 +68,9 @@ class Constraint:
         """Compute `allowed`, and return whether it holds any token other than an end token."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise OptionError(
-                f"the JSON schema cannot be enforced ({_cause(self._matcher)})", remedy="correct or simplify it"
-            )
+            raise cannot_enforce("the answer's form", self._matcher.get_error())
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         self.allowed = allowed[: self._size]
         goes_on = bool(self.allowed.any())
         self.allowed[self._ends] = allowed[self._size]
         return goes_on
-
-
-def _cause(matcher: "llguidance.LLMatcher") -> str:
-    """Return llguidance's error without its excerpt of our grammar, which would mean nothing to the user."""
-    message = re.split(r"\n\s*\d+ \|", matcher.get_error())[0]
-    message = message.replace("NoExtensionBias", "no text can satisfy it")
-    return re.sub(r"^at \d+\(\d+\): | <non-verbose/>", "", message).replace(";", ",")[:300]

@@ -1,6 +1,18 @@
 """How each family of models writes its thinking and its tool calls. The chat template shows which form it uses."""
 
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class ArgumentTags(NamedTuple):
+    """The text around each argument, in a format that does not write them as one JSON object."""
+
+    before_key: str
+    before_value: str
+    after_value: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,10 +20,11 @@ class ToolCallFormat:
     """The text around a model's tool calls.
 
     The calls begin with `marker` and `opening`, have `separator` between them, and end with `closing`. Each call is
-    `head` with the function's name in place of NAME, then the arguments as JSON, then `tail`.
+    `head` with the function's name in place of NAME, then the arguments as JSON or in `tags`, then `tail`.
     """
 
     marker: str
+    gap: str = ""  # the white space that the template writes after the marker; a model may write other or none
     opening: str = ""
     head: str = '{"name": "NAME", "arguments": '
     tail: str = "}"
@@ -20,35 +33,83 @@ class ToolCallFormat:
     bare: bool = False  # at the answer's start, the marker may be left out
     short_ids: bool = False  # the template wants call ids of nine letters or digits
     writes_ids: bool = False  # the model may write an id after the arguments, which the reader skips
+    other_heads: tuple[str, ...] = ()  # that models write in place of `head`
+    tags: ArgumentTags | None = None
+    text_arguments: bool = False  # the template wants an earlier call's arguments as JSON text, and not as a dict
+
+    @property
+    def lead(self) -> str:
+        """The bracket that follows the marker in every call, if there is one."""
+        first = (self.opening + self.head)[0]
+        return first if first in "{[<" else ""
 
     def head_of(self, name: str) -> str:
         return self.head.replace("NAME", name)
 
-    def bare_start_of(self, name: str) -> str:
-        """Return the head up to the end of the name, which is enough to tell a call from other JSON."""
-        return f'{self.head.partition("NAME")[0]}{name}"'
+    def heads_of(self, name: str) -> list[str]:
+        """Each spelling of a call's start. JSON may also be written without spaces."""
+        heads = [self.head, *self.other_heads]
+        compact = [head.replace(" ", "") for head in heads if head.startswith('{"')]
+        return [head.replace("NAME", name) for head in dict.fromkeys(heads + compact)]
+
+    def bare_starts_of(self, name: str) -> list[str]:
+        """Return each head up to the end of the name, which is enough to tell a call from other JSON."""
+        return [f'{head.partition("NAME")[0]}{name}"' for head in self.heads_of("NAME")]
+
+    def written(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Calls as the model writes them. Each function has a `name` and `arguments`."""
+        calls = [self.head_of(each["name"]) + self._arguments(each["arguments"]) + self.tail for each in functions]
+        if self.bare:
+            return "\n".join(calls)
+        separator = self.separator + self.gap * self.separator.endswith(self.marker)
+        return f"{self.marker}{self.gap}{self.opening}{separator.join(calls)}{self.closing}"
+
+    def _arguments(self, arguments: Any) -> str:
+        if not (self.tags and isinstance(arguments, Mapping)):
+            return to_json(arguments)
+        before_key, before_value, after_value = self.tags
+        texts = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
+        return "".join(f"{before_key}{key}{before_value}{text}{after_value}" for key, text in texts.items())
 
 
-HERMES = ToolCallFormat(marker="<tool_call>", tail="}\n</tool_call>", separator="\n<tool_call>")
-LLAMA3 = ToolCallFormat(marker="<|python_tag|>", head='{"name": "NAME", "parameters": ', bare=True)
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+HERMES = ToolCallFormat(marker="<tool_call>", gap="\n", tail="}\n</tool_call>", separator="\n<tool_call>")
+LLAMA3 = ToolCallFormat(
+    marker="<|python_tag|>",
+    head='{"name": "NAME", "parameters": ',
+    other_heads=('{"type": "function", "name": "NAME", "parameters": ',),
+    bare=True,
+)
 MISTRAL = ToolCallFormat(
     marker="[TOOL_CALLS]", opening="[", separator=",", closing="]", short_ids=True, writes_ids=True
 )
 MISTRAL_ARGS = ToolCallFormat(
     marker="[TOOL_CALLS]", head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", short_ids=True
 )
+GRANITE3 = ToolCallFormat(marker="<|tool_call|>", opening="[", separator=",", closing="]")
 
 THINK = ("<think>", "</think>")
 MISTRAL_THINK = ("[THINK]", "[/THINK]")
 # In some vocabularies these are special tokens, which would otherwise leave no trace in the text.
 MARKERS = (*THINK, *MISTRAL_THINK, HERMES.marker, "</tool_call>", LLAMA3.marker, MISTRAL.marker, "[ARGS]")
+_CALL_TAG = re.compile(r"<[^<>\s{}]{0,40}(call|invoke|function|action)[^<>{}]{0,40}>", re.IGNORECASE)
 
 
-def tool_call_format(template: str) -> ToolCallFormat:
-    """Detect the format from a chat template's source. The default is Hermes', which is the commonest."""
+def known_format(template: str) -> ToolCallFormat | None:
+    """Recognise by its source a format that cannot be learnt: it has ids or no marker, or is only described."""
+    if f"{GRANITE3.marker} followed by a JSON list" in template:
+        return GRANITE3
     if MISTRAL.marker in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
-    return LLAMA3 if "ipython" in template and '"parameters": ' in template else HERMES
+    return LLAMA3 if "ipython" in template and '"parameters": ' in template else None
+
+
+def has_its_own_format(template: str, added_tokens: Iterable[str]) -> bool:
+    """Whether the model has tags for calls, and is not taught Hermes' format."""
+    return HERMES.marker not in template and any(map(_CALL_TAG.search, [template, *added_tokens]))
 
 
 def thinking_tags(template: str) -> tuple[str, str]:
@@ -64,6 +125,7 @@ class Layout:
     may_think: bool = False  # thinking is allowed even before JSON or a required call
     form: ToolCallFormat = HERMES
     names: tuple[str, ...] = ()  # of the functions that it may call
+    argument_types: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)  # for a form with tags
     several_calls: bool = False
     must_call: bool = False
     must_be_json: bool = False  # unless the model calls a tool
@@ -76,4 +138,4 @@ class Layout:
     def bare_starts(self) -> list[str]:
         """The ways in which a call may begin with no marker. There are none if a JSON answer could be taken for one."""
         allowed = self.form.bare and (self.must_call or not self.must_be_json)
-        return [self.form.bare_start_of(name) for name in self.names if allowed]
+        return [start for name in self.names if allowed for start in self.form.bare_starts_of(name)]

@@ -4,101 +4,81 @@ llguidance's lexer is greedy and never backtracks. So the terminal for free text
 thinking or a bare call, and the rules that end at a tag or a marker are lazy.
 """
 
-import json
-import logging
-import re
 from collections.abc import Sequence
-from typing import Any
 
+from runtime_core.answers import schemas
 from runtime_core.answers.forms import Layout
+from runtime_core.answers.json_rules import JsonRules, literal
+from runtime_core.answers.tagged import tagged_arguments
+from runtime_core.errors import OptionError
 from runtime_core.options.answers import Function, Schema
 
-log = logging.getLogger(__name__)
-
 _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", 'ID: /, "id": "[A-Za-z0-9]{9}"/']
-_FEW_SPACES = {"whitespace_pattern": r" |\n[ \t]{0,20}"}  # a stuck model would write spaces without end
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")  # as in pydantic's decimals and zod's addresses
 
 
 def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema | None) -> str:
-    opening, closing = map(_literal, layout.tags)
+    opening, closing = map(literal, layout.tags)
     rules = [*_TERMINALS]
+    values = JsonRules()
     starts = [] if layout.in_thought else ["answer"]  # the alternatives of the rule `start`
     answers = []  # those of `answer`, which is what follows any thinking
     if thinks := layout.in_thought or layout.may_think or layout.has_free_text:
         starts.append("thought answer")
-        rules.append(f"thought[lazy]: {'' if layout.in_thought else f'GAP? {opening}'} ANY {closing}")
+        rules.append(f"UNFINISHED_THOUGHT: {'' if layout.in_thought else f'GAP? {opening}'} ANY")
+        rules.append(f"thought[lazy]: UNFINISHED_THOUGHT {closing}")
     if schema is not None and not layout.must_call:
         answers.append("value")
         if thinks:
             starts.append("thought GAP value")
-        rules.append(f"value: {_json(schema, _FEW_SPACES)}")
+        enforced = schemas.to_enforce(schema, strict=True)
+        rules.append(f"value: {values.value(enforced, enforced)}")
     if functions:
         answers.append("calls")
-        rules += _calls(layout, functions)
+        rules += _calls(layout, functions, values)
     if layout.has_free_text:
+        starts.append("UNFINISHED_THOUGHT")
         answers.append("TEXT")
-        rules.append(f"TEXT: ANY & ~(GAP? ({' | '.join([opening, *map(_literal, layout.bare_starts)])}) ANY)")
-    return "\n".join([f"start: {' | '.join(starts)}", f"answer: {' | '.join(answers)}", *rules])
+        rules.append(f"TEXT: ANY & ~(GAP? ({' | '.join([opening, *map(literal, layout.bare_starts)])}) ANY)")
+    return "\n".join([f"start: {' | '.join(starts)}", f"answer: {' | '.join(answers)}", *rules, *values.lines])
 
 
-def _calls(layout: Layout, functions: Sequence[Function]) -> list[str]:
+def from_gbnf(text: str) -> str:
+    """Translate a grammar in llama.cpp's notation."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return str(gbnf_to_lark(text))
+    except Exception as error:  # the translator raises no narrower class
+        raise OptionError(f"grammar is not GBNF ({error!s:.200})", remedy="correct it") from None
+
+
+def _calls(layout: Layout, functions: Sequence[Function], values: JsonRules) -> list[str]:
     """Return the rule `calls`, and the rules that it uses."""
     form = layout.form
-    marker = _literal(form.marker)
-    heads = [form.head_of(function.name) for function in functions]
-    rests = [f"{_arguments(function)} {'ID?' * form.writes_ids} {_literal(form.tail)}" for function in functions]
-    more = f"({_literal(form.separator)} GAP? call)*" if layout.several_calls else ""
-    starts = [f"marker GAP? {_literal(form.opening)} call {more} {_literal(form.closing)}"]
-    rules = [f"rest{index}: {rest}" for index, rest in enumerate(rests)]
-    for index, head in enumerate(heads if layout.bare_starts else ()):
-        rules.append(f"BARE{index}: GAP? {_literal(head)}")
-        starts.append(f"BARE{index} rest{index}")
+    rules = []
+    heads = []  # each spelling of a call's start, with the rule for the rest of that call
+    for index, function in enumerate(functions):
+        schema = schemas.to_enforce(function.parameters, strict=function.strict)
+        if form.tags:
+            rules.append(f"rest{index}: {tagged_arguments(function, schema, form, values)}")
+        else:
+            rules.append(f"rest{index}: {values.value(schema, schema)} {'ID?' * form.writes_ids} {literal(form.tail)}")
+        heads += [(head, f"rest{index}") for head in form.heads_of(function.name)]
+
+    def calls(skipped: int) -> str:
+        return " | ".join(f"{literal(head[skipped:])} {rest}" for head, rest in heads)
+
+    # The marker alone may be prose about calls, so the rule `marker` also takes the first character after it.
+    marker = f"{literal(form.marker)} GAP? {literal(form.lead)}" if form.lead else literal(form.marker)
+    first = f"{literal(form.opening[len(form.lead) :])} call" if form.opening else f"({calls(len(form.lead))})"
+    more = f"({literal(form.separator)} GAP? call)*" if layout.several_calls else ""
+    starts = [f"marker {'' if form.lead else 'GAP?'} {first} {more} {literal(form.closing)}"]
+    for index, (head, rest) in enumerate(heads if layout.bare_starts else ()):
+        rules.append(f"BARE{index}: GAP? {literal(head)}")
+        starts.append(f"BARE{index} {rest}")
     return [
         *rules,
         f"calls: {' | '.join(starts)}",
         f"marker[lazy]: {f'(ANY {marker}) & TEXT' if layout.has_free_text else f'GAP? {marker}'}",
-        f"call: {' | '.join(f'{_literal(head)} rest{index}' for index, head in enumerate(heads))}",
+        f"call: {calls(0)}",
     ]
-
-
-def _arguments(function: Function) -> str:
-    """Return the grammar of a function's arguments. Unless it is strict, unenforceable keywords are ignored."""
-    if function.strict:
-        return _json(function.parameters, _ONE_LINE)
-    schema = json.loads(json.dumps(function.parameters), object_hook=_without_lookaround)
-    return _json(schema, _ONE_LINE | {"lenient": True, "coerce_one_of": True})
-
-
-def _without_lookaround(part: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(pattern := part.get("pattern"), str) and _LOOKAROUND.search(pattern):
-        log.info("a tool's schema is not enforced in full: the pattern %.80a looks ahead or behind", pattern)
-        del part["pattern"]
-    return part
-
-
-def _json(schema: Schema, options: Schema) -> str:
-    is_intersection = '"allOf"' in json.dumps(schema)  # whose parts each list only some properties
-    return f"%json {json.dumps({**(schema if is_intersection else _closed(schema)), 'x-guidance': options})}"
-
-
-def _closed(schema: Any) -> Any:
-    """Forbid properties that an object does not list, unless the schema asks for them. Small models invent some."""
-    if not isinstance(schema, dict) or ("properties" in schema and schema.keys() & _COMBINERS):
-        return schema
-    closed = dict(schema)
-    for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[key] = {name: _closed(each) for name, each in value.items()}
-        elif key in ("items", "prefixItems", "anyOf", "oneOf"):
-            closed[key] = list(map(_closed, value)) if isinstance(value, list) else _closed(value)
-    match {"required": [], **schema}:
-        case {"properties": dict(listed), "required": list(required)} if listed and "minProperties" not in schema:
-            closed.setdefault("additionalProperties", not set(map(str, required)) <= listed.keys())
-    return closed
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -1,11 +1,11 @@
-"""Fits a conversation with tool calls to a chat template, which may know nothing of tools."""
+"""The ways to reshape a conversation for a chat template that is strict, or knows nothing of tools."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime_core.answers.forms import HERMES, ToolCallFormat
+from runtime_core.answers.forms import ToolCallFormat, to_json
 from runtime_core.errors import PromptError
 from runtime_core.text import Message
 
@@ -20,7 +20,7 @@ To call one, answer in this form:
 
 def with_tool_instructions(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Describe the tools in the first message. No system message is added, since some templates refuse one."""
-    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(_json(tool.get("function", tool)) for tool in tools))
+    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(to_json(tool.get("function", tool)) for tool in tools))
     first = messages[0]
     content = first.get("content") or ""
     parts = (content, instructions) if first["role"] == "system" else (instructions, content)
@@ -38,21 +38,61 @@ def with_optional_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def with_native_calls(messages: list[Message], form: ToolCallFormat) -> list[Message]:
-    """Prepare earlier calls for a template that renders them. It wants arguments as a dict, and not as JSON text."""
+    """Prepare earlier calls for a template that renders them. Most want arguments as a dict, and not as JSON text."""
     fitted: list[Message] = []
     for message in map(dict, messages):
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [
                 {"id": _id(call.get("id"), form), "type": "function", "function": function}
-                for call, function in zip(calls, list(map(_function, calls)), strict=True)
+                for call, function in zip(calls, list(map(function_of, calls)), strict=True)
             ]
+            for call in message["tool_calls"] if form.text_arguments else ():
+                call["function"]["arguments"] = to_json(call["function"]["arguments"])
         if "tool_call_id" in message:
             message["tool_call_id"] = _id(message["tool_call_id"], form)
         fitted.append({**message, "content": message.get("content") or ""})
     return fitted
 
 
-def with_calls_as_text(messages: list[Message], *, knows_results: bool) -> list[Message]:
+def with_one_thing_a_turn(messages: list[Message]) -> list[Message]:
+    """Give each call a turn of its own, followed by its result, and any text beside the calls an earlier turn."""
+    fitted: list[Message] = []
+    waiting: list[Message] = []  # the turns of the latest calls, which are not yet placed
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            answered = (turn for turn in waiting if turn["tool_calls"][0].get("id") == message.get("tool_call_id"))
+            waiting.remove(turn := next(answered, waiting[0]))
+            fitted += [turn, message]
+            continue
+        fitted += waiting
+        waiting = [
+            {"role": "assistant", "content": "", "tool_calls": [call]} for call in message.get("tool_calls") or ()
+        ]
+        if message["role"] == "user" and fitted and fitted[-1]["role"] == "tool":
+            fitted.append({"role": "assistant", "content": ""})  # some templates let no user follow a result
+        if message.get("content") or not waiting:
+            fitted.append({key: value for key, value in message.items() if key != "tool_calls"})
+    return fitted + waiting
+
+
+def with_alternating_turns(messages: list[Message], *, keeps_system: bool) -> list[Message]:
+    """Join neighbours of one role. A system message becomes the user's, unless it leads and the template has those."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        leads = keeps_system and all(group[0]["role"] == "system" for group in groups[-1:])
+        message = {**message, "role": "user"} if message["role"] == "system" and not leads else message
+        last = groups[-1][-1] if groups else {}
+        if last.get("role") == message["role"] != "tool" and not last.get("tool_calls"):
+            groups[-1].append(message)
+            continue
+        if message["role"] == "assistant" and last.get("role") in (None, "system"):
+            groups.append([{"role": "user", "content": ""}])
+        groups.append([message])
+    texts = ("\n\n".join(filter(None, (message.get("content") for message in group))) for group in groups)
+    return [{**group[-1], "content": text} for group, text in zip(groups, texts, strict=True)]
+
+
+def with_calls_as_text(messages: list[Message], form: ToolCallFormat, *, knows_results: bool) -> list[Message]:
     """Write earlier calls into the messages' text, for a template that cannot render them.
 
     Tool results become a user's turn, unless `knows_results` says that the template has the role `tool`.
@@ -60,9 +100,8 @@ def with_calls_as_text(messages: list[Message], *, knows_results: bool) -> list[
     fitted: list[Message] = []
     for before, message in zip([None, *messages], map(dict, messages), strict=False):
         text = message.get("content") or ""
-        for function in map(_function, message.pop("tool_calls", None) or ()):
-            call = f"{HERMES.marker}\n{HERMES.head_of(function['name'])}{_json(function['arguments'])}{HERMES.tail}"
-            text = f"{text}\n{call}" if text else call
+        if calls := message.pop("tool_calls", None):
+            text = "\n".join(filter(None, [text, form.written(list(map(function_of, calls)))]))
         if message["role"] == "tool" and not knows_results:
             earlier = f"{fitted.pop()['content']}\n" if before and before["role"] == "tool" else ""
             message = {"role": "user"}
@@ -71,13 +110,14 @@ def with_calls_as_text(messages: list[Message], *, knows_results: bool) -> list[
     return fitted
 
 
-def _function(call: object) -> dict[str, Any]:
+def function_of(call: object) -> dict[str, Any]:
+    """The `name` and the parsed `arguments` of a call in a message."""
     match call:
         case {"function": {"name": str(name), **rest}} | {"name": str(name), **rest}:
             arguments = rest.get("arguments") or {}
             try:
                 parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-                _json(parsed).encode()  # an escape may be half a surrogate pair
+                to_json(parsed).encode()  # an escape may be half a surrogate pair
                 return {"name": name, "arguments": parsed}
             except (ValueError, RecursionError):  # a call that was cut off, sent back with the client's complaint
                 return {"name": name, "arguments": arguments}
@@ -88,7 +128,3 @@ def _id(given: object, form: ToolCallFormat) -> object:
     if not form.short_ids or (isinstance(given, str) and len(given) == 9):
         return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -3,14 +3,27 @@
 import re
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 
-from runtime_core.answers import history
+from runtime_core.answers.compiler import GrammarCompiler
 from runtime_core.answers.constraint import Constraint, Vocabulary
-from runtime_core.answers.forms import HERMES, MARKERS, Layout, thinking_tags, tool_call_format
-from runtime_core.answers.grammar import write_grammar
+from runtime_core.answers.forms import (
+    HERMES,
+    MARKERS,
+    Layout,
+    ToolCallFormat,
+    has_its_own_format,
+    known_format,
+    thinking_tags,
+)
+from runtime_core.answers.learning import learnt_format
+from runtime_core.answers.prompt import plain_messages, render
+from runtime_core.answers.reader import Reply
+from runtime_core.answers.tagged import argument_types
 from runtime_core.options.answers import AnswerOptions
 from runtime_core.text import Message, Tokenizer
-from runtime_core.text.template import check_messages
+
+_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
 class ChatPreprocessor:
@@ -19,40 +32,30 @@ class ChatPreprocessor:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._markers = {token: text.encode() for text in MARKERS if (token := tokenizer.token_id(text)) is not None}
-        self._vocabulary: Vocabulary | None = None
+        self._grammars: tuple[Vocabulary, GrammarCompiler] | None = None
         self._lock = threading.Lock()
 
     def spell(self, token: int) -> bytes:
         """Like `Tokenizer.token_bytes`, but a thinking tag or a call's marker shows even if it is a special token."""
         return self._markers.get(token) or self._tokenizer.token_bytes(token)
 
-    def chat(self, conversation: Sequence[Message], options: AnswerOptions) -> tuple[str, Layout]:
+    def chat(self, conversation: Sequence[Message | Reply], options: AnswerOptions) -> tuple[str, Layout]:
         """Return the prompt for a conversation, and the layout of its answer."""
-        messages = check_messages(conversation)
+        messages = plain_messages(conversation)
         functions = options.functions()
-        tools = options.tools if functions else None
+        tools = [tool for tool in options.tools or () if not tool.get("defer_loading")] if functions else None
         template = self._tokenizer.chat_template(with_tools=bool(tools))
-        form = tool_call_format(template)
         tags = thinking_tags(template)
-        if "tool_calls" in template:
-            messages = history.with_native_calls(messages, form)
-        else:
-            messages = history.with_calls_as_text(messages, knows_results=bool(re.search("[\"']tool[\"']", template)))
-        if tools and not re.search(r"\btools\b", template):
-            messages = history.with_tool_instructions(messages, tools)
-            tools = None
-            form = HERMES  # the form that the instructions teach
-        tools = tools and list(map(history.with_optional_fields, tools))
-        prompt = self._tokenizer.apply_chat_template(messages, tools=tools, **options.chat_template_kwargs)
-        several = bool(tools) if options.parallel_tool_calls is None else options.parallel_tool_calls
+        prompt, form, shows_tools = render(self._tokenizer, messages, tools or None, self._form, options)
+        several = shows_tools if options.parallel_tool_calls is None else options.parallel_tool_calls
         return prompt, Layout(
             tags=tags,
             in_thought=prompt.rstrip().endswith(tags[0]),
             may_think=tags[1] in template and not prompt.rstrip().endswith(tags[1]),
             form=form,
             names=tuple(function.name for function in functions),
-            several_calls=several and bool(form.separator) and isinstance(options.tool_choice, str),
+            argument_types={each.name: argument_types(each.parameters) for each in functions if form.tags},
+            several_calls=several and bool(form.separator) and not options.names_a_tool,
             must_call=options.must_call,
             must_be_json=options.response_format is not None,
         )
@@ -63,12 +66,33 @@ class ChatPreprocessor:
         """Return a request's constraint, or None if its answer is free text. `layout` is None outside a chat."""
         functions = options.functions()
         schema = options.response_format
-        if not functions and schema is None:
+        if not functions and schema is None and not options.grammar:
             return None
-        grammar = write_grammar(layout or Layout(must_be_json=True), functions, schema)
         with self._lock:
-            if not self._vocabulary:
+            if not self._grammars:
                 ends = self._tokenizer.end_tokens
                 spellings = [b"" if token in ends else self.spell(token) for token in range(self._vocab_size)]
-                self._vocabulary = Vocabulary(spellings, self._tokenizer.encode)
-        return Constraint(self._vocabulary, grammar, end_tokens)
+                vocabulary = Vocabulary(spellings, self._tokenizer.encode)
+                self._grammars = vocabulary, GrammarCompiler(vocabulary.native)
+        vocabulary, compiler = self._grammars
+        matcher = compiler.matcher(layout or Layout(must_be_json=True), functions, schema, options.grammar)
+        return Constraint(vocabulary, matcher, end_tokens)
+
+    @cached_property
+    def _form(self) -> ToolCallFormat | None:
+        """The model's format of calls, or None if it has one that is unknown. Hermes' is the commonest."""
+        tokenizer = self._tokenizer
+        template = tokenizer.chat_template(with_tools=True)
+        form = known_format(template)
+        if not form and "tool_calls" in template:
+            ends = [tokenizer.added_tokens.get(token, "") for token in tokenizer.end_tokens]
+            form = learnt_format(tokenizer.apply_chat_template, ends)
+        return form or (None if has_its_own_format(template, tokenizer.added_tokens.values()) else HERMES)
+
+    @cached_property
+    def _markers(self) -> dict[int, bytes]:
+        form = self._form or HERMES
+        texts = [form.marker, form.opening, form.head, form.tail, form.separator, form.closing, *(form.tags or ())]
+        tokens = {self._tokenizer.token_id(tag): tag for tag in (*MARKERS, *_TAG.findall("".join(texts)))}
+        ends = self._tokenizer.end_tokens
+        return {token: tag.encode() for token, tag in tokens.items() if token is not None and token not in ends}

@@ -1,11 +1,15 @@
 """Parses an answer's text, as it arrives, into thinking, content and tool calls."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from runtime_core.answers.forms import Layout
+from runtime_core.answers.schemas import TYPES
+from runtime_core.answers.tagged import as_json
 
 _GAP = re.compile(r"[ \n]{0,4}")  # as in the grammar
 
@@ -40,6 +44,15 @@ class Reply:
                 whole.tool_calls[call.index].arguments += call.arguments
         return whole
 
+    def as_message(self) -> dict[str, Any]:
+        """The reply in OpenAI's form. A conversation may also hold the reply itself."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
+
 
 class ReplyReader:
     """A streaming parser of one answer. However the text is cut into pieces, they join to the same reply.
@@ -53,9 +66,15 @@ class ReplyReader:
         self._held = ""  # text that has arrived and is not yet consumed
         self._last = False  # whether the answer has ended
         self._piece = Reply()  # what the current `push` returns
-        self._heads = {layout.form.head_of(name): name for name in layout.names}
+        form = layout.form
+        self._heads = {head: name for name in layout.names for head in form.heads_of(name)}
+        # Before tags, a head may end with the name, which could be the start of a longer name.
+        self._after_heads = (form.tags.before_key, form.tail) if form.tags else ("",)
+        self._marker = re.compile(rf"{re.escape(form.marker)}{_GAP.pattern * bool(form.lead)}{re.escape(form.lead)}")
         self._state: _State = self._thought_start if layout.in_thought else self._start
         self._calls = 0
+        self._name = ""  # of the function whose arguments are being read
+        self._separator = ""  # what precedes the next tagged argument in the JSON
         # The position within the JSON of a call's arguments.
         self._depth = 0
         self._in_string = False
@@ -64,7 +83,7 @@ class ReplyReader:
     @property
     def has_called(self) -> bool:
         """Whether the answer has a tool call, and is not in the middle of one."""
-        return self._calls > 0 and self._state != self._arguments
+        return self._calls > 0 and not self._name
 
     def push(self, text: str, *, last: bool = False) -> Reply:
         """Take the next text, and return as much of the reply as is now certain."""
@@ -95,10 +114,10 @@ class ReplyReader:
         return self._after_thought if closed else None
 
     def _after_thought(self) -> "_State | None":
-        if (found := self._begins_with(self._call_starts())) is None or not self._held.strip():
+        if (found := self._begins_with(self._layout.bare_starts)) is None or not self._held.strip():
             return None
         self._held = self._held.lstrip()
-        return self._head if found else self._content
+        return self._head if found else self._answer_start
 
     def _answer_start(self) -> "_State | None":
         found = self._begins_with(self._call_starts())
@@ -111,31 +130,61 @@ class ReplyReader:
             self._piece.content += self._held
             self._held = ""
             return None
-        text, marked = self._take_until(self._layout.form.marker)
-        self._piece.content += text
-        return self._head if marked else None
+        if found := self._marker.search(self._held):
+            self._piece.content += self._held[: found.start()].rstrip()
+            self._held = self._held[found.start() + len(self._layout.form.marker) :]
+            return self._head
+        self._piece.content += self._take_all_but_a_start_of(self._layout.form.marker, gap=True)
+        return None
 
     def _head(self) -> "_State | None":
         """Begin a call at the next head, skipping any marker, tail or separator before it."""
-        places = [(place, head) for head in self._heads if (place := self._held.find(head)) >= 0]
+        found = ((self._held.find(head + after), head) for head in self._heads for after in self._after_heads)
+        places = [(place, head) for place, head in found if place >= 0]
         if not places:
             return None
         place, head = min(places)
         self._held = self._held[place + len(head) :]
         call_id = secrets.token_hex(5)[:9]  # the length that Mistral's templates insist on
-        self._piece.tool_calls.append(ToolCall(index=self._calls, id=call_id, name=self._heads[head]))
+        self._name = self._heads[head]
+        self._piece.tool_calls.append(ToolCall(index=self._calls, id=call_id, name=self._name))
         self._calls += 1
-        return self._arguments
+        self._separator = "{"
+        return self._tagged_argument if self._layout.form.tags else self._arguments
 
     def _arguments(self) -> "_State | None":
         end = next((place + 1 for place, character in enumerate(self._held) if self._closes(character)), None)
         text = self._held[:end]
         self._held = self._held[len(text) :]
+        return self._add_to_arguments(text, then=self._head if end else None)
+
+    def _tagged_argument(self) -> "_State | None":
+        """Turn the next argument into JSON once its closing tag is there, or end the call at its tail."""
+        form = self._layout.form
+        assert form.tags
+        if self._held.startswith(form.tail):
+            self._held = self._held.removeprefix(form.tail)
+            return self._add_to_arguments("{}" if self._separator == "{" else "}", then=self._head)
+        key, _, rest = self._held.removeprefix(form.tags.before_key).partition(form.tags.before_value)
+        closing = form.tags.after_value.lstrip()
+        text, closed, rest = rest.partition(closing)
+        if not closed:
+            return None
+        self._held = rest
+        types = self._layout.argument_types.get(self._name, {}).get(key, TYPES)
+        value = as_json(text.removesuffix(form.tags.after_value.removesuffix(closing)), types)
+        separator, self._separator = self._separator, ", "
+        member = f"{separator}{json.dumps(key, ensure_ascii=False)}: {value}"
+        return self._add_to_arguments(member, then=self._tagged_argument)
+
+    def _add_to_arguments(self, text: str, *, then: "_State | None") -> "_State | None":
         if calls := self._piece.tool_calls:
             calls[-1].arguments += text
         elif text:
             calls.append(ToolCall(index=self._calls - 1, arguments=text))
-        return self._head if end else None
+        if then == self._head:
+            self._name = ""
+        return then
 
     def _closes(self, character: str) -> bool:
         """Advance by one character of the arguments, and return whether it closes their JSON object."""
@@ -148,7 +197,9 @@ class ReplyReader:
         return character == "}" and not self._depth
 
     def _call_starts(self) -> list[str]:
-        return [self._layout.form.marker, *self._layout.bare_starts] if self._heads else []
+        """How an answer that is nothing but calls begins. In free text, `_content` finds the marker."""
+        marker = [] if self._layout.has_free_text else [self._layout.form.marker]
+        return [*marker, *self._layout.bare_starts] if self._heads else []
 
     def _begins_with(self, starts: list[str]) -> bool | None:
         """Return whether the held text begins with one of `starts`, or None if more text is needed to tell."""
@@ -158,17 +209,21 @@ class ReplyReader:
         return None if not self._last and any(start.startswith(text) for start in starts) else False
 
     def _take_until(self, mark: str) -> tuple[str, bool]:
-        """Consume the text before `mark`, and return it with whether the mark was found.
+        """Consume the text before `mark`, without whitespace at its end. Returns it, and whether `mark` is found."""
+        if mark not in self._held:
+            return self._take_all_but_a_start_of(mark), False
+        text, _, self._held = self._held.partition(mark)
+        return text.rstrip(), True
 
-        Whitespace just before the mark is dropped. So trailing whitespace is held back, with any start of the mark.
-        """
-        text, found, self._held = self._held.partition(mark)
-        if found or self._last:
-            return text.rstrip() if found else text, bool(found)
-        begun = next(size for size in range(len(mark) - 1, -1, -1) if text.endswith(mark[:size]))
-        safe = text[: len(text) - begun].rstrip()
-        self._held = text[len(safe) :]
-        return safe, False
+    def _take_all_but_a_start_of(self, mark: str, *, gap: bool = False) -> str:
+        """Consume the text that cannot be part of `mark`, or of the whitespace before it or the `gap` after it."""
+        text = self._held
+        if gap and text.rstrip(" \n").endswith(mark):
+            text = text.rstrip(" \n")
+        begun = next(size for size in range(len(mark), -1, -1) if text.endswith(mark[:size]))
+        safe = self._held if self._last else text[: len(text) - begun].rstrip()
+        self._held = self._held[len(safe) :]
+        return safe
 
 
 _State = Callable[[], "_State | None"]

@@ -1,5 +1,6 @@
 """A sequence that grows by sampling, until something ends it."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -34,9 +35,11 @@ class Generation(Sequence):
         constraint: Constraint | None = None,
         reader: ReplyReader | None = None,
     ) -> None:
-        self._sampler = Sampler(options, prompt, vocab_size)
-        greedy = self._sampler.is_argmax and options.logprobs is None and not constraint
-        super().__init__(prompt, first_wanted=len(prompt) - 1, output=ARGMAX if greedy else LOGITS)
+        self._sampler = Sampler(options, prompt, [end for end in end_tokens if end < vocab_size], text.token_bytes)
+        scores_prompt = options.prompt_logprobs is not None
+        greedy = self._sampler.is_argmax and options.logprobs is None and not (constraint or scores_prompt)
+        first_wanted = 0 if scores_prompt else len(prompt) - 1
+        super().__init__(prompt, first_wanted=first_wanted, output=ARGMAX if greedy else LOGITS)
         self.request = Request(partial(cancel, self), len(prompt))
         self.options = options
         self.uses_cache = options.cache_prompt
@@ -48,6 +51,8 @@ class Generation(Sequence):
         self._longest = len(prompt)  # the length at which the sequence ends; `fit` sets it
         self._chunks: list[Chunk] = []
         self._logprobs: list[TokenLogprobs] | None = None if options.logprobs is None else []
+        first_entry = TokenLogprobs(token_id=prompt[0], logprob=math.nan, top={})
+        self._prompt_logprobs = [first_entry] if scores_prompt else None
         self._started = self._first_token = 0.0  # times, which are 0 until then
         self._cached = 0  # tokens of the prompt that came from the prefix cache
         self._speculates = speculates
@@ -62,8 +67,13 @@ class Generation(Sequence):
     def fit(self, context: int) -> None:
         wanted = self.options.max_tokens
         self._longest = context if wanted is None else min(context, self._prompt_length + wanted)
-        if len(self.tokens) >= self._longest:
+        if len(self.tokens) > context or (len(self.tokens) >= self._longest and not self._unscored):
             self._finish("length", "", [])
+
+    @property
+    def _unscored(self) -> int:
+        """How many of the prompt's tokens are still to get their log-probability."""
+        return max(0, self._prompt_length - 1 - self.first_wanted)
 
     @property
     def preamble(self) -> int:
@@ -85,6 +95,12 @@ class Generation(Sequence):
         Every token is sampled just as it would be without a draft. So the answer has the model's own distribution, and
         a seed gives the same answer with a draft and without.
         """
+        if count := self._unscored:
+            self._score_prompt(rows[:count])
+            if len(rows := rows[count:]) == 0:
+                return
+        if len(self.tokens) >= self._longest:  # only the prompt's scores were wanted
+            return self._finish("length", "", [])
         last_position = len(self.tokens) - 1
         draft = self.draft
         self.draft = []
@@ -103,6 +119,15 @@ class Generation(Sequence):
             self.computed = last_position
             self._drafts_disabled = True
         self.computed = min(self.computed, len(self.tokens) - 1)
+
+    def _score_prompt(self, rows: NDArray[np.float32]) -> None:
+        if not np.isfinite(rows).all():
+            raise NonFiniteLogits
+        assert self._prompt_logprobs
+        for row in rows:
+            self.first_wanted += 1
+            token = self.tokens[self.first_wanted]
+            self._prompt_logprobs.append(token_logprobs(row, token, self.options.prompt_logprobs or 0))
 
     def _append(self, token: int) -> None:
         if token < 0:
@@ -146,6 +171,7 @@ class Generation(Sequence):
             timings=self._timings(),
             logprobs=self._logprobs,
             reply=Reply.joined(chunk.reply for chunk in self._chunks if chunk.reply) if self._reader else None,
+            prompt_logprobs=self._prompt_logprobs,
             stop_string=self._text.stopped,
         )
         self.request._publish(last, result)

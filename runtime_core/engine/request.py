@@ -42,6 +42,7 @@ class Result:
     logprobs: list[TokenLogprobs] | None = None
     reply: Reply | None = None  # in a chat: the text, sorted into thinking, content and tool calls
     stop_string: str | None = None  # the one that ended it
+    prompt_logprobs: list[TokenLogprobs] | None = None  # for each token of the prompt; the first one's is NaN
 
 
 class Request:

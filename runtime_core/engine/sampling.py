@@ -1,10 +1,11 @@
-"""Chooses a token from logits, in transformers' order: penalties, bias, grammar, temperature, top-k, top-p, min-p."""
+"""Chooses a token from logits, in transformers' order: penalties, bias, grammar, temperature, and then filters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime_core.engine.penalties import Penalties
 from runtime_core.engine.request import TokenLogprobs
 from runtime_core.options.generation import Options
 
@@ -17,53 +18,40 @@ _STRIDE = 256  # tokens in each group of the two-stage draw
 class Sampler:
     """Chooses one request's tokens. It has its own random generator, so other requests do not affect a seeded one."""
 
-    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        end_tokens: Collection[int] = (),
+        spell: Callable[[int], bytes] = lambda token: b"",
+    ) -> None:
         self._options = options
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._answered: set[int] = set()  # the tokens in the answer so far
-        # The tokens that the repetition penalty applies to, if there is one.
-        self._repeated = np.unique(prompt) if options.repetition_penalty != 1 else None
-        self._offsets = None  # added to the logits: the bias, less the presence and frequency penalties
-        if options.logit_bias or options.presence_penalty or options.frequency_penalty:
-            self._offsets = np.zeros(vocab_size, np.float32)
-            with np.errstate(over="ignore"):
-                self._offsets[list(options.logit_bias)] = list(options.logit_bias.values())
+        self._penalties = Penalties(options, prompt, end_tokens, spell)
 
     @property
     def is_argmax(self) -> bool:
         """Whether the choice is always the argmax of the raw logits, which the device can compute itself."""
-        return self._options.temperature == 0 and self._offsets is None and self._repeated is None
+        return self._options.temperature == 0 and self._penalties.change_nothing
 
     def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
         """Choose the next token, from those in the grammar's mask `allowed` if there is one."""
         with np.errstate(over="ignore", under="ignore"):  # an unlikely token's logit may overflow to -inf
-            logits = self._adjust(logits)
+            logits = self._penalties.applied_to(logits)
             if allowed is not None:  # the grammar overrules a ban by `logit_bias`, or no token might be left
                 logits = np.where(allowed, np.maximum(logits, -1e30), -np.inf)
             if self._options.temperature == 0:
                 token = int(logits.argmax())
             else:
                 ids, weights = candidates(logits, self._options)
+                if self._options.typical_p < 1:
+                    weights = _only_typical(weights, self._options.typical_p)
+                if self._options.xtc_probability and self._random.random() < self._options.xtc_probability:
+                    weights = _without_top_choices(weights, self._options.xtc_threshold)
                 index = self._draw(weights)
                 token = index if ids is None else int(ids[index])
-        self._record(token)
+        self._penalties.record(token)
         return token
-
-    def _adjust(self, logits: Floats) -> Floats:
-        if self._repeated is not None:
-            penalty = self._options.repetition_penalty
-            logits = logits.copy()
-            seen = logits[self._repeated]
-            logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-        return logits if self._offsets is None else logits + self._offsets
-
-    def _record(self, token: int) -> None:
-        first_time = token not in self._answered
-        self._answered.add(token)
-        if self._repeated is not None and first_time:
-            self._repeated = np.append(self._repeated, token)
-        if self._offsets is not None:
-            self._offsets[token] -= self._options.frequency_penalty + first_time * self._options.presence_penalty
 
     def _draw(self, weights: Floats) -> int:
         """Draw an index by its weight, in two stages, since a running sum over a whole vocabulary is slow."""
@@ -76,8 +64,12 @@ class Sampler:
 
 
 def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
-    """Return the ids that top-k, top-p and min-p keep (None for all), and their weights, of which the largest is 1."""
+    """Return the ids that the first filters keep (None for all), and their weights, of which the largest is 1."""
     ids = None
+    if options.top_n_sigma > 0:
+        possible = logits[logits > -1e30]
+        spread = float(possible.std(dtype=np.float64)) if len(possible) else 0
+        logits = np.where(logits >= logits.max() - options.top_n_sigma * spread, logits, -np.inf)
     if 0 < options.top_k < len(logits):
         ids = _top(logits, options.top_k)
         logits = logits[ids]
@@ -95,6 +87,26 @@ def candidates(logits: Floats, options: Options) -> tuple[Ids | None, Floats]:
         kept = kept[np.argsort(-logits[kept])]
         kept = kept[: 1 + weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)]
     return kept if ids is None else ids[kept], weights[kept]
+
+
+def _only_typical(weights: Floats, share: float) -> Floats:
+    """Locally typical sampling: keep the tokens whose surprise is nearest the entropy, up to this share of the mass."""
+    ids = np.flatnonzero(weights)
+    chances = weights[ids] / weights.sum(dtype=np.float64)
+    surprises = -np.log(chances)
+    order = np.argsort(np.abs(surprises - chances @ surprises), kind="stable")
+    kept = ids[order[: 1 + chances[order].cumsum().searchsorted(share)]]
+    typical = np.zeros_like(weights)
+    typical[kept] = weights[kept]
+    return typical
+
+
+def _without_top_choices(weights: Floats, threshold: float) -> Floats:
+    """XTC: of the tokens whose probability reaches the threshold, keep only the least likely."""
+    top = np.flatnonzero((weights > 0) & (weights >= threshold * weights.sum()))
+    remaining = weights.copy()
+    remaining[top[np.argsort(weights[top], kind="stable")][1:]] = 0
+    return remaining
 
 
 def token_logprobs(logits: Floats, token: int, alternatives: int) -> TokenLogprobs:

@@ -87,6 +87,7 @@ class JSONVocabulary:
 
     path: Path
     text: str
+    added_tokens: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # as `tokenizer_config.json` lists them
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,7 +95,11 @@ class FolderCheckpoint(Checkpoint):
         path = self.path / "tokenizer.json"
         if not path.exists():
             raise ModelError(f"{path} is missing", remedy="write it with transformers' `tokenizer.save_pretrained`")
-        return JSONVocabulary(path=path, text=read_text(path))
+        listed = self._tokenizer_config.get("added_tokens_decoder", dict) or {}
+        if not all(key.isdecimal() and isinstance(token, dict) and "content" in token for key, token in listed.items()):
+            raise self._tokenizer_config.wrong("added_tokens_decoder", "a token for each id")
+        added = {int(key): token for key, token in listed.items()}
+        return JSONVocabulary(path=path, text=read_text(path), added_tokens=added)
 
     def special_tokens(self) -> dict[str, str]:
         tokens = {}
@@ -127,6 +131,8 @@ class FolderCheckpoint(Checkpoint):
 
     def sampling_defaults(self) -> dict[str, Any]:
         declared = {name: self._generation_config.values.get(name) for name in (*_SAMPLING, "repetition_penalty")}
+        if declared["top_k"] == -1:  # how vLLM's users write "keep all"
+            declared["top_k"] = 0
         # Without do_sample, transformers decodes greedily, whatever else is set.
         if not self._generation_config.get("do_sample", bool):
             declared["temperature"] = None

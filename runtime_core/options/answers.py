@@ -2,9 +2,10 @@
 
 # ruff: noqa: RUF009  (`option` returns a dataclass field)
 
+import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ Tools = Sequence[Mapping[str, Any]]
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _MAX_PROPERTIES = 5000  # OpenAI's limit too; the time to compile a grammar grows with their square
-_MAX_DEPTH = 1000  # llguidance recurses, and about twice this overflows its stack and ends the process
+_MAX_GRAMMAR_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,32 @@ class Function:
 
 
 def check_tools(name: str, tools: object) -> Tools:
-    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise OptionError(f"{name} is {tools!r:.60}", remedy="use a list of dicts, each a function's JSON schema")
-    return list(tools)
+    if not isinstance(tools, list | tuple) or not all(isinstance(each, Mapping) or callable(each) for each in tools):
+        remedy = "use a list of dicts, each a function's JSON schema, or of functions with type annotations"
+        raise OptionError(f"{name} is {tools!r:.60}", remedy=remedy)
+    return [tool if isinstance(tool, Mapping) else _described(tool) for tool in tools]
+
+
+def _described(function: Callable[..., Any]) -> Mapping[str, Any]:
+    """A Python function as a tool, with its name, its docstring and the schema of its parameters."""
+    description = {"name": getattr(function, "__name__", None), "description": inspect.getdoc(function) or ""}
+    return {"type": "function", "function": description | {"parameters": _schema_of(function)}}
+
+
+def _schema_of(annotated: Any) -> dict[str, Any]:
+    import pydantic  # slow to import
+
+    try:
+        return pydantic.TypeAdapter(annotated).json_schema()
+    except (pydantic.PydanticUserError, NameError, ValueError) as error:
+        cause = f"{annotated!r:.60} has no JSON schema ({error!s:.200})"
+        raise OptionError(cause, remedy="annotate it with types that pydantic knows") from error
+
+
+def check_grammar(name: str, value: object) -> str:
+    if not isinstance(value, str) or len(value) > _MAX_GRAMMAR_CHARACTERS:
+        raise OptionError(f"{name} is {value!r:.60}", remedy=f"use GBNF of up to {_MAX_GRAMMAR_CHARACTERS} characters")
+    return value
 
 
 def check_template_kwargs(name: str, arguments: object) -> dict[str, Any]:
@@ -47,6 +71,10 @@ def check_tool_choice(name: str, value: Any) -> Any:
     match value:
         case "auto" | "none" | "required" | {"function": {"name": str()}}:
             return value
+        case {"allowed_tools": {"mode": "auto" | "required", "tools": list(tools)}}:
+            for tool in tools:
+                _function(tool if isinstance(tool, Mapping) else {})
+            return value
     example = "{'type': 'function', 'function': {'name': ...}}"
     raise OptionError(f"{name} is {value!r:.60}", remedy=f"use 'auto', 'none', 'required' or {example}")
 
@@ -54,6 +82,8 @@ def check_tool_choice(name: str, value: Any) -> Any:
 def check_response_format(name: str, value: object) -> Schema | None:
     """Return the answer's JSON schema, or None for free text. As in llama-server, it may stand beside the type."""
     match value:
+        case type():
+            return _schema(f"the schema of {name}", _schema_of(value))
         case {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
@@ -74,6 +104,8 @@ class AnswerOptions:
     tools: Tools | None = option(None, check_tools)
     tool_choice: str | Mapping[str, Any] = option("auto", check_tool_choice)
     parallel_tool_calls: bool | None = option(None, checks.flag)
+    grammar: str | None = option(None, check_grammar)
+    continue_final_message: bool = option(False, checks.flag)
     chat_template_kwargs: Mapping[str, Any] = option(
         {}, check_template_kwargs, 'For the template, such as {"enable_thinking": false}.'
     )
@@ -81,10 +113,21 @@ class AnswerOptions:
     def __post_init__(self) -> None:
         if self.must_call and not self.functions():
             raise OptionError("tool_choice asks for a call, and there are no tools", remedy="give some")
+        if self.grammar and (self.response_format is not None or self.functions()):
+            raise OptionError("grammar cannot be used with response_format or tools", remedy="give one of them")
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        return self._mode not in ("auto", "none")
+
+    @property
+    def names_a_tool(self) -> bool:
+        return not isinstance(self._mode, str)
+
+    @property
+    def _mode(self) -> Any:
+        choice = self.tool_choice
+        return choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and "function" not in choice else choice
 
     def functions(self) -> list[Function]:
         """Return the functions that `tool_choice` lets the model call."""
@@ -93,9 +136,10 @@ class AnswerOptions:
             raise OptionError("two tools have the same name", remedy="rename one")
         if isinstance(self.tool_choice, str):
             return [] if self.tool_choice == "none" else list(functions.values())
-        name = self.tool_choice["function"]["name"]
-        checks.known("tool", [name], functions)
-        return [functions[name]]
+        chosen = [self.tool_choice] if self.names_a_tool else self.tool_choice["allowed_tools"]["tools"]
+        names = dict.fromkeys(tool.get("function", tool)["name"] for tool in chosen)
+        checks.known("tool", names, functions)
+        return [functions[name] for name in names]
 
 
 def _function(tool: Mapping[str, Any]) -> Function:
@@ -120,29 +164,18 @@ def _schema(what: str, schema: object) -> Schema:
         plain = None
     if not isinstance(plain, dict):
         raise OptionError(f"{what} is {schema!r:.60}", remedy="give a JSON object")
-    properties = 0
-    references: dict[str, int] = {}  # for each definition, the depth of the deepest reference to it
-    for part, depth in _objects(plain):
-        listed = (part.get("properties"), part.get("required"))
-        properties += max(len(names) if isinstance(names, dict | list) else 0 for names in listed)
-        if isinstance(target := part.get("$ref"), str):
-            references[target] = max(depth, references.get(target, 0))
-    if properties > _MAX_PROPERTIES:
+    listed = ((part.get("properties"), part.get("required")) for part in _objects(plain))
+    counts = (max(len(names) if isinstance(names, dict | list) else 0 for names in both) for both in listed)
+    if sum(counts) > _MAX_PROPERTIES:
         raise OptionError(f"{what} has over {_MAX_PROPERTIES} properties", remedy="simplify it")
-    if sum(references.values()) > _MAX_DEPTH:  # at worst, each definition refers to the next
-        raise OptionError(
-            f"{what} refers to {len(references)} definitions, which may nest too deep", remedy="simplify it"
-        )
     return plain
 
 
-def _objects(schema: Schema) -> Iterator[tuple[Schema, int]]:
-    """Yield every JSON object in the schema, with its depth. Lists do not add to the depth."""
-    unseen: list[tuple[Any, int]] = [(schema, 1)]
+def _objects(schema: Schema) -> Iterator[Schema]:
+    """Yield every JSON object in the schema."""
+    unseen: list[Any] = [schema]
     while unseen:
-        value, depth = unseen.pop()
-        if isinstance(value, dict):
-            yield value, depth
+        if isinstance(value := unseen.pop(), dict):
+            yield value
             value = value.values()
-            depth += 1
-        unseen += [(each, depth) for each in value if isinstance(each, dict | list)]
+        unseen += [each for each in value if isinstance(each, dict | list)]

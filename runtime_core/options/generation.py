@@ -5,7 +5,7 @@ derived class, so repeat its name and type in `GenerationOptions`; tests/test_op
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict
@@ -52,15 +52,29 @@ class SamplingOptions:
     """The options that decide how tokens are chosen and when the answer ends."""
 
     max_tokens: int | None = option(None, _integer(0), "Most tokens in an answer.")
+    min_tokens: int = option(0, _integer(0), "No end token comes before this many tokens.")
     temperature: float = option(0.0, _number(0, 1e30), "0 always takes the likeliest token.")
     top_k: int = option(0, _integer(0), "Keep this many tokens; 0 keeps all.")
     top_p: float = option(1.0, _number(0, 1), "Keep this share of the probability.")
     min_p: float = option(0.0, _number(0, 1), "Keep tokens this likely, relative to the best.")
+    typical_p: float = option(1.0, _number(0, 1), "Keep this share, of the tokens of most typical surprise.")
+    top_n_sigma: float = option(
+        -1.0, _number(-1e9, 1e9), "If positive, keep logits this many deviations from the best."
+    )
+    xtc_probability: float = option(0.0, _number(0, 1), "How often to exclude the top choices (XTC).")
+    xtc_threshold: float = option(0.1, _number(0, 1), "The probability that makes a token a top choice.")
     repetition_penalty: float = option(1.0, _number(1e-9, 1e9), "Divides the logits of tokens already seen.")
     presence_penalty: float = option(0.0, _number(-1e9, 1e9), "Subtracted for a token already in the answer.")
     frequency_penalty: float = option(0.0, _number(-1e9, 1e9), "Subtracted for each time it is there.")
+    repeat_last_n: int = option(-1, _integer(-1), "Those three penalties see this many last tokens; -1 is all.")
+    dry_multiplier: float = option(0.0, _number(0, 1e9), "Penalise a token that would extend a repeated run (DRY).")
+    dry_base: float = option(1.75, _number(1, 1e9), "That penalty's factor for each further repeated token.")
+    dry_allowed_length: int = option(2, _integer(0), "The length of run at which it begins.")
+    dry_penalty_last_n: int = option(-1, _integer(-1), "It sees this many last tokens; -1 is all.")
+    dry_sequence_breakers: tuple[str, ...] = option(("\n", ":", '"', "*"), _check_stop)
     logit_bias: Mapping[int, float] = option({}, _check_logit_bias, "May be repeated.", needs_vocab_size=True)
     logprobs: int | None = option(None, _check_logprobs, needs_vocab_size=True)
+    prompt_logprobs: int | None = option(None, _check_logprobs, needs_vocab_size=True)
     seed: int | None = option(None, _integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
     stop: tuple[str, ...] = option((), _check_stop, "End before this text. May be repeated.")
     ignore_eos: bool = option(False, checks.flag, "Go on past end tokens.")
@@ -96,25 +110,39 @@ class GenerationOptions(TypedDict, total=False):
     """The keywords of `LLM.generate` and the other methods that generate. One left at None takes its default."""
 
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
+    top_n_sigma: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    repeat_last_n: int | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: str | Sequence[str] | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    prompt_logprobs: int | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     cache_prompt: bool | None
     num_assistant_tokens: int | None
     assistant_confidence_threshold: float | None
-    response_format: Mapping[str, Any] | None
-    tools: Sequence[Mapping[str, Any]] | None
+    response_format: Mapping[str, Any] | type | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    grammar: str | None
+    continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -127,8 +155,10 @@ def with_model_defaults(given: Mapping[str, Any], model_defaults: Mapping[str, A
     """Merge a request's options over the model's defaults.
 
     Top-k, top-p and min-p mean nothing in greedy decoding, so giving one implies a temperature of 1 if none is set.
+    So does turning on another of the samplers that choose among candidates.
     """
-    implied = {"temperature": 1.0} if given.keys() & {"top_k", "top_p", "min_p"} else {}
+    others = given.get("typical_p", 1) < 1 or given.get("top_n_sigma", 0) > 0 or given.get("xtc_probability")
+    implied = {"temperature": 1.0} if others or given.keys() & {"top_k", "top_p", "min_p"} else {}
     return {**implied, **model_defaults, **given}
 
 

@@ -6,9 +6,10 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 import runtime_core
+from runtime_core.server.access_log import AccessLog
 from runtime_core.server.failures import Failure
 from runtime_core.server.guard import Guard
-from runtime_core.server.routes import llama_server, openai, page, status
+from runtime_core.server.routes import anthropic, llama_server, openai, openai_responses, page, status
 from runtime_core.server.routes.bodies import FailureBody
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
@@ -27,19 +28,23 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for prefix in ("/v1", "/v3"):
         app.include_router(openai.router, prefix=prefix)
+        app.include_router(openai_responses.router, prefix=prefix)
+    app.include_router(anthropic.router)
     app.include_router(llama_server.router)  # before OpenAI's bare routes, so that /completions is llama-server's
     for prefix in ("", "/v3/v1"):
         app.include_router(openai.router, prefix=prefix, include_in_schema=False)
+        app.include_router(openai_responses.router, prefix=prefix, include_in_schema=False)
     app.include_router(status.router)
     return add_page_and_guards(app, service.settings)
 
 
 def add_page_and_guards(app: FastAPI, settings: Settings) -> FastAPI:
-    """Add the chat page, the error handlers, the `Guard` and CORS to `app`, and return it."""
+    """Add the chat page, the error handlers, the `Guard`, the access log and CORS to `app`, and return it."""
     app.include_router(page.router)
     for kind in (runtime_core.Error, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_failure)
     app.add_middleware(Guard, settings=settings)
+    app.add_middleware(AccessLog)
     if origins := settings.allowed_origins:  # outermost, since a browser's preflight carries no key
         options = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **options)  # type: ignore[arg-type]

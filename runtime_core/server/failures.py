@@ -1,4 +1,4 @@
-"""Turns every error into an HTTP status and a body in OpenAI's form."""
+"""Turns every error into an HTTP status and a body that both OpenAI's and Anthropic's clients read."""
 
 import logging
 import re
@@ -55,7 +55,7 @@ class Failure(Error):
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"type": "error", "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from runtime_core import LLM, OptionError
 from runtime_core.options import defaults
 from runtime_core.server.app import create_app
+from runtime_core.server.connections import LoopErrors, TimedProtocol
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
 
@@ -55,7 +56,7 @@ def run(
         log_level="error",
         access_log=False,
         server_header=False,
-        http="h11",  # httptools loses the body of a request that offers HTTP/2, as Java's client does
+        http=TimedProtocol,  # on h11: httptools loses the body of a request that offers HTTP/2, as Java's does
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep a connection, so that none is closed as they use it
     )
@@ -91,6 +92,10 @@ class _Server(uvicorn.Server):
     """
 
     deadline = math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(LoopErrors())
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         closing = asyncio.create_task(super().shutdown(sockets))

@@ -24,6 +24,7 @@ _STREAM_HEADERS = [
 ]
 _PACE_SECONDS = 0.05  # between an answer's writes, each of which takes half a millisecond from the engine's cores
 READER_SECONDS = 120  # how long a client may stop reading; its answer is held in memory meanwhile
+KEEP_ALIVE_SECONDS = 10  # of silence in a stream, as during a long prefill, after which it sends a comment
 _DISCONNECTED = object()
 
 
@@ -31,6 +32,7 @@ class ResponseFormatter(ABC):
     """Writes answers in the JSON of one route."""
 
     requests: Sequence[Request]  # one for each answer; `GenerationResponse` sets it before it calls a method
+    names_events = False  # whether each event's `type` is also sent as its name
 
     @abstractmethod
     def whole(self, results: list[Result]) -> Any:
@@ -43,6 +45,10 @@ class ResponseFormatter(ABC):
     def last_events(self, results: list[Result]) -> Iterable[Json | str]:
         """Return the events that end the stream, once every answer has finished."""
         return ()
+
+    def failure_events(self, failure: Failure) -> Iterable[Json]:
+        """Return the events that end a stream which has begun, and then failed."""
+        return [failure.body()]
 
 
 class GenerationResponse(Response):
@@ -67,14 +73,14 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        self._artask = time.perf_counter()
+        self._arrival = time.perf_counter()
         outcome = await first_of(self._answer, self._service.watch, lambda: wait_for_disconnect(receive))
         failure = Failure.from_error(outcome) if isinstance(outcome, Exception) else None
         if failure or outcome is _DISCONNECTED:
             self._service.metrics.count_unfinished(failure.status if failure else None)
         with anyio.move_on_after(READER_SECONDS):
             if self._has_begun:
-                await self._write([failure.body()] if failure else [], last=True)
+                await self._write(self._formatter.failure_events(failure) if failure else [], last=True)
             elif failure:
                 await failure.response()(scope, receive, send)
             elif outcome is not _DISCONNECTED:
@@ -94,7 +100,7 @@ class GenerationResponse(Response):
                 raise Failure(408, f"the stream went unread for {READER_SECONDS} s", remedy="ask again") from None
 
     async def _stream(self, requests: list[Request]) -> None:
-        """Stream the answers. The headers wait for the first chunk, so that an earlier failure gets its own status."""
+        """Stream the answers. The headers wait for the first write, so that an earlier failure gets its own status."""
         arrived: asyncio.Queue[tuple[int, list[Chunk]] | Error] = asyncio.Queue()
 
         async def follow(index: int) -> None:
@@ -109,7 +115,13 @@ class GenerationResponse(Response):
         unfinished = len(requests)
         try:
             while unfinished:
-                if isinstance(entry := await arrived.get(), Error):
+                entry = None
+                with anyio.move_on_after(KEEP_ALIVE_SECONDS):
+                    entry = await arrived.get()
+                if entry is None:
+                    await self._write_bytes(b": keep-alive\n\n")
+                    continue
+                if isinstance(entry, Error):
                     raise entry
                 index, chunks = entry
                 unfinished -= bool(chunks[-1].finish_reason)
@@ -120,7 +132,9 @@ class GenerationResponse(Response):
                 follower.cancel()
 
     async def _write(self, events: Iterable[Json | str], *, last: bool = False) -> None:
-        body = encode_events(events)
+        await self._write_bytes(encode_events(events, named=self._formatter.names_events), last=last)
+
+    async def _write_bytes(self, body: bytes, *, last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
             await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
@@ -129,13 +143,18 @@ class GenerationResponse(Response):
                 await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     def _record(self, result: Result) -> Result:
-        self._service.metrics.record(result, seconds=time.perf_counter() - self._artask)
+        self._service.metrics.record(result, seconds=time.perf_counter() - self._arrival)
         return result
 
 
-def encode_events(events: Iterable[Json | str]) -> bytes:
+def encode_events(events: Iterable[Json | str], *, named: bool = False) -> bytes:
     """Encode server-sent events. JSON is escaped to ASCII, since some clients split lines at U+2028 and the like."""
-    return "".join(f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in events).encode()
+    lines = []
+    for event in events:
+        if named and not isinstance(event, str):
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+    return "".join(lines).encode()
 
 
 async def wait_for_disconnect(receive: Receive) -> object:

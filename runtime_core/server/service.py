@@ -14,6 +14,7 @@ from runtime_core.server.drain import Drain
 from runtime_core.server.failures import Failure
 from runtime_core.server.metrics import Metrics
 from runtime_core.server.settings import Settings
+from runtime_core.server.store import ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Service:
         self.model = llm  # None while it loads
         self.settings = settings or Settings()
         self.metrics = Metrics()
+        self.responses = ResponseStore()
         self._drain = Drain()
         self._live: set[Request] = set()
         self._arriving = 0  # answers that are admitted and not yet submitted
@@ -41,6 +43,13 @@ class Service:
         """The model. Raises a 503 while it loads, when it has stopped or is stuck, and during a drain."""
         self._drain.refuse_new_work()
         return self._working_model()
+
+    def tokenize(self, text: str, *, what: str, param: str | None = None, add_special: bool = False) -> list[int]:
+        """Tokenize a client's text, unless it is far longer than any prompt. That takes 200 times the text's memory."""
+        llm = self.llm
+        if len(text) > (most := max(2**20, 8 * llm.ctx_size)):
+            raise Failure(400, f"{what} has more than {most} characters", remedy="send it in parts", param=param)
+        return llm.tokenize(text, add_special=add_special)
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests from now on, and end the running ones after `seconds`."""

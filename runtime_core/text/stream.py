@@ -12,7 +12,7 @@ class TextStream:
     """
 
     def __init__(self, token_bytes: Callable[[int], bytes], stop: Sequence[str], *, trim_start: bool = False) -> None:
-        self._token_bytes = token_bytes
+        self.token_bytes = token_bytes
         self._stop = stop
         self._trim_start = trim_start
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -20,7 +20,7 @@ class TextStream:
         self.stopped: str | None = None  # the stop string that ended the text, if one did
 
     def push(self, token: int) -> str:
-        return self._release(self._decoder.decode(self._token_bytes(token)))
+        return self._release(self._decoder.decode(self.token_bytes(token)))
 
     def flush(self) -> str:
         """Return the text that was held back. Call this when no more tokens will come."""

@@ -90,7 +90,7 @@ def check_messages(messages: object) -> list[Message]:
     for index, message in enumerate(messages):
         match message:
             case {"role": str(), "content": list(parts)} if all(map(_is_text, parts)):
-                message = {**message, "content": "".join(part["text"] for part in parts)}
+                message = {**message, "content": "\n".join(part["text"] for part in parts)}
         match message:
             case {"role": str(), "content": str()} if isinstance(message.get("tool_calls"), list | None):
                 plain.append(message)

@@ -16,6 +16,7 @@ from runtime_core.text.gguf_pipeline import adds_bos, build_pipeline
 from runtime_core.text.template import ChatTemplate, Message, TemplateSource
 
 _LONG_TEXT = 100_000
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -48,6 +49,11 @@ class Tokenizer:
     @cached_property
     def vocab_size(self) -> int:
         return int(self._pipeline.get_vocab_size())
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that was added to the vocabulary, special or not."""
+        return {token: added.content for token, added in self._added.items()}
 
     @cached_property
     def adds_space(self) -> bool:
@@ -151,6 +157,7 @@ def _load_pipeline(vocabulary: GGUFVocabulary | JSONVocabulary) -> tokenizers.To
         if isinstance(vocabulary, GGUFVocabulary):
             return build_pipeline(vocabulary)
         pipeline = tokenizers.Tokenizer.from_str(vocabulary.text)
+        _add_missing_tokens(pipeline, vocabulary)
     except Error:
         raise
     except Exception as error:  # the library raises no narrower class
@@ -158,6 +165,15 @@ def _load_pipeline(vocabulary: GGUFVocabulary | JSONVocabulary) -> tokenizers.To
     pipeline.no_truncation()  # some files carry the settings of their training run
     pipeline.no_padding()
     return pipeline
+
+
+def _add_missing_tokens(pipeline: tokenizers.Tokenizer, vocabulary: JSONVocabulary) -> None:
+    """As in transformers, a token that only `tokenizer_config.json` lists takes the next free id."""
+    known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    for _, token in sorted(vocabulary.added_tokens.items()):
+        if token["content"] not in known:
+            flags = {name: value for name, value in token.items() if name in _TOKEN_FLAGS}
+            pipeline.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
 
 
 def _is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:

@@ -57,7 +57,8 @@ BAD_FIELDS = [
     ({"tools": [{"type": "web_search"}]}, "give a function"),
     ({"num_assistant_tokens": 1, "assistant_confidence_threshold": 0.5}, "give one"),
     ({"chat_template_kwargs": {"messages": []}}, "argument of its own"),
-    *(({name: 2}, f"{name} is not supported") for name in ("best_of", "mirostat", "grammar", "typical_p")),
+    *(({name: 2}, f"{name} is not supported") for name in ("best_of", "mirostat", "bad_words", "echo")),
+    ({"grammar": "root ::= ("}, "grammar is not GBNF"),
 ]
 
 

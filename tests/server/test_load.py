@@ -94,7 +94,8 @@ def test_one_that_stalls_for_too_long_is_told_so(serve, monkeypatch):
         sent.append(message)
 
     monkeypatch.setattr(responses, "READER_SECONDS", 0.01)
-    sent, wording = [], mock.Mock(events=lambda index, chunk: [{}])
+    sent, wording = [], mock.Mock(events=lambda index, chunk: [{}], names_events=False)
+    wording.failure_events = lambda failure: [failure.body()]
     answer = responses.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
     anyio.run(answer, {}, anyio.sleep_forever, send)
     assert b"went unread" in sent[-1]["body"]
@@ -121,7 +122,7 @@ def test_a_device_fault_is_a_status_or_a_last_event_and_the_server_goes_on(step,
         response = connection.getresponse()
         begun.set()
         assert response.status == status
-        assert b'{"error":{"message":"itcaughtfire;' in response.read().replace(b" ", b"").split()[-1]
+        assert b'"error":{"message":"itcaughtfire;' in response.read().replace(b" ", b"").split()[-1]
     assert server.ask("/completion", SHORT).status == 200
 
 

@@ -70,7 +70,11 @@ def test_options_reach_the_sampler_and_parts_are_joined(client, alone):
         model="", messages=messages, max_completion_tokens=40, logit_bias={"70": 3}, extra_body=more, **same
     )
     expected = alone.chat(
-        [{"role": "system", "content": "Be"}, *ASK], max_tokens=40, logit_bias={70: 3}, **same, **more
+        [{"role": "system", "content": "Be"}, {"role": "user", "content": "Hel\nlo"}],
+        max_tokens=40,
+        logit_bias={70: 3},
+        **same,
+        **more,
     )
     assert reply.choices[0].message.content == expected.text
 

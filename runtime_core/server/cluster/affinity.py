@@ -21,7 +21,7 @@ def prefixes_of(body: bytes) -> list[int]:
     request = json.loads(body)
     if not isinstance(request, dict):
         return []
-    parts = [request.get(name) for name in ("tools", "messages", "prompt")]
+    parts = [request.get(name) for name in ("tools", "system", "instructions", "messages", "input", "prompt")]
     text = json.dumps(parts, sort_keys=True).encode()
     hasher = xxhash.xxh3_64()
     hashes = []

@@ -19,17 +19,20 @@ STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/eve
 # Options of OpenAI, llama-server and OpenVINO Model Server that would change the answer, with the values that do not.
 # Any other unknown field is ignored, as those servers do.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["echo", "continue_final_message", "include_stop_str_in_output", "post_sampling_probs"], ()),
-    **dict.fromkeys(["suffix", "grammar", "functions", "audio", "web_search_options", "lora", "response_fields"], ()),
+    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs", "response_fields", "lora"], ()),
+    **dict.fromkeys(["functions", "audio", "web_search_options", "grammar_lazy", "grammar_triggers"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
-    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_indent", "min_tokens"], ()),
-    **dict.fromkeys(["tree_depth", "diversity_penalty", "use_beam_search", "prompt_logprobs", "stop_token_ids"], ()),
-    **dict.fromkeys(["best_of", "typical_p", "typ_p", "tfs_z", "length_penalty"], (1,)),
-    **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], (-1,)),
+    **dict.fromkeys(["mirostat", "dynatemp_range", "n_indent", "tree_depth", "diversity_penalty"], ()),
+    **dict.fromkeys(["use_beam_search", "prompt_logprobs", "stop_token_ids", "bad_words", "allowed_token_ids"], ()),
+    **dict.fromkeys(["truncate_prompt_tokens", "no_repeat_ngram_size", "top_a"], ()),
+    **dict.fromkeys(["echo", "suffix", "continue_final_message"], ()),  # unless the route has such a field
+    **dict.fromkeys(["best_of", "tfs_z", "length_penalty"], (1,)),
+    "t_max_predict_ms": (-1,),
     "function_call": ("none",),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "none"),
 }
+_MAX_BIASED_CHARACTERS = 100_000
 _RANDOM_SEEDS = (-1, 2**32 - 1)  # the seeds with which llama-server's clients ask for a random one
 
 
@@ -54,6 +57,7 @@ class Problem(BaseModel):
 
 
 class FailureBody(BaseModel):
+    type: Literal["error"]
     error: Problem
 
 
@@ -74,11 +78,11 @@ class _LeadingFields(Body):
 
 
 def _sampling_fields() -> dict[str, Any]:
-    """Return an optional field for each sampling option. `logprobs` has another form in each route, so it has none."""
+    """Return an optional field for each sampling option. Log-probabilities have another form in each route."""
     return {
         name: ((option.plain_type or option.type) | None, None)
         for name, option in SAMPLING_OPTIONS.items()
-        if name != "logprobs" and name not in _LeadingFields.model_fields
+        if not name.endswith("logprobs") and name not in _LeadingFields.model_fields
     }
 
 
@@ -95,6 +99,8 @@ class GenerationBody(_DerivedFields):
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    typical_p: float | None = Field(None, validation_alias=AliasChoices("typical_p", "typ_p"))
+    dry_sequence_breakers: Annotated[list[Stop], Field(max_length=64)] | None = None
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[str, Any] | BiasPairs | None = None  # untyped, or pydantic would list every wrong entry
@@ -102,6 +108,7 @@ class GenerationBody(_DerivedFields):
     stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -109,7 +116,7 @@ class GenerationBody(_DerivedFields):
         if not isinstance(given, dict):
             return given
         for name, neutral_values in _UNSUPPORTED.items():
-            if given.get(name) and given[name] not in neutral_values:
+            if given.get(name) and given[name] not in neutral_values and name not in cls.model_fields:
                 raise Failure(
                     400, f"{name} is not supported", remedy="leave it out", param=name, code="unsupported_parameter"
                 )
@@ -140,6 +147,9 @@ class GenerationBody(_DerivedFields):
     def _biases(self, llm: LLM) -> dict[Any, Any]:
         """Return the biases by token id. As in llama-server, a text stands for all its tokens, and false bans."""
         entries = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias or ()
+        if sum(len(key) for key, _ in entries if isinstance(key, str) and not key.isdigit()) > _MAX_BIASED_CHARACTERS:
+            cause = f"logit_bias has over {_MAX_BIASED_CHARACTERS} characters of text"
+            raise Failure(400, cause, remedy="use token ids", param="logit_bias")
         biases: dict[int, Any] = {}
         for key, bias in entries:
             if isinstance(key, int):
@@ -199,6 +209,7 @@ class Message(Body):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
@@ -224,6 +235,7 @@ class Chat(GenerationBody):
     reasoning_format: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
         return [message.for_template() for message in self.messages]

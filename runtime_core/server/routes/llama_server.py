@@ -10,10 +10,10 @@ from pydantic import Field
 
 from runtime_core import LLM, Chunk, Result, TokenLogprobs
 from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, SAMPLING_OPTIONS, with_model_defaults
-from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import ServiceDependency, logprobs
 from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, STREAM_RESPONSES, Body, Chat, PromptBody, Tokens
+from runtime_core.server.routes.infill import OtherFile, infill_prompt, infill_stops
 from runtime_core.server.service import Service
 
 router = APIRouter()
@@ -22,13 +22,20 @@ router = APIRouter()
 _REPORTED_DEFAULTS = {
     name: -1 if option.default is None else option.default
     for name, option in SAMPLING_OPTIONS.items()
-    if option.plain_type and name not in {"logprobs", "cache_prompt", *DRAFT_LENGTH_OPTIONS}
+    if option.plain_type and name not in {"logprobs", "prompt_logprobs", "cache_prompt", *DRAFT_LENGTH_OPTIONS}
 }
 
 
 class NativeCompletion(PromptBody):
     n_probs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     return_tokens: bool = False
+
+
+class Infill(NativeCompletion):
+    prompt: str = ""  # what follows the prefix on the cursor's line
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[OtherFile] = Field([], max_length=1000)
 
 
 class Text(Body):
@@ -51,13 +58,20 @@ def completion(body: NativeCompletion, service: ServiceDependency) -> Response:
     return GenerationResponse(service, prompts, options, formatter, stream=body.stream)
 
 
+@router.post("/infill", responses=STREAM_RESPONSES)
+def infill(body: Infill, service: ServiceDependency) -> Response:
+    llm = service.llm
+    options = body.options(llm, service.settings.defaults, logprobs=body.n_probs or None)
+    options["stop"] = infill_stops(llm, options.get("stop"))
+    prompts = body.n * [infill_prompt(llm, body.input_prefix + body.prompt, body.input_suffix, body.input_extra)]
+    formatter = _NativeFormatter(service, body, prompts, options)
+    return GenerationResponse(service, prompts, options, formatter, stream=body.stream)
+
+
 @router.post("/tokenize")
 def tokenize(body: Text, service: ServiceDependency) -> Response:
     tokenizer = service.llm.tokenizer
-    most = max(2**20, 8 * service.llm.ctx_size)
-    if len(body.content) > most:  # tokenizing takes 200 times the text's memory
-        raise Failure(400, f"content has more than {most} characters", remedy="send it in parts", param="content")
-    tokens: list[Any] = tokenizer.encode(body.content, add_special=body.add_special)
+    tokens: list[Any] = service.tokenize(body.content, what="content", param="content", add_special=body.add_special)
     if body.with_pieces:
         pieces = {each: {"id": each, "piece": _piece(tokenizer.token_bytes(each, special=True))} for each in {*tokens}}
         tokens = [pieces[token] for token in tokens]

@@ -12,9 +12,11 @@ from fastapi import APIRouter, Response
 from pydantic import Field, field_validator
 
 from runtime_core import Chunk, Reply, Result, ToolCall, __version__
+from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import ServiceDependency, logprobs
 from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, STREAM_RESPONSES, Chat, PromptBody, StreamOptions
+from runtime_core.server.routes.infill import infill_prompt, infill_stops
 from runtime_core.server.service import Service
 
 router = APIRouter()
@@ -24,6 +26,8 @@ _STARTED = int(time.time())
 class Completion(PromptBody):
     stream_options: StreamOptions = StreamOptions()
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+    echo: bool = False
+    suffix: str = ""
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -40,9 +44,19 @@ def chat_completions(body: Chat, service: ServiceDependency) -> Response:
 
 @router.post("/completions", responses=STREAM_RESPONSES)
 def completions(body: Completion, service: ServiceDependency) -> Response:
-    options = body.options(service.llm, service.settings.defaults)
-    prompts = body.prompts(service.llm)
-    return GenerationResponse(service, prompts, options, _CompletionFormatter(service, body), stream=body.stream)
+    llm = service.llm
+    options = body.options(llm, service.settings.defaults, prompt_logprobs=body.logprobs if body.echo else None)
+    prompts = body.prompts(llm)
+    if body.echo and body.stream and body.logprobs is not None:
+        raise Failure(400, "echo with logprobs cannot be streamed", remedy="leave out stream", param="echo")
+    if body.suffix:
+        if body.echo or not all(isinstance(prompt, str) for prompt in prompts):
+            raise Failure(400, "suffix needs a prompt of text, and no echo", remedy="send that", param="suffix")
+        filled = {prompt: infill_prompt(llm, prompt, body.suffix) for prompt in set(prompts)}
+        prompts = [filled[prompt] for prompt in prompts]
+        options["stop"] = infill_stops(llm, options.get("stop"))
+    formatter = _CompletionFormatter(service, body, echoed=prompts if body.echo else [])
+    return GenerationResponse(service, prompts, options, formatter, stream=body.stream)
 
 
 @router.get("/models")
@@ -162,17 +176,24 @@ class _CompletionFormatter(_OpenAIFormatter):
     id_prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
-    def __init__(self, service: Service, body: Completion) -> None:
+    def __init__(self, service: Service, body: Completion, *, echoed: list[Any]) -> None:
         super().__init__(service, body)
+        self._unechoed = dict(enumerate(echoed))  # the prompts that are still to precede their answers
         self._decoders: dict[int, Any] = defaultdict(lambda: codecs.getincrementaldecoder("utf-8")("replace"))
         self._lengths: dict[int, int] = defaultdict(int)  # the characters so far, by answer, for `text_offset`
 
     def _choice(self, index: int, answer: Chunk | Result) -> Json:
+        prompt = self._unechoed.pop(index, "")
+        text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)) + answer.text
         if answer.logprobs is None:
-            return {"text": answer.text, "logprobs": None}
+            return {"text": text, "logprobs": None}
+        of_prompt = answer.prompt_logprobs if isinstance(answer, Result) else None
+        entries = [*(of_prompt or ()), *answer.logprobs]
         offsets = []
-        for entry in answer.logprobs:
+        for entry in entries:
             offsets.append(self._lengths[index])
             self._lengths[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(entry.token_id)))
-        rows = logprobs.as_rows(self._tokenizer, answer.logprobs)
-        return {"text": answer.text, "logprobs": logprobs.as_columns(rows, offsets)}
+        columns = logprobs.as_columns(logprobs.as_rows(self._tokenizer, entries), offsets)
+        if of_prompt:  # nothing predicts the first token
+            columns["token_logprobs"][0] = columns["top_logprobs"][0] = columns["content"][0]["logprob"] = None
+        return {"text": text, "logprobs": columns}

@@ -1,0 +1,196 @@
+"""Writes a JSON schema as Lark rules that take an object's properties in any order.
+
+llguidance's own `%json` takes them only in the schema's order, so a model that writes a later one first would lose the
+earlier ones. These rules cover objects, arrays, `anyOf` and references, and leave everything else to `%json`.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from runtime_core.answers.schemas import DEFINITIONS, TYPES, Part, definition, types_of
+from runtime_core.errors import OptionError
+from runtime_core.options.answers import Schema
+
+MOST_TRACKED = 64  # members whose presence a rule can remember, in the bits of its parameter
+
+_SPACE = r"[ \t]{1,4}| ?(\r?\n){1,2}[ \t]{0,64}"  # bounded, since a stuck model would write spaces without end
+_TERMINALS = [
+    f"SPACE: /{_SPACE}/",
+    'OPEN_OBJECT: "{" SPACE?',
+    'CLOSE_OBJECT: SPACE? "}"',
+    'OPEN_ARRAY: "[" SPACE?',
+    'CLOSE_ARRAY: SPACE? "]"',
+    'COMMA: SPACE? "," SPACE?',
+    'COLON: SPACE? ":" SPACE?',
+    r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/',
+]
+_OF_OBJECTS = {"properties", "required", "additionalProperties"}
+_OF_ARRAYS = {"items", "minItems", "maxItems"}
+_OF_SCALARS = {
+    *("format", "pattern", "minLength", "maxLength", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+}
+_MOST_CHARACTERS = 2**25  # of all the rules, in which definitions may be repeated
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+class JsonRules:
+    """Collects the `lines` of one grammar. Its methods return the name of a rule, and equal rules share a name."""
+
+    def __init__(self) -> None:
+        self.lines = list(_TERMINALS)
+        self._names: dict[str, str] = {}  # by body
+        self._characters = 0
+        self._root: Schema = {}
+        self._references: dict[str, str] = {}  # the rule for each reference within the root
+        self._unwritten: list[str] = []
+        self.lines.append(f"any: {self._value({'type': list(TYPES)})}")
+
+    def value(self, schema: Any, root: Schema) -> str:
+        """A value of this schema, which is `root` or a part of it. Both are as `schemas.to_enforce` leaves them."""
+        if root is not self._root:
+            self._root = root
+            self._references = {}
+        if schema is root and not _has_only_plain_references(root):
+            return self._left_to_llguidance(root)
+        name = self._value(schema)
+        while self._unwritten:  # a loop, since a chain of definitions may be longer than Python's stack
+            reference = self._unwritten.pop()
+            rule = self._value(definition(root, reference))
+            self.lines.append(f"{self._references[reference]}: {rule}")
+        return name
+
+    def named(self, body: str, prefix: str = "j") -> str:
+        """A rule with this body, or a terminal if `prefix` is a capital."""
+        if body not in self._names:
+            self._characters += len(body)
+            if self._characters > _MOST_CHARACTERS:
+                raise OptionError("the JSON schema is too large to compile", remedy="simplify it")
+            self._names[body] = f"{prefix}{len(self.lines)}"
+            self.lines.append(f"{self._names[body]}: {body}")
+        return self._names[body]
+
+    def in_any_order(
+        self, required: Sequence[str], optional: Sequence[str], others: Sequence[str], *, separator: str, end: str
+    ) -> str:
+        """Members and then `end`. Those in `others` may repeat, as may optional ones beyond the first 64 members."""
+        members = [*required, *optional]
+        tracked = members[:MOST_TRACKED]
+        free = [*members[MOST_TRACKED:], *others]
+        if not tracked:
+            member = self.named(" | ".join(free)) if free else ""
+            return self.named(f"{end} | {member} ({separator} {member})* {end}" if free else end)
+        name = f"j{len(self.lines)}"
+        choices = [f"{each} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(tracked)]
+        choices += [f"{each} {name}_rest::_" for each in free]
+        if_complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        if_any_left = "" if free else f" %if not(is_ones([0:{len(tracked)}]))"
+        self.lines.append(f"{name}_next::_: " + "\n  | ".join(choices))
+        self.lines.append(f"{name}_rest::_: {end}{if_complete}\n  | {separator} {name}_next::_{if_any_left}")
+        return self.named(f"{name}_next::0x0" + ("" if required else f" | {end}"))
+
+    def _value(self, schema: Any) -> str:
+        part = {k: v for k, v in schema.items() if k not in DEFINITIONS} if isinstance(schema, dict) else {}
+        match part:
+            case {"$ref": reference, **others} if not others and definition(self._root, reference) is not None:
+                return self._reference(reference)
+            case {"anyOf": [_, *_] as choices, **others} if not others and False not in choices:
+                return self.named(" | ".join(map(self._value, choices)))
+            case {"enum": [_, *_] as texts, **others} if others in ({}, {"type": "string"}) and _are_texts(texts):
+                return self.named(" | ".join(spelling for text in texts for spelling in _spellings(text)))
+            case {"const": str(text), **others} if others in ({}, {"type": "string"}):
+                return self.named(" | ".join(_spellings(text)))
+        stated = part.get("type", list(TYPES))
+        types = stated if isinstance(stated, list) else [stated]
+        if not (isinstance(schema, dict) or schema is True):
+            return self._left_to_llguidance({"allOf": [schema]})
+        if not part:
+            return "any"
+        if not ("object" in types or "array" in types) or not _is_plain(part):
+            return self._left_to_llguidance(part)
+        choices = [write(part) for kind, write in (("object", self._object), ("array", self._array)) if kind in types]
+        if scalars := [kind for kind in types if kind not in ("object", "array")]:
+            choices.append(
+                self._left_to_llguidance({"type": scalars} | {k: part[k] for k in part.keys() & _OF_SCALARS})
+            )
+        return self.named(" | ".join(choices))
+
+    def _reference(self, reference: str) -> str:
+        if reference not in self._references:
+            self._references[reference] = f"j{len(self.lines)}"
+            self.lines.append("")  # so that the name is taken
+            self._unwritten.append(reference)
+        return self._references[reference]
+
+    def _object(self, part: Part) -> str:
+        required = dict.fromkeys(part.get("required", []))
+        other_values = part.get("additionalProperties", True)
+        properties = dict.fromkeys(required, other_values) | part.get("properties", {})
+        members = {
+            key: self.named(f"({' | '.join(_spellings(key))}) COLON {self._value(schema)}")
+            for key, schema in properties.items()
+            if schema is not False or key in required
+        }
+        others = []
+        if other_values is not False:
+            listed = " | ".join(spelling for key in properties for spelling in _spellings(key))
+            key = self.named(f"STRING & ~({listed})", "J") if listed else "STRING"
+            others.append(self.named(f"{key} COLON {self._value(other_values)}"))
+        optional = [member for key, member in members.items() if key not in required]
+        rest = self.in_any_order(
+            [members[k] for k in required], optional, others, separator="COMMA", end="CLOSE_OBJECT"
+        )
+        return self.named(f"OPEN_OBJECT {rest}")
+
+    def _array(self, part: Part) -> str:
+        item = self._value(part.get("items", True))
+        least, most = part.get("minItems", 0), part.get("maxItems")
+        more = "" if most == 1 else f"(COMMA {item}){{{max(0, least - 1)},{most - 1 if most else ''}}}"
+        return self.named(f"OPEN_ARRAY {item} {more} CLOSE_ARRAY" + ("" if least else " | OPEN_ARRAY CLOSE_ARRAY"))
+
+    def _left_to_llguidance(self, part: Schema) -> str:
+        is_scalar = not {"object", "array"} & set(types_of(dict(part)))
+        options = {"whitespace_flexible": False} if is_scalar else {"whitespace_pattern": _SPACE}
+        if '"$ref"' in json.dumps(part):
+            part = {**{key: self._root[key] for key in DEFINITIONS if key in self._root}, **part}
+        whole = {**part, "x-guidance": options | {"json_allow_general_unicode_escapes": True}}
+        return self.named(f"%json {json.dumps(whole)}")
+
+
+def _spellings(text: str) -> list[str]:
+    """A JSON string as it is, and with escapes for all but ASCII, as Lark literals."""
+    return list(dict.fromkeys(literal(json.dumps(text, ensure_ascii=escaped)) for escaped in (False, True)))
+
+
+def _are_texts(values: Sequence[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _is_plain(part: Part) -> bool:
+    """Whether the schema is well formed, and says nothing of objects and arrays that these rules leave out."""
+    defaults: Part = {"properties": {}, "required": [], "items": True, "minItems": 0, "maxItems": 2**31}
+    match defaults | part:
+        case {"properties": dict(), "required": list(required), "minItems": int(least), "maxItems": int(most)} as full:
+            has_plain_items = full["items"] is True or isinstance(full["items"], dict)
+            is_known = part.keys() <= {"type", *_OF_OBJECTS, *_OF_ARRAYS, *_OF_SCALARS}
+            is_countable = len(required) <= MOST_TRACKED and 0 <= least <= most > 0
+            return has_plain_items and is_known and is_countable and _are_texts(required)
+    return False
+
+
+def _has_only_plain_references(root: Schema) -> bool:
+    """Whether every reference names one of the root's definitions, and so means the same in any part of it."""
+    unseen: list[Any] = [root]
+    while unseen:
+        if isinstance(value := unseen.pop(), dict):
+            if isinstance(value.get("$id"), str) or (
+                isinstance(value.get("$ref"), str) and definition(root, value["$ref"]) is None
+            ):
+                return False
+            value = list(value.values())
+        unseen += value if isinstance(value, list) else []
+    return True

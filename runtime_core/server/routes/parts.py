@@ -1,0 +1,111 @@
+"""An answer as a list of parts, each of which opens, grows and closes. Responses and Messages see it so."""
+
+import logging
+import secrets
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+
+from runtime_core import Chunk, Reply, Result, ToolCall
+from runtime_core.server.failures import Failure
+from runtime_core.server.responses import Json, ResponseFormatter
+from runtime_core.server.routes.bodies import Chat
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["thinking", "text", "call"]
+
+
+@dataclass
+class Part:
+    kind: Kind
+    index: int
+    call: ToolCall | None = None  # its id and its name
+    text: str = ""  # so far; of a call, its arguments
+    is_cut: bool = False  # whether the answer ran out of tokens in it
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+
+class PartsFormatter(ResponseFormatter):
+    """Turns a single answer's pieces into the events of its parts. A whole answer is read as one piece."""
+
+    names_events = True
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self._has_begun = False
+
+    @abstractmethod
+    def _first_events(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _opened(self, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _grown(self, part: Part, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _closed(self, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _body(self, result: Result) -> Json:
+        """The finished answer, whose `parts` are complete."""
+
+    def whole(self, results: list[Result]) -> Json:
+        for _ in self._events_of(results[0]):
+            pass
+        return self._body(results[0])
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            yield from self._first_events()
+        yield from self._events_of(chunk)
+
+    def _events_of(self, answer: Chunk | Result) -> Iterator[Json]:
+        piece = answer.reply or Reply()
+        pieces: list[tuple[Kind, str, ToolCall | None]] = [
+            ("thinking", piece.reasoning, None),
+            ("text", piece.content, None),
+        ]
+        pieces += [("call", call.arguments, call if call.name else None) for call in piece.tool_calls]
+        for kind, text, new_call in pieces:
+            if new_call or (text and not (self.parts and self.parts[-1].kind == kind)):
+                if self.parts:
+                    yield from self._closed(self.parts[-1])
+                self.parts.append(Part(kind, len(self.parts), new_call))
+                yield from self._opened(self.parts[-1])
+            if text:
+                self.parts[-1].text += text
+                yield from self._grown(self.parts[-1], text)
+        if answer.finish_reason and self.parts:
+            self.parts[-1].is_cut = answer.finish_reason == "length"
+            yield from self._closed(self.parts[-1])
+
+
+def as_chat(**fields: Any) -> Chat:
+    """The request for a chat completion that another API's request stands for."""
+    try:
+        return Chat.model_validate(fields)
+    except ValidationError as error:
+        located = [{**entry, "loc": ("body", *entry["loc"])} for entry in error.errors()]
+        raise Failure.from_error(RequestValidationError(located)) from None
+
+
+@lru_cache(maxsize=64)  # so that a client which sends it in every turn is warned once
+def warn_of_hosted_tool(kind: str) -> None:
+    log.warning("a tool of the type %.60a is left out, since this server runs no tool itself", kind)
+
+
+def unreadable(what: str, given: object) -> Failure:
+    """The failure for a part of a conversation that is malformed, or that a text model cannot read."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    described = f"of the type {kind!r:.40}" if kind else f"{given!r:.60}"
+    return Failure(
+        400, f"{what} {described} is malformed or not supported", remedy="send text, calls and their results"
+    )
