@@ -267,6 +267,13 @@ def benchmark_server(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_agents(session: nox.Session) -> None:
+    """Measure an agent's session on each route, and what tools and costly requests cost."""
+    session.install(*_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.agents", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_exported(session: nox.Session) -> None:
     """Export a model with optimum-intel, and compare text and speed with OpenVINO GenAI's."""
     session.install(*_editable(["openvino"]))

@@ -24,9 +24,9 @@ class Server:
     port: int
 
     @contextlib.contextmanager
-    def request(self, path: str, body: dict | None = None) -> Iterator[http.client.HTTPResponse]:
+    def request(self, path: str, body: dict | str | None = None) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if isinstance(body, dict) else body)
             yield connection.getresponse()
 
     def ask(self, path: str, body: dict) -> dict:

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -35,15 +35,22 @@ _trials = threading.Semaphore(2)  # so that a flood of schemas leaves the model 
 class GrammarCompiler:
     """Makes matchers for one vocabulary. Any thread may use it."""
 
-    def __init__(self, tokenizer: "llguidance.LLTokenizer") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._compiled: dict[bytes, Future[llguidance.LLMatcher]] = {}  # the longest unused first
 
     def matcher(
-        self, layout: Layout, functions: Sequence[Function], schema: Schema | None, gbnf: str | None
+        self,
+        layout: Layout,
+        functions: Sequence[Function],
+        schema: Schema | None,
+        gbnf: str | None,
+        tokenizer: Callable[[], "llguidance.LLTokenizer"],
     ) -> "llguidance.LLMatcher":
-        """Return a new matcher at the start of the answer. Raises `OptionError` if its form cannot be enforced."""
+        """Return a new matcher at the start of the answer. Raises `OptionError` if its form cannot be enforced.
+
+        `tokenizer` is slow at first, so it is called only once the grammar has passed its trial.
+        """
         key = hashlib.sha256(ascii((layout, functions, schema, gbnf)).encode()).digest()
         own: Future[llguidance.LLMatcher] = Future()
         with self._lock:
@@ -52,7 +59,7 @@ class GrammarCompiler:
                 del self._compiled[next(iter(self._compiled))]
         if compiled is own:
             try:
-                own.set_result(self._compile(_tried_grammar(layout, functions, schema, gbnf)))
+                own.set_result(_compile(_tried_grammar(layout, functions, schema, gbnf), tokenizer()))
             except BaseException as error:
                 own.set_exception(error)
                 if not isinstance(error, OptionError):  # it was no verdict on the grammar
@@ -63,15 +70,16 @@ class GrammarCompiler:
         with self._lock:
             return compiled.result().deep_copy()
 
-    def _compile(self, grammar: str) -> "llguidance.LLMatcher":
-        import llguidance
 
-        limits = llguidance.LLParserLimits(**_LIMITS, verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the copies inherit the states that this builds
-        for warning in matcher.get_grammar_warnings():
-            log.info("a tool's schema is not enforced in full: %.200a", warning)
-        return matcher
+def _compile(grammar: str, tokenizer: "llguidance.LLTokenizer") -> "llguidance.LLMatcher":
+    import llguidance
+
+    limits = llguidance.LLParserLimits(**_LIMITS, verbose_errors=False)
+    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # the copies inherit the states that this builds
+    for warning in matcher.get_grammar_warnings():
+        log.info("a tool's schema is not enforced in full: %.200a", warning)
+    return matcher
 
 
 def cannot_enforce(what: str, error: str) -> OptionError:

@@ -32,7 +32,8 @@ class ChatPreprocessor:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._grammars: tuple[Vocabulary, GrammarCompiler] | None = None
+        self._compiler = GrammarCompiler()
+        self._indexed: Vocabulary | None = None
         self._lock = threading.Lock()
 
     def spell(self, token: int) -> bytes:
@@ -68,15 +69,17 @@ class ChatPreprocessor:
         schema = options.response_format
         if not functions and schema is None and not options.grammar:
             return None
+        layout = layout or Layout(must_be_json=True)
+        matcher = self._compiler.matcher(layout, functions, schema, options.grammar, lambda: self._vocabulary().native)
+        return Constraint(self._vocabulary(), matcher, end_tokens)
+
+    def _vocabulary(self) -> Vocabulary:
         with self._lock:
-            if not self._grammars:
+            if not self._indexed:
                 ends = self._tokenizer.end_tokens
                 spellings = [b"" if token in ends else self.spell(token) for token in range(self._vocab_size)]
-                vocabulary = Vocabulary(spellings, self._tokenizer.encode)
-                self._grammars = vocabulary, GrammarCompiler(vocabulary.native)
-        vocabulary, compiler = self._grammars
-        matcher = compiler.matcher(layout or Layout(must_be_json=True), functions, schema, options.grammar)
-        return Constraint(vocabulary, matcher, end_tokens)
+                self._indexed = Vocabulary(spellings, self._tokenizer.encode)
+            return self._indexed
 
     @cached_property
     def _form(self) -> ToolCallFormat | None:

@@ -6,7 +6,7 @@ import ipaddress
 import os
 from urllib.parse import urlsplit
 
-import anyio
+import anyio.to_thread
 import numpy as np
 import pydantic_core
 from starlette.datastructures import Headers, MutableHeaders
@@ -18,10 +18,12 @@ from runtime_core.server.settings import Settings
 
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000  # lists and objects; millions would hold the event loop for seconds
+MAX_MEMBERS = 300_000  # of all objects, for the same reason; enough for a bias on each token of any vocabulary
 BODY_SECONDS = 120
+_LARGE_BYTES = 2**19
 _DISCARD_SECONDS = 10
 _OPEN_PATHS = ("/", "/health", "/v1/health")
-_ALL_BUT_STRUCTURE = bytes({*range(256)} - {*b'"[]{}'})
+_ALL_BUT_STRUCTURE = bytes({*range(256)} - {*b'"[]{}:'})
 
 
 class Guard:
@@ -41,7 +43,9 @@ class Guard:
                 self._check_key(request.headers)
             with anyio.fail_after(BODY_SECONDS):
                 body = await self._read(request)
-            if request.method == "POST":
+            if request.method == "POST" and len(body) > _LARGE_BYTES:  # so that others get a turn before it is parsed
+                await anyio.to_thread.run_sync(_check_json, body)
+            elif request.method == "POST":
                 _check_json(body)
         except Failure as failure:
             return await _refuse(failure, request, send)
@@ -116,24 +120,27 @@ async def _refuse(failure: Failure, request: Request, send: Send) -> None:
 
 
 def _check_json(body: bytes) -> None:
-    depth, containers = _structure(body)
+    depth, containers, members = _structure(body)
     if depth > MAX_NESTING:
         raise Failure(400, f"the body is nested more than {MAX_NESTING} deep", remedy="flatten it")
     if containers > MAX_CONTAINERS:
         raise Failure(400, f"the body has more than {MAX_CONTAINERS} lists and objects", remedy="send less")
-    try:
-        pydantic_core.from_json(body, allow_inf_nan=False)  # FastAPI's parser lets half a surrogate pair through
+    if members > MAX_MEMBERS:
+        raise Failure(400, f"the body's objects have more than {MAX_MEMBERS} keys", remedy="send less")
+    try:  # FastAPI's parser lets half a surrogate pair through
+        pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise Failure(400, f"the body is not JSON in UTF-8 ({error})", remedy="correct it") from None
 
 
-def _structure(body: bytes) -> tuple[int, int]:
-    """Return how deep the JSON's lists and objects nest, and how many there are, without parsing it."""
+def _structure(body: bytes) -> tuple[int, int, int]:
+    """Return how deep the JSON's lists and objects nest, their number and that of their keys, without parsing it."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
     in_string = is_quote | np.logical_xor.accumulate(is_quote)
-    brackets = marks[~in_string]
+    outside = marks[~in_string]
+    brackets = outside[outside != ord(":")]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     depths = (2 * opens.astype(np.int8) - 1).cumsum(dtype=np.int32)  # +1 for each opening, -1 for each closing
-    return int(depths.max(initial=0)), int(opens.sum())
+    return int(depths.max(initial=0)), int(opens.sum()), len(outside) - len(brackets)

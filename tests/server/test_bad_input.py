@@ -29,6 +29,7 @@ BAD_BODIES = [
     (b'{"seed": ' + 5000 * b"9" + b"}", "not JSON"),
     (100_000 * b"[", "nested more than 64 deep"),
     (b"[" + 100_000 * b"[]," + b"0]", "more than 100000 lists and objects"),
+    (b"{" + 300_000 * b'":":0,' + b'"":0}', "more than 300000 keys"),
     (json.dumps(CHAT).encode()[:-1] + b', "temperature": 1e999}', "temperature: Input should be a finite"),
 ]
 BAD_FIELDS = [

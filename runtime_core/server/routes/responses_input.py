@@ -38,8 +38,8 @@ def as_function(tool: Json) -> Json:
 
 def as_tool_choice(choice: str | Json) -> str | Json:
     match choice:
-        case {"type": "function" | "custom", **tool}:
-            return {"type": "function", "function": {"name": full_name(tool)}}
+        case {"type": "function" | "custom", "name": str()} if isinstance(choice, dict):
+            return {"type": "function", "function": {"name": full_name(choice)}}
         case {"type": "allowed_tools", "tools": list(tools), **rest} if _are_objects(tools):
             functions = list(map(as_function, callable_tools(tools)))
             return {"allowed_tools": {"mode": rest.get("mode", "auto"), "tools": functions}}
