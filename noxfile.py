@@ -204,6 +204,14 @@ def agents(session: nox.Session) -> None:
     session.run("pytest", "tests/server/test_recipes.py", *session.posargs, env={"PATH": search})
 
 
+@nox.session(venv_backend=QUICK, default=False)
+def fuzz(session: nox.Session) -> None:
+    """Thousands of generated schemas: every spelling of a valid value is allowed, and no schema does harm."""
+    session.install(*_group("test"), *_editable([]))
+    session.env["RUNTIME_CORE_TEST_EVERYTHING"] = "1"
+    _pytest(session, "tests/test_json_grammar.py", "tests/test_schema_fuzz.py")
+
+
 @nox.session(default=False)
 def exports(session: nox.Session) -> None:
     """Tiny targets and drafts, really exported by optimum-intel, beside the safetensors that they came from."""
