@@ -50,6 +50,10 @@ class OutOfMemory(DeviceError):
     """A device cannot provide the memory asked for."""
 
 
+class Overloaded(Error):
+    """There is too much other work. The same request may succeed shortly."""
+
+
 class ClosedError(Error):
     """The model was closed, or belongs to the parent of this process."""
 

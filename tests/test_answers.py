@@ -3,6 +3,7 @@
 import json
 import pathlib
 import re
+import threading
 
 import jsonschema
 import pydantic
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from runtime_core import LLM, OptionError, PromptError, Reply
+from runtime_core import LLM, OptionError, Overloaded, PromptError, Reply
 from runtime_core.answers import ReplyReader, compiler
 from runtime_core.answers.forms import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, Layout
 from tests.support.scripts import follow
@@ -166,6 +167,10 @@ def test_each_form_is_allowed_and_read(template, choice, load, monkeypatch):
         ("hermes", {"tools": TOOLS}, "<tool_call>\n", "", "<tool_call>\n", []),
         ("hermes", {"tools": TOOLS}, "<think>Unfinished", "Unfinished", "", []),
         ("llama3", {"tools": TOOLS}, '{"type": "function", "name": "now", "parameters": {}}', "", "", ["now"]),
+        ("llama3", {"tools": TOOLS}, '{\n  "name": "now",\n  "parameters": {}\n}', "", "", ["now"]),
+        ("hermes", {"tools": TOOLS}, 2 * '<tool_call>{"name":"now","arguments":{}}</tool_call>', "", "", 2 * ["now"]),
+        ("xml", {"tools": TOOLS}, "So\n<function=now>\n</function>\n</tool_call>", "", "So", ["now"]),
+        ("keys and values", {"tools": TOOLS}, "A <tool_call> now.", "", "A <tool_call> now.", []),
         ("hermes", {"tools": TOOLS}, "A <tool b\n", "", "A <tool b\n", []),
         ("hermes", {"tools": TOOLS}, "<think>A <tool_call> b</think>c", "A <tool_call> b", "c", []),
         ("hermes", {"tools": TOOLS}, f"<think>A</think>\nLook.\n{WRITTEN['hermes']}", "A", "Look.", ["weather", "now"]),
@@ -268,7 +273,9 @@ RELATIVE = {"$ref": "/s", "$defs": {str(number): _relative_definition(number) fo
         ({"json_object": RELATIVE}, "nests too deep"),
         ({"json_object": {"type": "string", "allOf": [{"pattern": f"a{i}"} for i in range(100)]}}, "needs over 1.5 s"),
         (tool(parameters={"properties": {"a": {"pattern": r"\bv"}}}, strict=True), "the tool f cannot be enforced"),
-        ({"grammar": "root ::= missing"}, "grammar"),
+        ({"grammar": "root ::= missing"}, "no rule missing"),
+        ({"json_object": {"$defs": [1], "items": {"$ref": "#"}, "not": {}}}, "cannot be enforced"),
+        ({"grammar": 'root ::= "a"', "continue_final_message": True}, "cannot be continued"),
         ({"grammar": 'root ::= "a"', "tools": TOOLS}, "give one of them"),
         ({"json_object": {"properties": dict.fromkeys(map(str, range(5001)), True)}}, "over 5000 properties"),
         (tool(parameters=RARE, strict=True), "uniqueItems"),
@@ -381,3 +388,37 @@ def test_a_pydantic_class_a_typed_function_and_a_reply_serve_as_they_are(load, m
 def test_a_gbnf_grammar(load):
     grammar = 'root ::= word ("," word){2}\nword ::= "yes" | [0-9]'
     assert re.fullmatch(r"(yes|\d)(,(yes|\d)){2}", load().generate("a", grammar=grammar, temperature=2).text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"additionalProperties": {"type": "string"}}, "1.10"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"v": {"type": "string"}}}}}, "1.10"),
+        ({"properties": {"v": {"type": "string", "anyOf": [{"minLength": 1}]}}}, "1.10"),
+        ({"properties": {"v": {"type": ["integer", "string"]}}}, "1.10"),
+        ({"properties": {"v": {"type": ["number", "string"]}}}, 1.1),
+        ({"type": "object"}, 1.1),
+    ],
+)
+def test_a_tagged_argument_has_its_type_wherever_the_schema_states_it(schema, expected, load, monkeypatch):
+    text = "<tool_call>\n<function=f>\n<parameter=v>\n1.10\n</parameter>\n</function>\n</tool_call>"
+    follow(monkeypatch, llm := load("xml"), text)
+    [call] = llm.chat(ASK, temperature=1, **tool(parameters=schema)).reply.tool_calls
+    assert json.loads(call.arguments) == {"v": expected}
+
+
+def test_a_loosened_schema_still_allows_what_it_did(load, monkeypatch):
+    schema = {"patternProperties": {r"^\bv\d$": {}}, "additionalProperties": False}
+    follow(monkeypatch, llm := load("hermes"), '<tool_call>{"name": "f", "arguments": {"v1": 2}}</tool_call>')
+    assert calls(llm.chat(ASK, temperature=1, **tool(parameters=schema)).reply) == [("f", '{"v1": 2}')]
+
+
+def test_a_new_schema_waits_only_so_long_for_its_trial_and_can_be_sent_again(load, monkeypatch):
+    options = {"response_format": {"type": "json_object", "schema": {"const": "waited"}}}
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_trials", threading.Semaphore(0))
+        patch.setattr(compiler, "_QUEUE_SECONDS", 0.01)
+        with pytest.raises(Overloaded, match="try again"):
+            load().submit("a", **options)
+    assert json.loads(load().generate("a", **options).text) == "waited"

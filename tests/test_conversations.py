@@ -9,6 +9,8 @@ import pytest
 from runtime_core import PromptError, Tokenizer
 from runtime_core.answers import AnswerOptions, ChatPreprocessor, ReplyReader
 from runtime_core.answers.forms import HERMES
+from runtime_core.answers.grammar import write_grammar
+from tests.test_json_grammar import matches
 
 SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
 REAL_TEMPLATES = sorted(Path(SOURCE, "models/templates").glob("*.jinja")) if SOURCE else []
@@ -84,6 +86,9 @@ def test_a_real_template_loses_nothing_and_its_calls_are_read_back(path, tiny):
     assert_loses_nothing(preprocessor := preprocessor_of(tiny, path))
     _, layout = preprocessor.chat(conversation("user")[0], AnswerOptions(tools=TOOLS))
     text = "</think>" * layout.in_thought + layout.form.written([{"name": "look_up", "arguments": {"key": "7"}}])
+    grammar = write_grammar(layout, AnswerOptions(tools=TOOLS).functions(), None)
+    assert matches(grammar, text)
+    assert not matches(grammar, text.replace("key", "other"))
     [call] = ReplyReader(layout).push(text, last=True).tool_calls
     assert (call.name, json.loads(call.arguments)) == ("look_up", {"key": "7"})
     if path.stem in ("Qwen3-Coder", "Qwen3.5-4B", "GLM-4.6"):
@@ -131,3 +136,11 @@ def test_a_last_message_is_continued(tiny):
     assert preprocessor.chat(messages, options)[0].endswith("Hi<|stop|><|turn|>assistant\nIt is ")
     with pytest.raises(PromptError, match="needs a last message that is the assistant's"):
         preprocessor.chat(messages[:1], options)
+    messages[1]["content"] = "<think>Let me see,"
+    assert preprocessor.chat(messages, options)[1].in_thought
+
+
+def test_results_are_put_in_the_order_of_their_calls(tiny):
+    messages, _ = conversation("user", "2", "tool", "tool")
+    chat, options = preprocessor_of(tiny, None).chat, AnswerOptions(tools=TOOLS)
+    assert chat([*messages[:2], messages[3], messages[2]], options)[0] == chat(messages, options)[0]

@@ -1,23 +1,31 @@
 """A schema's grammar allows every spelling of a valid value, and nothing invalid. `jsonschema` is the judge."""
 
+import enum
 import json
+from typing import Annotated, Literal
 
 import jsonschema
 import llguidance
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime_core.answers.forms import Layout
+from runtime_core.answers.gbnf import from_gbnf
 from runtime_core.answers.grammar import write_grammar
 from tests.support.sweeps import sweep
 
 BYTES = llguidance.LLTokenizer("byte")
-TEXT = st.text('ab é"\\/\n\U0001f999', max_size=3)
+TEXT = st.text('ab é"\\/\n\x7f\U0001f999', max_size=3)
 SCALARS = st.one_of(
     st.tuples(st.just({"type": "string", "title": "A text", "format": "path"}), TEXT),
     st.tuples(st.just({"type": "integer", "minimum": -5}), st.integers(-5, 500)),
     st.tuples(st.just({"type": ["number", "null"]}), st.sampled_from([None, 1, -2.5, 1e-7])),
+    st.tuples(st.just({"type": "number", "minimum": 0, "maximum": 3e17}), st.sampled_from([0, 2.5e-05, 3e17, 0.5])),
+    st.tuples(st.just({"type": "number", "exclusiveMaximum": -2e-7}), st.sampled_from([-2.5e-07, -1e16, -1])),
+    st.tuples(st.just({"type": "number"}), st.sampled_from([3.1e17, -2e-7, -1e-9])),
+    st.tuples(st.just({"type": "string", "maxLength": 3}), TEXT),
     st.tuples(st.just({"type": "boolean"}), st.booleans()),
     st.tuples(st.just({}), st.sampled_from([1, "é", [{"b": 1, "a": [None]}]])),
     st.lists(TEXT, min_size=1, max_size=3).map(lambda texts: ({"enum": texts}, texts[-1])),
@@ -56,7 +64,11 @@ SPELLINGS = st.fixed_dictionaries(
 
 
 def allows(schema, text):
-    matcher = llguidance.LLMatcher(BYTES, write_grammar(Layout(must_be_json=True), [], schema), log_level=0)
+    return matches(write_grammar(Layout(must_be_json=True), [], schema), text)
+
+
+def matches(grammar, text):
+    matcher = llguidance.LLMatcher(BYTES, grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
@@ -69,7 +81,8 @@ def test_generated_schemas(examples):
         schema, value = case
         schema = {"$ref": "#/$defs/all", "$defs": {"all": schema}} if by_reference else schema
         jsonschema.validate(value, schema)
-        assert allows(schema, json.dumps(value, **spelling))
+        assert allows(schema, text := json.dumps(value, **spelling))
+        assert allows(schema, text.replace("/", "\\/"))
         if allows(schema, json.dumps(other[1])):
             jsonschema.validate(other[1], schema)
 
@@ -96,3 +109,41 @@ def test_required_repeated_and_unlisted_properties(text, is_allowed):
 
 def test_an_escape_of_a_printable_character_in_any_object():
     assert allows({"type": "object"}, '{"name": "Jos\\u00e9 Garc\\u00eda"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "is_allowed"), [("2.5e-03", True), ("5E-3", True), ("5.1e-03", False), ("1e-4", False), ("1.1e-4", True)]
+)
+def test_an_exponent_at_the_edge_of_a_range(text, is_allowed):
+    assert allows({"type": "number", "exclusiveMinimum": 0.0001, "maximum": 0.005}, text) == is_allowed
+
+
+def test_what_pydantic_and_openapi_write():
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"]
+        lives: int
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"]
+
+    class Home(pydantic.BaseModel):
+        pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+        meals: dict[enum.Enum("Day", {"monday": "monday"}), int]
+
+    text = '{"meals": {"monday": 2}, "pet": {"lives": 9, "kind": "cat"}}'
+    assert allows(Home.model_json_schema(), text)
+    assert not allows(Home.model_json_schema(), text.replace("monday", "never"))
+    assert allows({"$ref": "#/components/schemas/A", "components": {"schemas": {"A": {"type": "null"}}}}, "null")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "allowed", "forbidden"),
+    [
+        ('root ::= word "s."\nword ::= [a-z ]+', "cats.", "cat."),
+        ('root ::= word "s." root?\nword ::= [a-z ]+', "cats.dogs.", "cat."),
+        ('root ::= ("a" | "ab") "bc" | "(" root ")"', "(abc)", "(ac)"),
+        (r'root ::= "\u00e9\[" [\u0100-\u01ff&] . "x"{0} ""', "é[Ā\n", "é[Ā\nx"),
+    ],
+)
+def test_gbnf_allows_just_what_it_describes(grammar, allowed, forbidden):
+    assert (matches(from_gbnf(grammar), allowed), matches(from_gbnf(grammar), forbidden)) == (True, False)

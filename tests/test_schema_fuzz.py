@@ -5,7 +5,7 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from runtime_core import LLM, OptionError
@@ -81,7 +81,7 @@ def test_generated_schemas(examples, llm):
     closers = {token: 6 for text in '"}]' for token in llm.tokenize(text)}  # so that most answers end
     options = {"max_tokens": 60, "temperature": 1, "seed": 0, "logit_bias": closers}
 
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])  # each example starts a process, so none is shrunk
     @given(schema=SCHEMAS, strict=st.booleans())
     def check(schema, strict):
         with contextlib.suppress(OptionError):

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from runtime_core.answers import schemas, trial
 from runtime_core.answers.forms import Layout
-from runtime_core.answers.grammar import from_gbnf, write_grammar
-from runtime_core.errors import OptionError
+from runtime_core.answers.grammar import write_grammar
+from runtime_core.errors import OptionError, Overloaded
 from runtime_core.options.answers import Function, Schema
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 32  # grammars, each with its matcher or its error
+_QUEUE_SECONDS = 5  # for a turn, so that a backlog of costly schemas does not outlast its clients for long
 _WAIT_SECONDS = 30  # for a trial on a machine that is too busy to give it its CPU time
 # Above llguidance's defaults, which an object of 500 optional properties exceeds.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 50_000, "step_max_items": 1_000_000, "initial_lexer_fuel": 10_000_000}
@@ -90,6 +91,8 @@ def cannot_enforce(what: str, error: str) -> OptionError:
 
 
 def _tried_grammar(layout: Layout, functions: Sequence[Function], schema: Schema | None, gbnf: str | None) -> str:
+    from runtime_core.answers.gbnf import from_gbnf  # it imports llguidance, which only a constrained request needs
+
     try:
         grammar = from_gbnf(gbnf) if gbnf else write_grammar(layout, functions, schema)
         [error] = _errors_of([grammar])
@@ -126,10 +129,15 @@ def _enforceable(layout: Layout, functions: Sequence[Function]) -> list[Function
 def _errors_of(grammars: list[str]) -> list[str]:
     """Try the grammars, and return each one's error or "". The list ends at one that the trial did not survive."""
     job = json.dumps({"grammars": grammars, "limits": _LIMITS})
-    with _trials:
-        ended = subprocess.run(
-            [sys.executable, trial.__file__], input=job, capture_output=True, text=True, timeout=_WAIT_SECONDS
-        )
+    if not _trials.acquire(timeout=_QUEUE_SECONDS):
+        raise Overloaded("too many new schemas are being compiled at once", remedy="try again shortly")
+    try:
+        command = [sys.executable, trial.__file__]
+        ended = subprocess.run(command, input=job, capture_output=True, text=True, timeout=_WAIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return [_TOO_COSTLY]
+    finally:
+        _trials.release()
     errors = [json.loads(line) for line in ended.stdout.splitlines()]
     if len(errors) < len(grammars) and "Traceback" in ended.stderr and "MemoryError" not in ended.stderr:
         raise RuntimeError(f"the trial of a grammar failed: {ended.stderr[-500:]}")

@@ -47,14 +47,11 @@ class ToolCallFormat:
         return self.head.replace("NAME", name)
 
     def heads_of(self, name: str) -> list[str]:
-        """Each spelling of a call's start. JSON may also be written without spaces."""
-        heads = [self.head, *self.other_heads]
-        compact = [head.replace(" ", "") for head in heads if head.startswith('{"')]
-        return [head.replace("NAME", name) for head in dict.fromkeys(heads + compact)]
+        return [head.replace("NAME", name) for head in (self.head, *self.other_heads)]
 
     def bare_starts_of(self, name: str) -> list[str]:
         """Return each head up to the end of the name, which is enough to tell a call from other JSON."""
-        return [f'{head.partition("NAME")[0]}{name}"' for head in self.heads_of("NAME")]
+        return [f'{head.partition("NAME")[0]}{name}"' for head in (self.head, *self.other_heads)]
 
     def written(self, functions: Sequence[Mapping[str, Any]]) -> str:
         """Calls as the model writes them. Each function has a `name` and `arguments`."""
@@ -72,6 +69,13 @@ class ToolCallFormat:
         return "".join(f"{before_key}{key}{before_value}{text}{after_value}" for key, text in texts.items())
 
 
+def pieces_of(head: str) -> list[str]:
+    """The pieces of a head, between which a model may write any white space. Only JSON has more than one."""
+    if not head.startswith('{"'):
+        return [head]
+    return re.findall(r'"[^"]*"|\S', head) + [""] * head.endswith(" ")
+
+
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
@@ -80,7 +84,7 @@ HERMES = ToolCallFormat(marker="<tool_call>", gap="\n", tail="}\n</tool_call>", 
 LLAMA3 = ToolCallFormat(
     marker="<|python_tag|>",
     head='{"name": "NAME", "parameters": ',
-    other_heads=('{"type": "function", "name": "NAME", "parameters": ',),
+    other_heads=('{"type": "function", "name": "NAME", "parameters": ', '{"name": "NAME", "arguments": '),
     bare=True,
 )
 MISTRAL = ToolCallFormat(
@@ -133,6 +137,15 @@ class Layout:
     @property
     def has_free_text(self) -> bool:
         return not (self.must_call or self.must_be_json)
+
+    @property
+    def triggers(self) -> list[tuple[str, str]]:
+        """What begins a call, as pairs of a marker and the text after it. A marker alone may be prose about calls."""
+        form = self.form
+        leads = [form.lead] if form.lead else sorted({form.opening[:1] or form.head_of(name)[0] for name in self.names})
+        # A model that has a tag before the name sometimes forgets the marker.
+        unmarked = [("", form.head.partition("NAME")[0])] if form.tags and form.lead and not form.opening else []
+        return [(form.marker, lead) for lead in leads] + unmarked
 
     @property
     def bare_starts(self) -> list[str]:

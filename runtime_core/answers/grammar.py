@@ -7,13 +7,13 @@ thinking or a bare call, and the rules that end at a tag or a marker are lazy.
 from collections.abc import Sequence
 
 from runtime_core.answers import schemas
-from runtime_core.answers.forms import Layout
-from runtime_core.answers.json_rules import JsonRules, literal
+from runtime_core.answers.forms import Layout, pieces_of
+from runtime_core.answers.json_rules import JsonRules
+from runtime_core.answers.scalars import literal
 from runtime_core.answers.tagged import tagged_arguments
-from runtime_core.errors import OptionError
 from runtime_core.options.answers import Function, Schema
 
-_TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", 'ID: /, "id": "[A-Za-z0-9]{9}"/']
+_TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", r"BLANK: /[ \t\r\n]{1,32}/", 'ID: /, "id": "[A-Za-z0-9]{9}"/']
 
 
 def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema | None) -> str:
@@ -38,18 +38,10 @@ def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema 
     if layout.has_free_text:
         starts.append("UNFINISHED_THOUGHT")
         answers.append("TEXT")
-        rules.append(f"TEXT: ANY & ~(GAP? ({' | '.join([opening, *map(literal, layout.bare_starts)])}) ANY)")
+        rules.append(f"PROSE: ANY & ~(GAP? ({' | '.join([opening, *map(_spaced, layout.bare_starts)])}) ANY)")
+        unknown_name = rf"ANY {literal(layout.form.marker)} /\n?\w/ ANY"
+        rules.append(f"TEXT: PROSE & ~({unknown_name})" if functions and not layout.form.lead else "TEXT: PROSE")
     return "\n".join([f"start: {' | '.join(starts)}", f"answer: {' | '.join(answers)}", *rules, *values.lines])
-
-
-def from_gbnf(text: str) -> str:
-    """Translate a grammar in llama.cpp's notation."""
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    try:
-        return str(gbnf_to_lark(text))
-    except Exception as error:  # the translator raises no narrower class
-        raise OptionError(f"grammar is not GBNF ({error!s:.200})", remedy="correct it") from None
 
 
 def _calls(layout: Layout, functions: Sequence[Function], values: JsonRules) -> list[str]:
@@ -62,23 +54,34 @@ def _calls(layout: Layout, functions: Sequence[Function], values: JsonRules) -> 
         if form.tags:
             rules.append(f"rest{index}: {tagged_arguments(function, schema, form, values)}")
         else:
-            rules.append(f"rest{index}: {values.value(schema, schema)} {'ID?' * form.writes_ids} {literal(form.tail)}")
+            tail = " ".join(f"BLANK? {literal(piece)}" for piece in form.tail.split())
+            rules.append(f"rest{index}: {values.value(schema, schema)} {'ID?' * form.writes_ids} {tail}")
         heads += [(head, f"rest{index}") for head in form.heads_of(function.name)]
 
-    def calls(skipped: int) -> str:
-        return " | ".join(f"{literal(head[skipped:])} {rest}" for head, rest in heads)
+    def call(written: str = "") -> str:
+        """The calls whose heads begin with what is `written` already, from there on."""
+        rests = [(_spaced(head, len(written)), rest) for head, rest in heads if head.startswith(written)]
+        return " | ".join(f"{values.named(head, 'J') if head else ''} {rest}" for head, rest in rests)
 
-    # The marker alone may be prose about calls, so the rule `marker` also takes the first character after it.
-    marker = f"{literal(form.marker)} GAP? {literal(form.lead)}" if form.lead else literal(form.marker)
-    first = f"{literal(form.opening[len(form.lead) :])} call" if form.opening else f"({calls(len(form.lead))})"
-    more = f"({literal(form.separator)} GAP? call)*" if layout.several_calls else ""
-    starts = [f"marker {'' if form.lead else 'GAP?'} {first} {more} {literal(form.closing)}"]
+    separator, closing = literal(form.separator.strip()), literal(form.closing.strip())
+    more = f"({f'BLANK? {separator}' if separator else ''} BLANK? call)*" if layout.several_calls else ""
+    end = f"{more} {f'BLANK? {closing}' if closing else ''}"
+    starts = []
+    for index, (marker, lead) in enumerate(layout.triggers):
+        gap = "GAP?" if form.lead else r'"\n"?'
+        trigger = f"{literal(marker)} {gap} {literal(lead)}" if marker else literal(lead)
+        rules.append(
+            f"trigger{index}[lazy]: {f'(ANY {trigger}) & PROSE' if layout.has_free_text else f'GAP? {trigger}'}"
+        )
+        first = f"{literal(form.opening.removeprefix(lead))} BLANK? call" if form.opening else f"({call(lead)})"
+        starts.append(f"trigger{index} {first} {end}")
     for index, (head, rest) in enumerate(heads if layout.bare_starts else ()):
-        rules.append(f"BARE{index}: GAP? {literal(head)}")
+        rules.append(f"BARE{index}: GAP? {_spaced(head)}")
         starts.append(f"BARE{index} {rest}")
-    return [
-        *rules,
-        f"calls: {' | '.join(starts)}",
-        f"marker[lazy]: {f'(ANY {marker}) & TEXT' if layout.has_free_text else f'GAP? {marker}'}",
-        f"call: {calls(0)}",
-    ]
+    return [*rules, f"calls: {' | '.join(starts)}", f"call: {call()}"]
+
+
+def _spaced(head: str, skipped: int = 0) -> str:
+    """A head without its first characters, and with any white space between its pieces."""
+    first, *others = pieces_of(head)
+    return " BLANK? ".join([literal(first[skipped:]), *map(literal, others)]).strip()

@@ -1,6 +1,7 @@
 """The ways to reshape a conversation for a chat template that is strict, or knows nothing of tools."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,6 +26,21 @@ def with_tool_instructions(messages: list[Message], tools: Sequence[Mapping[str,
     content = first.get("content") or ""
     parts = (content, instructions) if first["role"] == "system" else (instructions, content)
     return [{**first, "content": "\n\n".join(parts)}, *messages[1:]]
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Put results in the order of their calls. Most templates show no ids, so only the order pairs them."""
+    ordered: list[Message] = []
+    places: dict[str, int] = {}
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(group)
+        if are_results:
+            turns.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        else:
+            calls = (call for call in turns[-1].get("tool_calls") or () if isinstance(call, Mapping))
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += turns
+    return ordered
 
 
 def with_optional_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,14 +1,15 @@
 """Writes a JSON schema as Lark rules that take an object's properties in any order.
 
 llguidance's own `%json` takes them only in the schema's order, so a model that writes a later one first would lose the
-earlier ones. These rules cover objects, arrays, `anyOf` and references, and leave everything else to `%json`.
+earlier ones. These rules cover objects, arrays, most strings, `anyOf` and references, and leave the rest to `%json`.
 """
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from runtime_core.answers.schemas import DEFINITIONS, TYPES, Part, definition, types_of
+from runtime_core.answers.scalars import BOUNDS, CHARACTER, scientific_forms, spellings
+from runtime_core.answers.schemas import DEFINITIONS, TYPES, Part, choices_of, definition, types_of
 from runtime_core.errors import OptionError
 from runtime_core.options.answers import Schema
 
@@ -23,19 +24,16 @@ _TERMINALS = [
     'CLOSE_ARRAY: SPACE? "]"',
     'COMMA: SPACE? "," SPACE?',
     'COLON: SPACE? ":" SPACE?',
-    r'STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/',
+    f"CHARACTER: {CHARACTER}",
+    r'STRING: "\"" CHARACTER* "\""',
 ]
-_OF_OBJECTS = {"properties", "required", "additionalProperties"}
+_OF_OBJECTS = {"properties", "required", "additionalProperties", "propertyNames"}
 _OF_ARRAYS = {"items", "minItems", "maxItems"}
 _OF_SCALARS = {
     *("format", "pattern", "minLength", "maxLength", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 }
 _MOST_CHARACTERS = 2**25  # of all the rules, in which definitions may be repeated
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 class JsonRules:
@@ -101,22 +99,21 @@ class JsonRules:
             case {"anyOf": [_, *_] as choices, **others} if not others and False not in choices:
                 return self.named(" | ".join(map(self._value, choices)))
             case {"enum": [_, *_] as texts, **others} if others in ({}, {"type": "string"}) and _are_texts(texts):
-                return self.named(" | ".join(spelling for text in texts for spelling in _spellings(text)))
+                return self.named(" | ".join(spelling for text in texts for spelling in spellings(text)))
             case {"const": str(text), **others} if others in ({}, {"type": "string"}):
-                return self.named(" | ".join(_spellings(text)))
+                return self.named(" | ".join(spellings(text)))
         stated = part.get("type", list(TYPES))
         types = stated if isinstance(stated, list) else [stated]
         if not (isinstance(schema, dict) or schema is True):
             return self._left_to_llguidance({"allOf": [schema]})
         if not part:
             return "any"
-        if not ("object" in types or "array" in types) or not _is_plain(part):
+        if not _is_plain(part) or not types:
             return self._left_to_llguidance(part)
-        choices = [write(part) for kind, write in (("object", self._object), ("array", self._array)) if kind in types]
-        if scalars := [kind for kind in types if kind not in ("object", "array")]:
-            choices.append(
-                self._left_to_llguidance({"type": scalars} | {k: part[k] for k in part.keys() & _OF_SCALARS})
-            )
+        writers = {"object": self._object, "array": self._array, "string": self._string, "number": self._number}
+        choices = [write(part) for kind, write in writers.items() if kind in types]
+        if scalars := [kind for kind in types if not isinstance(kind, str) or kind not in writers]:
+            choices.append(self._scalar(scalars, part))
         return self.named(" | ".join(choices))
 
     def _reference(self, reference: str) -> str:
@@ -131,14 +128,17 @@ class JsonRules:
         other_values = part.get("additionalProperties", True)
         properties = dict.fromkeys(required, other_values) | part.get("properties", {})
         members = {
-            key: self.named(f"({' | '.join(_spellings(key))}) COLON {self._value(schema)}")
+            key: self.named(f"({' | '.join(spellings(key))}) COLON {self._value(schema)}")
             for key, schema in properties.items()
             if schema is not False or key in required
         }
         others = []
         if other_values is not False:
-            listed = " | ".join(spelling for key in properties for spelling in _spellings(key))
+            listed = " | ".join(spelling for key in properties for spelling in spellings(key))
             key = self.named(f"STRING & ~({listed})", "J") if listed else "STRING"
+            if "propertyNames" in part:
+                names = choices_of(part["propertyNames"], self._root)
+                key = self._value({"anyOf": [choice | {"type": "string"} for choice in names]})
             others.append(self.named(f"{key} COLON {self._value(other_values)}"))
         optional = [member for key, member in members.items() if key not in required]
         rest = self.in_any_order(
@@ -152,6 +152,28 @@ class JsonRules:
         more = "" if most == 1 else f"(COMMA {item}){{{max(0, least - 1)},{most - 1 if most else ''}}}"
         return self.named(f"OPEN_ARRAY {item} {more} CLOSE_ARRAY" + ("" if least else " | OPEN_ARRAY CLOSE_ARRAY"))
 
+    def _string(self, part: Part) -> str:
+        match {"minLength": 0, "maxLength": None} | part:
+            case {"pattern": _} | {"format": _}:
+                pass
+            case {"minLength": 0, "maxLength": None}:
+                return "STRING"
+            case {"minLength": int(least), "maxLength": int() | None as most} if (
+                0 <= least <= (most or least) and most != 0
+            ):
+                return self.named(rf'"\"" CHARACTER{{{least},{most or ""}}} "\""', "J")
+        return self._scalar(["string"], part)
+
+    def _number(self, part: Part) -> str:
+        choices = [self._scalar(["number"], part)]
+        bounds = [part[name] for name in BOUNDS if name in part]
+        if bounds and "multipleOf" not in part and all(type(bound) in (int, float) for bound in bounds):
+            choices += [f"{self._left_to_llguidance(each)} {exponent}" for each, exponent in scientific_forms(part)]
+        return self.named(" | ".join(choices))
+
+    def _scalar(self, types: list[Any], part: Part) -> str:
+        return self._left_to_llguidance({"type": types} | {key: part[key] for key in part if key in _OF_SCALARS})
+
     def _left_to_llguidance(self, part: Schema) -> str:
         is_scalar = not {"object", "array"} & set(types_of(dict(part)))
         options = {"whitespace_flexible": False} if is_scalar else {"whitespace_pattern": _SPACE}
@@ -159,11 +181,6 @@ class JsonRules:
             part = {**{key: self._root[key] for key in DEFINITIONS if key in self._root}, **part}
         whole = {**part, "x-guidance": options | {"json_allow_general_unicode_escapes": True}}
         return self.named(f"%json {json.dumps(whole)}")
-
-
-def _spellings(text: str) -> list[str]:
-    """A JSON string as it is, and with escapes for all but ASCII, as Lark literals."""
-    return list(dict.fromkeys(literal(json.dumps(text, ensure_ascii=escaped)) for escaped in (False, True)))
 
 
 def _are_texts(values: Sequence[object]) -> bool:
@@ -178,7 +195,8 @@ def _is_plain(part: Part) -> bool:
             has_plain_items = full["items"] is True or isinstance(full["items"], dict)
             is_known = part.keys() <= {"type", *_OF_OBJECTS, *_OF_ARRAYS, *_OF_SCALARS}
             is_countable = len(required) <= MOST_TRACKED and 0 <= least <= most > 0
-            return has_plain_items and is_known and is_countable and _are_texts(required)
+            has_free_keys = "propertyNames" not in part or not (required or full["properties"])
+            return has_plain_items and has_free_keys and is_known and is_countable and _are_texts(required)
     return False
 
 

@@ -49,9 +49,11 @@ class ChatPreprocessor:
         tags = thinking_tags(template)
         prompt, form, shows_tools = render(self._tokenizer, messages, tools or None, self._form, options)
         several = shows_tools if options.parallel_tool_calls is None else options.parallel_tool_calls
+        begun = messages[-1]["content"] if options.continue_final_message else ""
         return prompt, Layout(
             tags=tags,
-            in_thought=prompt.rstrip().endswith(tags[0]),
+            in_thought=prompt.rstrip().endswith(tags[0])
+            or (begun.lstrip().startswith(tags[0]) and tags[1] not in begun),
             may_think=tags[1] in template and not prompt.rstrip().endswith(tags[1]),
             form=form,
             names=tuple(function.name for function in functions),

@@ -32,7 +32,7 @@ def plain_messages(conversation: Sequence[Message | Reply]) -> list[Message]:
         if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
             message["reasoning_content"] = reasoning
         messages.append(message)
-    return list(messages)
+    return history.with_results_in_order(messages)
 
 
 def render(

@@ -3,13 +3,13 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime_core.answers.forms import Layout
+from runtime_core.answers.forms import Layout, pieces_of
 from runtime_core.answers.schemas import TYPES
-from runtime_core.answers.tagged import as_json
+from runtime_core.answers.tagged import UNLISTED, as_json
 
 _GAP = re.compile(r"[ \n]{0,4}")  # as in the grammar
 
@@ -67,10 +67,17 @@ class ReplyReader:
         self._last = False  # whether the answer has ended
         self._piece = Reply()  # what the current `push` returns
         form = layout.form
-        self._heads = {head: name for name in layout.names for head in form.heads_of(name)}
         # Before tags, a head may end with the name, which could be the start of a longer name.
-        self._after_heads = (form.tags.before_key, form.tail) if form.tags else ("",)
-        self._marker = re.compile(rf"{re.escape(form.marker)}{_GAP.pattern * bool(form.lead)}{re.escape(form.lead)}")
+        after = f"(?={re.escape(form.tags.before_key)}|{re.escape(form.tail)})" if form.tags else ""
+        heads = (
+            (r"\s*".join(map(re.escape, pieces_of(head))), name)
+            for name in layout.names
+            for head in form.heads_of(name)
+        )
+        self._heads = {head + after: name for head, name in heads}  # by regular expression
+        gap = _GAP.pattern if form.lead else "\n?"
+        self._trigger = "|".join(f"{re.escape(marker)}{gap}(?={re.escape(lead)})" for marker, lead in layout.triggers)
+        self._marks = {marker or lead for marker, lead in layout.triggers}
         self._state: _State = self._thought_start if layout.in_thought else self._start
         self._calls = 0
         self._name = ""  # of the function whose arguments are being read
@@ -130,29 +137,29 @@ class ReplyReader:
             self._piece.content += self._held
             self._held = ""
             return None
-        if found := self._marker.search(self._held):
+        if found := re.search(self._trigger, self._held):
             self._piece.content += self._held[: found.start()].rstrip()
-            self._held = self._held[found.start() + len(self._layout.form.marker) :]
+            self._held = self._held[found.end() :]
             return self._head
-        self._piece.content += self._take_all_but_a_start_of(self._layout.form.marker, gap=True)
+        self._piece.content += self._take_all_but_a_start_of(self._marks)
         return None
 
     def _head(self) -> "_State | None":
         """Begin a call at the next head, skipping any marker, tail or separator before it."""
-        found = ((self._held.find(head + after), head) for head in self._heads for after in self._after_heads)
-        places = [(place, head) for place, head in found if place >= 0]
-        if not places:
+        found = re.search("|".join(f"({head})" for head in self._heads), self._held)
+        if not (found and found.lastindex):
             return None
-        place, head = min(places)
-        self._held = self._held[place + len(head) :]
+        self._held = self._held[found.end() :]
         call_id = secrets.token_hex(5)[:9]  # the length that Mistral's templates insist on
-        self._name = self._heads[head]
+        self._name = list(self._heads.values())[found.lastindex - 1]
         self._piece.tool_calls.append(ToolCall(index=self._calls, id=call_id, name=self._name))
         self._calls += 1
         self._separator = "{"
         return self._tagged_argument if self._layout.form.tags else self._arguments
 
     def _arguments(self) -> "_State | None":
+        if not self._depth:
+            self._held = self._held.lstrip()
         end = next((place + 1 for place, character in enumerate(self._held) if self._closes(character)), None)
         text = self._held[:end]
         self._held = self._held[len(text) :]
@@ -171,7 +178,8 @@ class ReplyReader:
         if not closed:
             return None
         self._held = rest
-        types = self._layout.argument_types.get(self._name, {}).get(key, TYPES)
+        known = self._layout.argument_types.get(self._name, {})
+        types = known.get(key, known.get(UNLISTED, TYPES))
         value = as_json(text.removesuffix(form.tags.after_value.removesuffix(closing)), types)
         separator, self._separator = self._separator, ", "
         member = f"{separator}{json.dumps(key, ensure_ascii=False)}: {value}"
@@ -198,12 +206,14 @@ class ReplyReader:
 
     def _call_starts(self) -> list[str]:
         """How an answer that is nothing but calls begins. In free text, `_content` finds the marker."""
-        marker = [] if self._layout.has_free_text else [self._layout.form.marker]
-        return [*marker, *self._layout.bare_starts] if self._heads else []
+        marks = () if self._layout.has_free_text else self._marks
+        return [*marks, *self._layout.bare_starts] if self._heads else []
 
     def _begins_with(self, starts: list[str]) -> bool | None:
         """Return whether the held text begins with one of `starts`, or None if more text is needed to tell."""
         text = _GAP.sub("", self._held, count=1)
+        if text.startswith("{"):  # JSON may have any white space
+            text, starts = _compact(text), list(map(_compact, starts))
         if text.startswith(tuple(starts)):
             return True
         return None if not self._last and any(start.startswith(text) for start in starts) else False
@@ -211,19 +221,24 @@ class ReplyReader:
     def _take_until(self, mark: str) -> tuple[str, bool]:
         """Consume the text before `mark`, without whitespace at its end. Returns it, and whether `mark` is found."""
         if mark not in self._held:
-            return self._take_all_but_a_start_of(mark), False
+            return self._take_all_but_a_start_of([mark]), False
         text, _, self._held = self._held.partition(mark)
         return text.rstrip(), True
 
-    def _take_all_but_a_start_of(self, mark: str, *, gap: bool = False) -> str:
-        """Consume the text that cannot be part of `mark`, or of the whitespace before it or the `gap` after it."""
+    def _take_all_but_a_start_of(self, marks: Collection[str]) -> str:
+        """Consume the text that cannot be part of one of the `marks`, or of the whitespace around it."""
         text = self._held
-        if gap and text.rstrip(" \n").endswith(mark):
+        if text.rstrip(" \n").endswith(tuple(marks)):
             text = text.rstrip(" \n")
-        begun = next(size for size in range(len(mark), -1, -1) if text.endswith(mark[:size]))
+        begun = max(size for mark in marks for size in range(len(mark) + 1) if text.endswith(mark[:size]))
         safe = self._held if self._last else text[: len(text) - begun].rstrip()
         self._held = self._held[len(safe) :]
         return safe
+
+
+def _compact(text: str) -> str:
+    """The start of some JSON, without the white space outside its strings."""
+    return "".join(re.findall(r'"[^"]*"?|\S', text))
 
 
 _State = Callable[[], "_State | None"]

@@ -1,6 +1,5 @@
 """Rewrites a JSON schema into the one that is enforced."""
 
-import json
 import logging
 import re
 from collections.abc import Callable
@@ -16,7 +15,16 @@ DEFINITIONS = ("$defs", "definitions")
 TYPES = ("object", "array", "string", "number", "boolean", "null")
 
 _BY_NAME = {"properties", "patternProperties", *DEFINITIONS}  # keywords whose values are dicts of schemas
-_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
+_NESTED = {
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "propertyNames",
+}
 _UNENFORCEABLE = {
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
     *("not", "if", "then", "else", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -26,6 +34,7 @@ _ASSERTIONS = {
     *("pattern", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 }
+_ADDING_PROPERTIES = {"patternProperties", "then", "else", "dependencies", "dependentSchemas"}
 _KEYWORDS = _ASSERTIONS | _BY_NAME | _NESTED | _UNENFORCEABLE  # any other only annotates
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
@@ -38,10 +47,16 @@ def to_enforce(schema: Schema, *, strict: bool) -> Schema:
     plain = _each_part(schema, _without_annotations)
     if not strict:
         plain = _each_part(plain, _without_the_unenforceable)
-    text = json.dumps(plain)
-    if '"allOf"' not in text:  # whose parts each list only some properties
+    parts: list[Part] = []
+    _each_part(plain, parts.append)
+    keywords = {key for part in parts for key in part}
+    references = {str(part["$ref"]) for part in parts if "$ref" in part}
+    if "allOf" not in keywords:  # whose parts each list only some properties
         plain = _closed(plain)
-    if '"$ref": "#"' in text and '"$id"' not in text:  # so that any part can be compiled with the definitions alone
+    targets = {reference.split("/")[1] for reference in references if reference.startswith("#/")}
+    plain = {key: value for key, value in schema.items() if key in targets} | plain  # such as OpenAPI's "components"
+    if "#" in references and "$id" not in keywords and isinstance(plain.get("$defs", {}), dict):
+        # The root becomes a definition, so that any part can be compiled with the definitions alone.
         plain = _each_part(plain, lambda part: part | {"$ref": _ROOT} if part.get("$ref") == "#" else part)
         root = {key: value for key, value in plain.items() if key not in DEFINITIONS}
         plain = plain | {"$defs": {**plain.get("$defs", {}), _ROOT.rpartition("/")[2]: root}}
@@ -49,8 +64,8 @@ def to_enforce(schema: Schema, *, strict: bool) -> Schema:
 
 
 def without_patterns(schema: Schema) -> Schema:
-    dropped = ("pattern", "patternProperties", "format", "minProperties", "maxProperties", "multipleOf")
-    return _each_part(schema, lambda part: {k: v for k, v in part.items() if k not in dropped})  # type: ignore[no-any-return]
+    dropped = {"pattern", "patternProperties", "format", "minProperties", "maxProperties", "multipleOf"}
+    return _each_part(schema, lambda part: _without(part, dropped))  # type: ignore[no-any-return]
 
 
 def only_the_names(schema: Schema) -> Schema:
@@ -74,23 +89,22 @@ def choices_of(schema: Any, root: Schema) -> list[Part]:
             case {"$ref": str(reference)}:
                 unseen += [] if reference in followed else [definition(root, reference)]
                 followed.add(reference)
-            case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": [_] as parts}:
-                unseen += reversed(parts)
+            case {"anyOf": list(parts), **rest} | {"oneOf": list(parts), **rest} | {"allOf": [_] as parts, **rest}:
+                unseen += [rest | part if isinstance(part, dict) else part for part in reversed(parts)]
             case part if part is not False:
                 choices.append(part if isinstance(part, dict) else {})
     return choices
 
 
 def types_of(part: Part) -> list[str]:
-    """The JSON types that a plain schema allows, with "number" standing for "integer" too."""
+    """The JSON types that a plain schema allows."""
     values = [part["const"]] if "const" in part else part.get("enum")
     stated = list(map(type_of, values)) if isinstance(values, list) else part.get("type", list(TYPES))
-    names = stated if isinstance(stated, list) else [stated]
-    return ["number" if name == "integer" else str(name) for name in names]
+    return list(map(str, stated if isinstance(stated, list) else [stated]))
 
 
 def type_of(value: object) -> str:
-    names = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
+    names = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
     return names.get(type(value), "null")
 
 
@@ -120,7 +134,7 @@ def _without_annotations(part: Part) -> Part:
             return dict(only)
         case {"anyOf": list(choices)} if {"not": {}} in choices:  # zod's optional value
             kept["anyOf"] = [choice for choice in choices if choice != {"not": {}}]
-    return kept
+    return _as_any_of(kept) if "discriminator" in part else kept  # whose property lets only one choice fit
 
 
 def _without_the_unenforceable(part: Part) -> Part:
@@ -129,8 +143,17 @@ def _without_the_unenforceable(part: Part) -> Part:
         dropped.add("pattern")
     if dropped:
         log.info("a tool's schema is not enforced in full: it has %s", ", ".join(sorted(dropped)))
-    as_any = "anyOf" not in part
-    return {"anyOf" if key == "oneOf" and as_any else key: value for key, value in part.items() if key not in dropped}
+    return _as_any_of(_without(part, dropped))
+
+
+def _without(part: Part, keywords: set[str]) -> Part:
+    """A looser schema. Where these keywords could have let in further properties, any are let in."""
+    opened = {"additionalProperties": True} if part.keys() & keywords & _ADDING_PROPERTIES else {}
+    return {key: value for key, value in part.items() if key not in keywords} | opened
+
+
+def _as_any_of(part: Part) -> Part:
+    return part if "anyOf" in part else {"anyOf" if key == "oneOf" else key: value for key, value in part.items()}
 
 
 def _closed(schema: Any) -> Any:

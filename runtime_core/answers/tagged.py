@@ -10,13 +10,14 @@ from typing import Any
 
 from runtime_core.answers import schemas
 from runtime_core.answers.forms import ArgumentTags, ToolCallFormat
-from runtime_core.answers.json_rules import MOST_TRACKED, JsonRules, literal
+from runtime_core.answers.json_rules import MOST_TRACKED, JsonRules
+from runtime_core.answers.scalars import literal
 from runtime_core.errors import OptionError
 from runtime_core.options.answers import Function, Schema
 
+UNLISTED = ""  # the key that stands for any argument which the schema does not list
 _IN_PYTHON = {"True": "true", "False": "false", "None": "null"}  # templates print these, so models write them too
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties", *schemas.DEFINITIONS}
-_OF_STRINGS = {"pattern", "format", "minLength", "maxLength"}
 
 
 def tagged_arguments(function: Function, schema: Schema, form: ToolCallFormat, rules: JsonRules) -> str:
@@ -25,7 +26,9 @@ def tagged_arguments(function: Function, schema: Schema, form: ToolCallFormat, r
     assert tags
     _refuse_if_strict(function, schema.keys() - _OF_OBJECTS)
     properties, stated = _properties(schema), schema.get("required")
-    required = [key for key in properties if isinstance(stated, list) and key in stated]
+    other_values = properties.pop(UNLISTED)
+    required = list(dict.fromkeys(map(str, stated))) if isinstance(stated, list) else []
+    properties = dict.fromkeys(required, other_values) | properties
     _refuse_if_strict(function, ["so many required properties"] * (len(required) > MOST_TRACKED))
     if (text := f"text[lazy]: ANY {literal(tags.after_value.lstrip())}") not in rules.lines:
         rules.lines.append(text)
@@ -35,16 +38,18 @@ def tagged_arguments(function: Function, schema: Schema, form: ToolCallFormat, r
         for key, part in properties.items()
     }
     others = []
-    if schema.get("additionalProperties") is not False:
+    if other_values is not False:
         opening = rf"({literal(tags.before_key)} /[\w.-]{{1,128}}/ {literal(tags.before_value)})"
         unlisted = f"{opening} & ~({' | '.join(openings.values())})" if openings else opening
-        others.append(rules.named(f"{rules.named(unlisted, 'J')} text"))
+        others.append(
+            rules.named(f"{rules.named(unlisted, 'J')} ({_value(function, other_values, schema, tags, rules)})")
+        )
     tracked = [members.pop(key) for key in required[:MOST_TRACKED]]
     return rules.in_any_order(tracked, list(members.values()), others, separator="", end=literal(form.tail))
 
 
 def argument_types(schema: Schema) -> dict[str, list[str]]:
-    """The JSON types that each of a function's arguments may have."""
+    """The JSON types that each of a function's arguments may have, with those of any other under `UNLISTED`."""
     return {
         key: sorted({kind for choice in schemas.choices_of(part, schema) for kind in schemas.types_of(choice)})
         for key, part in _properties(schema).items()
@@ -56,14 +61,21 @@ def as_json(text: str, types: Collection[str]) -> str:
     spelling = _IN_PYTHON.get(text.strip(), text.strip())
     with contextlib.suppress(ValueError, RecursionError):
         kind = schemas.type_of(json.loads(spelling, parse_constant=int))  # which refuses NaN and Infinity
-        if kind != "string" and kind in types:
+        if kind != "string" and (kind in types or (kind == "integer" and "number" in types)):
             return spelling
     return json.dumps(text, ensure_ascii=False)
 
 
 def _properties(schema: Schema) -> dict[str, Any]:
-    listed = schema.get("properties")
-    return {key: part for key, part in listed.items() if part is not False} if isinstance(listed, dict) else {}
+    """Each argument's schema. The root may be a reference or have several choices, whose arguments are all taken."""
+    found: dict[str, list[Any]] = {UNLISTED: []}
+    for choice in schemas.choices_of(schema, schema):
+        listed = choice.get("properties")
+        others = {UNLISTED: choice.get("additionalProperties", True)}
+        for key, part in ((listed if isinstance(listed, dict) else {}) | others).items():
+            if part is not False:
+                found.setdefault(key, []).append(part)
+    return {key: {"anyOf": parts} if parts else False for key, parts in found.items()}
 
 
 def _value(function: Function, schema: Any, root: Schema, tags: ArgumentTags, rules: JsonRules) -> str:
@@ -77,7 +89,7 @@ def _value(function: Function, schema: Any, root: Schema, tags: ArgumentTags, ru
             texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in listed]
             alternatives += [literal(text + tags.after_value) for text in texts]
         elif "string" in types:
-            _refuse_if_strict(function, choice.keys() & _OF_STRINGS)
+            _refuse_if_strict(function, choice.keys() - {"type"})
             return "text"
         else:
             alternatives.append(f"{rules.value(choice, root)} {closing}")

@@ -71,10 +71,10 @@ def check_tool_choice(name: str, value: Any) -> Any:
     match value:
         case "auto" | "none" | "required" | {"function": {"name": str()}}:
             return value
-        case {"allowed_tools": {"mode": "auto" | "required", "tools": list(tools)}}:
+        case {"allowed_tools": {"mode": "auto" | "required", "tools": list(tools)} as allowed}:
             for tool in tools:
                 _function(tool if isinstance(tool, Mapping) else {})
-            return value
+            return {"allowed_tools": allowed}
     example = "{'type': 'function', 'function': {'name': ...}}"
     raise OptionError(f"{name} is {value!r:.60}", remedy=f"use 'auto', 'none', 'required' or {example}")
 
@@ -115,19 +115,20 @@ class AnswerOptions:
             raise OptionError("tool_choice asks for a call, and there are no tools", remedy="give some")
         if self.grammar and (self.response_format is not None or self.functions()):
             raise OptionError("grammar cannot be used with response_format or tools", remedy="give one of them")
+        if self.continue_final_message and (self.grammar or self.response_format is not None or self.must_call):
+            cause = "a last message of the assistant's cannot be continued under a schema, a grammar or a required call"
+            raise OptionError(cause, remedy="leave out that message")
 
     @property
     def must_call(self) -> bool:
-        return self._mode not in ("auto", "none")
+        match self.tool_choice:
+            case {"allowed_tools": {"mode": mode}} if not self.names_a_tool:
+                return bool(mode == "required")
+        return self.tool_choice not in ("auto", "none")
 
     @property
     def names_a_tool(self) -> bool:
-        return not isinstance(self._mode, str)
-
-    @property
-    def _mode(self) -> Any:
-        choice = self.tool_choice
-        return choice["allowed_tools"]["mode"] if isinstance(choice, Mapping) and "function" not in choice else choice
+        return isinstance(self.tool_choice, Mapping) and "function" in self.tool_choice
 
     def functions(self) -> list[Function]:
         """Return the functions that `tool_choice` lets the model call."""
@@ -145,12 +146,12 @@ class AnswerOptions:
 def _function(tool: Mapping[str, Any]) -> Function:
     match tool.get("type", "function"), tool.get("function", tool):
         case "function", {"name": str(name), **rest} if _NAME.fullmatch(name):
-            schema = _schema(f"the schema of the tool {name}", rest.get("parameters") or {})
+            schema = _schema(f"the schema of the tool {name}", rest.get("parameters") or {"properties": {}})
             if schema.get("type", "object") != "object":
                 raise OptionError(
                     f"the parameters of the tool {name} are no object", remedy="give a schema of that type"
                 )
-            if schema.keys() <= {"type", "properties", "required"} and not schema.get("properties"):
+            if schema.keys() <= {"type", "properties", "required"} and schema.get("properties") == {}:
                 schema = {**schema, "additionalProperties": bool(schema.get("required"))}  # it takes no arguments
             return Function(name, {**schema, "type": "object"}, rest.get("strict") is True)
     raise OptionError(f"a tool is {tool!r:.80}", remedy="give a function whose name has letters, digits, _ and - only")

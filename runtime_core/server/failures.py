@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from runtime_core import ClosedError, Error, OptionError, OutOfMemory, PromptError, PromptTooLong
+from runtime_core import ClosedError, Error, OptionError, OutOfMemory, Overloaded, PromptError, PromptTooLong
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Failure(Error):
                 return cls(400, error.cause, remedy=error.remedy)
             case Error():
                 log.error("%s", error)
-                status = 503 if isinstance(error, ClosedError | OutOfMemory) else 500
+                status = 503 if isinstance(error, ClosedError | OutOfMemory | Overloaded) else 500
                 return cls(status, error.cause, remedy=error.remedy)
         log.error("a request failed", exc_info=error)
         return cls(500, f"the server failed with {type(error).__name__}", remedy="see its log")

@@ -94,7 +94,9 @@ def test_a_tool_loop_through_responses(streams, client, llm, prompts, monkeypatc
     assert in_order(prompts[-1], "Be brief.", "Rain?", "Looking.", "Oslo", "Wet")
     earlier = [item.model_dump(exclude_none=True) for item in first.output]
     ask(input=[{"role": "user", "content": "Rain?"}, *earlier, result], instructions="Be brief.", store=False)
-    assert prompts[-1] == prompts[-2]
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    ask(input=[{"role": "user", "content": "Rain?"}, *references, result], instructions="Be brief.")
+    assert prompts[-1] == prompts[-2] == prompts[-3]
     assert client.responses.retrieve(first.id).output_text == "Looking."
 
 
@@ -183,7 +185,10 @@ def test_messages_continues_a_last_assistant_turn_and_names_its_stop_sequence(cl
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "of the type 'image'"),
         ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "top_p": 2}, "top_p is 2"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
-        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
+        ("/v1/responses", {"input": "a", "bad_words": ["a"]}, "bad_words is not supported"),
+        ("/v1/responses", {"input": "a", "include": ["message.output_text.logprobs"]}, "cannot be included"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "mcp_servers": [{}]}, "mcp_servers"),
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
         ("/v1/responses", {"input": [{"role": "wizard", "content": "a"}]}, "role: Input should be"),
         ("/v1/responses", {"input": "a", "background": True}, "background"),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1, "stream": True}, "cannot be streamed"),

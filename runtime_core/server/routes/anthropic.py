@@ -11,7 +11,7 @@ from pydantic import Field
 from runtime_core import Result
 from runtime_core.server.responses import GenerationResponse, Json
 from runtime_core.server.routes import ServiceDependency
-from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat
+from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat, TranslatedBody
 from runtime_core.server.routes.parts import Part, PartsFormatter, as_chat, unreadable, warn_of_hosted_tool
 from runtime_core.server.service import Service
 
@@ -49,7 +49,7 @@ class OutputConfig(Body):
     effort: str | None = None
 
 
-class Messages(Body):
+class Messages(TranslatedBody):
     model: str | None = None
     messages: list[Turn] = Field(min_length=1, max_length=10_000, fail_fast=True)
     system: Blocks = ""
@@ -64,6 +64,8 @@ class Messages(Body):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None
+    mcp_servers: list[Json] = Field([], max_length=0)
+    container: None = None
 
     def as_chat(self) -> Chat:
         tools = _Tools(self.tools)
@@ -72,6 +74,7 @@ class Messages(Body):
         choice = self.tool_choice
         choices: Json = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
         return as_chat(
+            self,
             **self.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"}),
             messages=[{"role": "system", "content": system}] * bool(system) + messages,
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",

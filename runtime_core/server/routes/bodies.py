@@ -24,10 +24,11 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["mirostat", "dynatemp_range", "n_indent", "tree_depth", "diversity_penalty"], ()),
     **dict.fromkeys(["use_beam_search", "prompt_logprobs", "stop_token_ids", "bad_words", "allowed_token_ids"], ()),
-    **dict.fromkeys(["truncate_prompt_tokens", "no_repeat_ngram_size", "top_a"], ()),
+    **dict.fromkeys(["truncate_prompt_tokens", "no_repeat_ngram_size", "top_a", "chat_template", "documents"], ()),
     **dict.fromkeys(["echo", "suffix", "continue_final_message"], ()),  # unless the route has such a field
-    **dict.fromkeys(["best_of", "tfs_z", "length_penalty"], (1,)),
-    "t_max_predict_ms": (-1,),
+    **dict.fromkeys(["best_of", "tfs_z", "length_penalty", "min_keep"], (1,)),
+    **dict.fromkeys(["t_max_predict_ms", "adaptive_target", "thinking_budget_tokens"], (-1,)),
+    "samplers": (["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],),
     "function_call": ("none",),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "none"),
@@ -47,6 +48,16 @@ class Body(BaseModel):
             return given
         whole = {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
         return {name: value for name, value in given.items() if value is not None} | whole
+
+
+class TranslatedBody(Body):
+    """A request of another API. It also takes a chat completion's sampling options, and refuses what that refuses."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def chat_options(self) -> dict[str, Any]:
+        names = {*_DerivedFields.model_fields, *_UNSUPPORTED, "repeat_penalty", "grammar"} - {"n"}
+        return {name: value for name, value in (self.model_extra or {}).items() if name in names}
 
 
 class Problem(BaseModel):
@@ -212,10 +223,12 @@ class Message(Body):
     reasoning: str | None = None
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = Field(None, exclude=True)
+    function_call: None = None  # the old form of `tool_calls`, which is refused
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
-        return {"content": ""} | message if self.role == "assistant" else message
+        return {"content": self.refusal or ""} | message if self.role == "assistant" else message
 
 
 class StreamOptions(Body):
@@ -232,6 +245,7 @@ class Chat(GenerationBody):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     reasoning_format: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -246,7 +260,9 @@ class Chat(GenerationBody):
         if self.reasoning_format == "none" and self.tools:
             cause = "reasoning_format none is not supported with tools"
             raise Failure(400, cause, remedy="leave it out", param="reasoning_format")
-        arguments = self.model_dump(include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True)
+        arguments = self.model_dump(
+            include={"reasoning_effort", "verbosity", "add_generation_prompt"}, exclude_none=True
+        )
         if self.reasoning_effort == "none":
             arguments["enable_thinking"] = False
         arguments = {**(defaults.get("chat_template_kwargs") or {}), **arguments, **(self.chat_template_kwargs or {})}

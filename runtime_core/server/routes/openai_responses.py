@@ -14,7 +14,7 @@ from runtime_core import Request, Result
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json
 from runtime_core.server.routes import ServiceDependency
-from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat
+from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat, TranslatedBody
 from runtime_core.server.routes.parts import Part, PartsFormatter, as_chat
 from runtime_core.server.routes.responses_input import (
     as_function,
@@ -37,13 +37,14 @@ _EVENTS = {
 
 class TextConfig(Body):
     format: Json = Field(default={"type": "text"})
+    verbosity: str | None = None
 
 
 class Reasoning(Body):
     effort: str | None = None
 
 
-class Responses(Body):
+class Responses(TranslatedBody):
     model: str | None = None
     input: str | Annotated[list[Json], Field(max_length=10_000, fail_fast=True)] = Field([])
     instructions: str | None = None
@@ -65,25 +66,31 @@ class Responses(Body):
     top_logprobs: Literal[0] = 0
     conversation: None = None
     prompt: None = None
+    context_management: list[Json] = Field([], max_length=0)
+    include: list[str] = Field([], max_length=100)
 
     def items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def as_chat(self, items: list[Json]) -> Chat:
+        if "message.output_text.logprobs" in self.include:
+            raise Failure(400, "log-probabilities cannot be included", remedy="use a chat completion", param="include")
         return as_chat(
+            self,
             **self.model_dump(include={"temperature", "top_p", "parallel_tool_calls"}),
             messages=[{"role": "system", "content": self.instructions}] * bool(self.instructions) + as_messages(items),
             max_tokens=self.max_output_tokens,
             tools=list(map(as_function, callable_tools(self.tools))) or None,
             tool_choice=as_tool_choice(self.tool_choice),
             response_format=self.text.format,
+            verbosity=self.text.verbosity,
             reasoning_effort=self.reasoning.effort,
         )
 
 
 @router.post("/responses", responses=STREAM_RESPONSES)
 def responses(body: Responses, service: ServiceDependency) -> Response:
-    items = body.items()
+    items = [_stored_item(item, service) if item.get("type") == "item_reference" else item for item in body.items()]
     if body.previous_response_id:
         earlier = service.responses.get(body.previous_response_id)
         items = [*earlier["input"], *earlier["response"]["output"], *items]
@@ -99,6 +106,15 @@ def stored_response(response_id: str, service: ServiceDependency) -> Json:
     return dict(service.responses.get(response_id)["response"])
 
 
+def _stored_item(reference: Json, service: Service) -> Json:
+    """An item's id has its response's id in it."""
+    name = str(reference.get("id"))
+    stored = service.responses.get(f"resp_{name.partition('_')[2].partition('_')[0]}")
+    if not (found := [item for item in stored["response"]["output"] if item["id"] == name]):
+        raise Failure(404, f"the item {name!r:.60} is not stored", remedy="send the item itself")
+    return dict(found[0])
+
+
 class _Formatter(PartsFormatter):
     def __init__(self, service: Service, body: Responses, items: list[Json]) -> None:
         super().__init__()
@@ -106,7 +122,17 @@ class _Formatter(PartsFormatter):
         self._items = items
         self._tools = {full_name(tool): tool for tool in callable_tools(body.tools)}
         self._numbers = itertools.count()
-        echoed = body.model_dump(exclude={"input", "stream", "conversation", "prompt"})
+        echoed = body.model_dump(
+            exclude={
+                "input",
+                "stream",
+                "conversation",
+                "prompt",
+                "context_management",
+                "include",
+                *(body.model_extra or ()),
+            }
+        )
         self._common: Json = echoed | {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
@@ -171,17 +197,18 @@ class _Formatter(PartsFormatter):
         return response
 
     def _item(self, part: Part, status: str) -> Json:
+        suffix = f"{self._common['id'].removeprefix('resp_')}_{part.index}"
         if part.call:
             tool = self._tools[part.call.name]
-            call = {"id": f"fc_{part.id}", "status": status, "call_id": part.call.id}
+            call = {"id": f"fc_{suffix}", "status": status, "call_id": part.call.id}
             call |= {key: tool[key] for key in ("name", "namespace") if key in tool}
             if self._is_custom(part):
                 return {"type": "custom_tool_call", **call, "input": _custom_input(part)}
             return {"type": "function_call", **call, "arguments": part.text}
         common = {"status": status, "content": [_content(part)]}
         if part.kind == "thinking":
-            return {"type": "reasoning", "id": f"rs_{part.id}", "summary": [], **common}
-        return {"type": "message", "id": f"msg_{part.id}", "role": "assistant", **common}
+            return {"type": "reasoning", "id": f"rs_{suffix}", "summary": [], **common}
+        return {"type": "message", "id": f"msg_{suffix}", "role": "assistant", **common}
 
     def _is_custom(self, part: Part) -> bool:
         return part.call is not None and self._tools[part.call.name]["type"] == "custom"

@@ -1,10 +1,9 @@
 """An answer as a list of parts, each of which opens, grows and closes. Responses and Messages see it so."""
 
 import logging
-import secrets
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from pydantic import ValidationError
 from runtime_core import Chunk, Reply, Result, ToolCall
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import Json, ResponseFormatter
-from runtime_core.server.routes.bodies import Chat
+from runtime_core.server.routes.bodies import Chat, TranslatedBody
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,6 @@ class Part:
     call: ToolCall | None = None  # its id and its name
     text: str = ""  # so far; of a call, its arguments
     is_cut: bool = False  # whether the answer ran out of tokens in it
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
 
 
 class PartsFormatter(ResponseFormatter):
@@ -88,10 +86,12 @@ class PartsFormatter(ResponseFormatter):
             yield from self._closed(self.parts[-1])
 
 
-def as_chat(**fields: Any) -> Chat:
+def as_chat(body: TranslatedBody, **fields: Any) -> Chat:
     """The request for a chat completion that another API's request stands for."""
     try:
-        return Chat.model_validate(fields)
+        return Chat.model_validate(
+            body.chat_options() | {name: value for name, value in fields.items() if value is not None}
+        )
     except ValidationError as error:
         located = [{**entry, "loc": ("body", *entry["loc"])} for entry in error.errors()]
         raise Failure.from_error(RequestValidationError(located)) from None
