@@ -133,6 +133,7 @@ def test_what_pydantic_and_openapi_write():
     text = '{"meals": {"monday": 2}, "pet": {"lives": 9, "kind": "cat"}}'
     assert allows(Home.model_json_schema(), text)
     assert not allows(Home.model_json_schema(), text.replace("monday", "never"))
+    assert allows(Home.model_json_schema() | {"$id": "https://example.com/home"}, text)
     assert allows({"$ref": "#/components/schemas/A", "components": {"schemas": {"A": {"type": "null"}}}}, "null")
 
 

@@ -51,6 +51,10 @@ def to_enforce(schema: Schema, *, strict: bool) -> Schema:
     _each_part(plain, parts.append)
     keywords = {key for part in parts for key in part}
     references = {str(part["$ref"]) for part in parts if "$ref" in part}
+    has_inner_ids = any("$id" in part for part in parts[:-1])  # the last is the root
+    if all(reference.startswith("#") and not has_inner_ids for reference in references):
+        plain = _each_part(plain, lambda part: _without(part, {"$id"}))  # no reference depends on it
+        keywords.discard("$id")
     if "allOf" not in keywords:  # whose parts each list only some properties
         plain = _closed(plain)
     targets = {reference.split("/")[1] for reference in references if reference.startswith("#/")}
