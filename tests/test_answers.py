@@ -52,6 +52,7 @@ TEMPLATES = {
     "mistral": _TURNS + "[TOOL_CALLS] #}",
     "mistral args": _TURNS + "[TOOL_CALLS] [ARGS] #}",
     "ignorant": None,
+    "granite": _TURNS + "<|tool_call|> followed by a JSON list #}",
     "xml": _tagged("<function=", ">\n", "<parameter=", ">\n", "\n</parameter>\n", "</function>\n"),
     "keys and values": _tagged("", "\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", ""),
 }
@@ -169,6 +170,8 @@ def test_each_form_is_allowed_and_read(template, choice, load, monkeypatch):
         ("llama3", {"tools": TOOLS}, '{"type": "function", "name": "now", "parameters": {}}', "", "", ["now"]),
         ("llama3", {"tools": TOOLS}, '{\n  "name": "now",\n  "parameters": {}\n}', "", "", ["now"]),
         ("hermes", {"tools": TOOLS}, 2 * '<tool_call>{"name":"now","arguments":{}}</tool_call>', "", "", 2 * ["now"]),
+        ("granite", {"tools": TOOLS}, '<|tool_call|>[{"name": "now", "arguments": {}}]', "", "", ["now"]),
+        ("granite", {"tools": TOOLS}, '<tool_call>[\n    {"name": "now", "arguments": {}}\n]', "", "", ["now"]),
         ("xml", {"tools": TOOLS}, "So\n<function=now>\n</function>\n</tool_call>", "", "So", ["now"]),
         ("keys and values", {"tools": TOOLS}, "A <tool_call> now.", "", "A <tool_call> now.", []),
         ("hermes", {"tools": TOOLS}, "A <tool b\n", "", "A <tool b\n", []),

@@ -62,7 +62,7 @@ def cost_of_tools(ours: Server, system: str, choice: str, pairs: int) -> list[ob
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.agents", description=__doc__)
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-parser.add_argument("--pairs", type=int, default=20)
+parser.add_argument("--pairs", type=int, default=12)
 arguments = parser.parse_args()
 setting = f"{host_device(priority=0).name}, {default_threads()} threads; `{arguments.model}` in Q8_0."
 

@@ -33,6 +33,7 @@ class ToolCallFormat:
     bare: bool = False  # at the answer's start, the marker may be left out
     short_ids: bool = False  # the template wants call ids of nine letters or digits
     writes_ids: bool = False  # the model may write an id after the arguments, which the reader skips
+    other_markers: tuple[str, ...] = ()  # that models write in place of `marker`
     other_heads: tuple[str, ...] = ()  # that models write in place of `head`
     tags: ArgumentTags | None = None
     text_arguments: bool = False  # the template wants an earlier call's arguments as JSON text, and not as a dict
@@ -93,7 +94,9 @@ MISTRAL = ToolCallFormat(
 MISTRAL_ARGS = ToolCallFormat(
     marker="[TOOL_CALLS]", head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", short_ids=True
 )
-GRANITE3 = ToolCallFormat(marker="<|tool_call|>", opening="[", separator=",", closing="]")
+GRANITE3 = ToolCallFormat(
+    marker="<|tool_call|>", other_markers=("<tool_call>",), opening="[", separator=",", closing="]"
+)
 
 THINK = ("<think>", "</think>")
 MISTRAL_THINK = ("[THINK]", "[/THINK]")
@@ -145,7 +148,7 @@ class Layout:
         leads = [form.lead] if form.lead else sorted({form.opening[:1] or form.head_of(name)[0] for name in self.names})
         # A model that has a tag before the name sometimes forgets the marker.
         unmarked = [("", form.head.partition("NAME")[0])] if form.tags and form.lead and not form.opening else []
-        return [(form.marker, lead) for lead in leads] + unmarked
+        return [(marker, lead) for marker in (form.marker, *form.other_markers) for lead in leads] + unmarked
 
     @property
     def bare_starts(self) -> list[str]:
