@@ -18,6 +18,7 @@ from runtime_core.backend import DiskCache
 from runtime_core.errors import Error
 from runtime_core.graph import Graph, graph_digest
 from runtime_core_openvino.hardware import Hardware
+from runtime_core_openvino.overflow import overflows_float16
 from runtime_core_openvino.vendor import ov
 from runtime_core_openvino.weights import device_bytes
 
@@ -33,7 +34,7 @@ class Lowered(Protocol):
 
 
 class Compiler:
-    """Makes the disk cache's keys for one graph on one device.
+    """Has the configuration and the disk cache's keys for one graph on one device.
 
     A variant is whatever else tells the graph's compiled models apart, such as a static shape.
     """
@@ -41,13 +42,14 @@ class Compiler:
     def __init__(self, source: Graph, hardware: Hardware) -> None:
         self.graph = source
         self.hardware = hardware
+        self.config = hardware.config_for(overflows_float16=overflows_float16(source))
         self.disk = DiskCache()
         self.disk.trim()
         self.weight_bytes = sum(map(device_bytes, source.nodes))
         self._key_parts: list[object] = []
         if self.weight_bytes < self.disk.max_bytes:  # a model too large to cache needs no digest
             code = backend.source_digest(sys.modules[__package__], graph)
-            self._key_parts = [graph_digest(source, hardware.threads), code, *hardware.identity()]
+            self._key_parts = [graph_digest(source, hardware.threads), code, *hardware.identity(self.config)]
 
     def key(self, variant: object) -> str | None:
         """The variant's key in the disk cache, or None if the model is not to be cached."""
@@ -68,7 +70,7 @@ class CompiledModel:
         self._cache_entry = compiler.disk.fetch(self._key) if self._key else None
         if not self._import_cached():
             self._lowering = lower()
-            self.model = hardware.core.compile_model(self._lowering.model, hardware.name, hardware.config)
+            self.model = hardware.core.compile_model(self._lowering.model, hardware.name, compiler.config)
         keeps_our_copy = self._lowering is not None and hardware.device.kind is not backend.DeviceKind.DISCRETE
         self.nbytes = (2 if keeps_our_copy else 1) * compiler.weight_bytes
 
@@ -96,7 +98,7 @@ class CompiledModel:
         hardware = self._compiler.hardware
         blob = ov.Tensor(np.frombuffer(self._cache_entry, np.uint8), shared_memory=True)
         try:
-            self.model = hardware.core.import_model(blob, hardware.name, hardware.config)
+            self.model = hardware.core.import_model(blob, hardware.name, self._compiler.config)
         except RuntimeError as error:
             log.warning("OpenVINO refused the cached model, so it is compiled again: %.300s", Error(error))
             self._compiler.disk.discard(self._key)

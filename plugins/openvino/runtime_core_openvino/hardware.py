@@ -40,6 +40,10 @@ class Hardware:
         shapes = {"CPU": ["dynamic", "static"], "GPU": ["dynamic"], "NPU": ["static"]}[self.family]
         self.static = options.choose("shapes", shapes) == "static"
         self.kv_type = options.choose("kv_type", ["f16", "f32"] if self.family == "CPU" else ["f16"])
+        self._precision = options.choose("precision", ["auto", "f16", "f32"]) if self.family == "GPU" else None
+        self._kv_follows_precision = not options.is_set("kv_type")
+        if self._precision == "f32" and self._kv_follows_precision:
+            self.kv_type = "f32"
         self.block_size = 16 if self.family == "GPU" else 32  # the only sizes that paged attention takes
         self.config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32" if self.family == "CPU" else "f16"}
         if self.family == "NPU":  # a mean of squares overflows 16 bits
@@ -58,11 +62,22 @@ class Hardware:
             kernel_caches.turn_off_process_wide_cache()
         self.core = ov.Core()
 
-    def identity(self) -> list[object]:
+    def config_for(self, *, overflows_float16: bool) -> dict[str, Any]:
+        """The configuration for one model. A GPU takes float32 if the user asks, or if the model needs its range.
+
+        ACTIVATIONS_SCALE_FACTOR would be faster, but only a model's activations could tell which factor is enough.
+        """
+        if not (self._precision == "f32" or (self._precision == "auto" and overflows_float16)):
+            return self.config
+        kv_type = "f32" if self._kv_follows_precision else self.kv_type
+        log.info("openvino:%s computes this model in f32, with KV in %s", self.name, kv_type)
+        return self.config | {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": kv_type}
+
+    def identity(self, config: dict[str, Any]) -> list[object]:
         """What a compiled model depends on, besides its graph. Threads are given again when it is imported."""
         known = self.core.get_property(self.name, "SUPPORTED_PROPERTIES")
         facts = [str(self.core.get_property(self.name, name)) for name in (*_IDENTITY, *_DRIVERS) if name in known]
-        settings = [entry for entry in self.config.items() if not entry[0].endswith("NUM_THREADS")]
+        settings = [entry for entry in config.items() if not entry[0].endswith("NUM_THREADS")]
         return [ov.get_version(), self.kv_type, *facts, *settings]
 
     def free_gpu_bytes(self) -> int:

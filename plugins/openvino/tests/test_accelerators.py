@@ -10,11 +10,13 @@ from runtime_core import LLM, DeviceError, OutOfMemory, devices
 from runtime_core.testing import CHECKS, Subject
 from runtime_core.testing.experts import EXPERT_OPERATIONS
 from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
+from runtime_core.testing.subject import expect_close
 from runtime_core_openvino import hardware
 from runtime_core_openvino.vendor import ov
 from tests.support.conformance import assert_passes
+from tests.support.families import FAMILIES
 from tests.support.shapes import attention, compare
-from tests.support.tiny import random_tokens
+from tests.support.tiny import random_tokens, save_tiny
 
 Type, Core = ov.properties.device.Type, ov.Core
 GIB = 2**30
@@ -65,7 +67,10 @@ class Driver(Core):
 
     def compile_model(self, model, device, config):
         self.configs.append(config)
-        return Core.compile_model(self, model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"})
+        kv_type = config.get("KV_CACHE_PRECISION", "f16")
+        return Core.compile_model(
+            self, model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": kv_type}
+        )
 
     def get_default_context(self, device):
         return self
@@ -127,6 +132,27 @@ def test_a_full_gpu_fails_only_the_request_that_needs_more(driver, tiny, monkeyp
         assert np.isfinite(llm.logits(random_tokens(200))).all()
         assert len(Remote.live) == 4
     assert {"INFERENCE_PRECISION_HINT": "f16", "KV_CACHE_PRECISION": "f16"}.items() <= driver.configs[0].items()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "wanted"),
+    [
+        ("Gemma 3", {}, ("f32", "f32")),
+        ("Gemma 3", {"kv_type": "f16"}, ("f32", "f16")),
+        ("Gemma 3", {"precision": "f16"}, ("f16", "f16")),
+        ("OLMo 2", {}, ("f16", "f16")),  # it has norms on its layers' outputs too
+        ("OLMo 2", {"precision": "f32"}, ("f32", "f32")),
+    ],
+    ids=str,
+)
+def test_a_gpu_computes_gemma_3_in_float32(driver, tmp_path, family, options, wanted):
+    pytest.importorskip("transformers")
+    from tests.support.reference import load_reference, reference_logits
+
+    model, tokens = save_tiny(tmp_path, **FAMILIES[family]), random_tokens(40)
+    with LLM(model, device="openvino:GPU", ctx_size=256, backend_options=options) as llm:
+        expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
+    assert [(each["INFERENCE_PRECISION_HINT"], each["KV_CACHE_PRECISION"]) for each in driver.configs] == [wanted]
 
 
 def test_the_npu_takes_the_static_route_when_named(driver, tiny):

@@ -11,6 +11,7 @@ from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.graph import LOGITS, Graph, Step
 from runtime_core.scheduler import Scheduler, choose_device
 from runtime_core_openvino.exported.reader import read_export
+from runtime_core_openvino.overflow import overflows_float16
 from runtime_core_openvino.vendor import op, ov, parameter
 from tests.support.tiny import VOCAB_SIZE, random_tokens
 
@@ -134,6 +135,16 @@ def test_auto_takes_openvino_without_a_warning_and_no_other_device_runs_it(expor
         LLM(export, device="numpy")
     with pytest.raises(OptionError, match="runs as it was exported"):
         LLM(export, quantize="q8_0")
+
+
+@pytest.mark.parametrize(
+    ("activation", "norm", "overflows"),
+    [("Gelu", "post_feedforward", True), ("Tanh", "post_feedforward", False), ("Gelu", "input", False)],
+)
+def test_an_export_of_gemma_3_is_known_to_overflow_float16(export, activation, norm, overflows):
+    path = export / "openvino_model.xml"
+    path.write_text(path.read_text().replace('type="Tanh"', f'type="{activation}"').replace(".input_", f".{norm}_"))
+    assert overflows_float16(Graph({LOGITS: read_export(export).logits})) == overflows
 
 
 def test_inspect(export):

@@ -15,6 +15,7 @@ from runtime_core_openvino.exported.files import REMEDY, Document, Export
 from runtime_core_openvino.exported.tensors import borrowed_tensors, draft_tensors
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
+_OUTPUT_NORM = ".post_feedforward_layernorm"  # with GELU, the mark of Gemma 3
 _FIRST_NORM = re.compile(r"\.layers\.(\d+)\.input_layernorm/")
 
 
@@ -24,6 +25,7 @@ class ExportedModel(ops.Opaque):
 
     description: Weight
     content: Weight
+    overflows_float16: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -103,6 +105,7 @@ def _whole_model(export: Export, document: Document) -> ExportedModel:
         kv_width=sum(math.prod(_known_sizes(each.data["variable_shape"])) for each in caches) // 2,
         description=export.description,
         content=export.content,
+        overflows_float16=bool(document.find("Gelu")) and any(_OUTPUT_NORM in layer.name for layer in document.layers),
     )
 
 
