@@ -17,16 +17,18 @@ from runtime_core.backend import (
     Verdict,
     hookimpl,
     rebuild_if_moved,
-    what_grew,
 )
+from runtime_core.errors import format_bytes
 from runtime_core.graph import Graph, Node, Step
 from runtime_core_cann import ggml_variables
+from runtime_core_cann.ascendcl.prototypes import OPERATORS
 from runtime_core_cann.ascendcl.pyacl import choose_binding
 from runtime_core_cann.ascendcl.status import OutOfStreams
 from runtime_core_cann.ascendcl.stream import Stream
 from runtime_core_cann.executables import Captured, Eager
-from runtime_core_cann.lowering import operations, weights
-from runtime_core_cann.lowering.layout import KV_LAYOUT, Layout
+from runtime_core_cann.lowering import operations
+from runtime_core_cann.lowering.layout import KV_LAYOUT, Layout, extent
+from runtime_core_cann.lowering.target import Target
 from runtime_core_cann.memory import best_allocator
 from runtime_core_cann.program import CannProgram
 
@@ -43,6 +45,9 @@ class CannDevice:
         self._capture_policy = CapturePolicy(self._cache, options)
         binding, _ = choose_binding(options.choose("binding", ["auto", "pyacl", "ctypes"]))
         self._stream = Stream(binding, index)
+        self._target = Target.of(binding)
+        self._missing_operators = {name for name in OPERATORS if not binding.has_operator(name)}
+        self._announced_operators: set[str] = set()
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:
@@ -59,11 +64,20 @@ class CannDevice:
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        return operations.supports(node)
+        if not operations.can_lower(node):
+            return False
+        missing = self._missing_operators & {call.operator for call in operations.sample_calls(node, self._target)}
+        for name in sorted(missing - self._announced_operators):
+            log.warning("this CANN toolkit lacks aclnn%s, which %s needs; upgrade its operator package", name, node)
+        self._announced_operators |= missing
+        return not missing
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        return weights.memory_needed(node)
+        """Constants are left out, since the layers share them."""
+        if not operations.can_lower(node):
+            return sum(weight.nbytes for weight in node.weights)
+        return sum(each.nbytes for each in operations.residents(node, self._target) if each.weights)
 
     @hookimpl
     def kv_layout(self) -> KVLayout:
@@ -75,19 +89,19 @@ class CannDevice:
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> CannProgram:
-        return CannProgram(graph, limits, self._stream, self._pool, weights.half_type(graph, self._precision))
+        target = self._target.for_model(graph, self._precision, limits.tentative)
+        log.info("cann:%d computes in %s, and attends with %s", self._stream.device, target.half.name, target.attention)
+        return CannProgram(graph, limits, self._stream, self._pool, target)
 
     @hookimpl
     def graph_key(self, program: CannProgram, step: Step) -> Layout | None:
         return Layout.padded(step, program.limits)
 
     @hookimpl
-    def check_reuse(self, executable: Executable, state: State) -> Reuse:
-        reuse = rebuild_if_moved(executable, state)
-        growth = what_grew(executable.state, state)
-        if reuse.verdict is Verdict.REUSE and growth:  # a capture holds KV's size as well as its address
-            return Reuse(verdict=Verdict.REBUILD, reason=growth)
-        return reuse
+    def check_reuse(self, executable: Eager, state: State) -> Reuse:
+        if extent(state) > executable.extent:
+            return Reuse(verdict=Verdict.REBUILD, reason=f"a KV buffer outgrew {format_bytes(executable.extent)}")
+        return rebuild_if_moved(executable, state)
 
     @hookimpl
     def compile_graph(self, program: CannProgram, step: Step, state: State) -> Executable:

@@ -12,8 +12,9 @@ from runtime_core.graph import Outputs, Step, ops
 from runtime_core_cann.ascendcl.aclnn import Launcher
 from runtime_core_cann.ascendcl.prototypes import CAPTURE
 from runtime_core_cann.ascendcl.tensor import Tensor
-from runtime_core_cann.lowering.layout import Layout
+from runtime_core_cann.lowering.layout import Layout, extent
 from runtime_core_cann.lowering.padded_step import PaddedStep
+from runtime_core_cann.lowering.weights import Resident
 from runtime_core_cann.memory import address_of
 from runtime_core_cann.program import CannProgram
 
@@ -29,10 +30,11 @@ class Eager(Executable):
     def __init__(self, program: CannProgram, layout: Layout, state: State) -> None:
         self.state = state
         self._layout = layout
-        self._graph = program.graph
+        self.extent = extent(state)
+        self._program = program
         self._stream = program.stream
         self._pool = program.pool
-        self._plan = program.plan(layout, state.blocks, state.window_blocks)
+        self._plan = program.plan(layout, self.extent)
         self._workspace: Buffer | None = None
         self._scratch = self._pool.allocate(self._plan.scratch_bytes)
 
@@ -40,6 +42,8 @@ class Eager(Executable):
         padded = PaddedStep(step, self._layout)
         if self._plan.feeds:  # a plan without feeds has nothing to compute for this step
             self._stream.upload(address_of(self._scratch), self._plan.pack_feeds(padded))
+            for name, offset, nbytes in self._program.stale_bytes(padded):
+                self._stream.zero(self._locate(name) + offset, nbytes)
             self._launch()
             self._stream.synchronize()
         return {name: self._output(name, padded) for name in step.outputs}
@@ -52,9 +56,9 @@ class Eager(Executable):
         Launcher(self._stream, self._locate, self._grow_workspace).launch(self._plan.calls)
 
     def _locate(self, memory: Hashable) -> int:
-        """The address of a tensor's memory: a weight's buffer, a KV buffer's name, or a value's number in scratch."""
-        if isinstance(memory, Buffer):
-            return address_of(memory)
+        """The address of a tensor's memory: a resident, the name of a buffer of state, or a value's number."""
+        if isinstance(memory, Resident):
+            return address_of(self._program.residents.buffers[memory])
         if isinstance(memory, str):
             return address_of(self.state[memory])
         return address_of(self._scratch) + self._plan.offsets[memory]
@@ -77,7 +81,7 @@ class Eager(Executable):
             self._workspace = None
 
     def _output(self, name: str, padded: PaddedStep) -> NDArray[Any]:
-        node = self._graph.outputs[name]
+        node = self._program.graph.outputs[name]
         if node.selected and not self._layout.rows:
             return np.empty(0, np.int32) if isinstance(node, ops.Argmax) else np.empty((0, node.width), np.float32)
         values = [self._download(tensor, padded, node.selected) for tensor in self._plan.outputs[name]]

@@ -44,9 +44,7 @@ class PlainAllocator(Allocator):
         self._stream.call("aclrtMemcpyAsync", *places, Constant.ACL_MEMCPY_DEVICE_TO_DEVICE, self._stream.handle)
 
     def zero(self, buffer: Buffer, offset: int, nbytes: int) -> None:
-        start = address_of(buffer) + offset
-        room = buffer.nbytes - offset
-        self._stream.call("aclrtMemsetAsync", start, room, 0, nbytes, self._stream.handle)
+        self._stream.zero(address_of(buffer) + offset, nbytes)
 
     def synchronize(self) -> None:
         self._stream.synchronize()

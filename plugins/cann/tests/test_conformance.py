@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from runtime_core.scheduler import choice
-from tests.support.conformance import NATIVE_OPERATIONS, assert_passes, cases
+from tests.support.conformance import assert_passes, cases
 
 OPTIONS = {
     "pool": ["vmm", "priority", "buffer"],
@@ -30,6 +30,4 @@ def repeats(name, setting):
 )
 def test_conformance(check, setting, pyacl, monkeypatch):
     monkeypatch.setattr(choice, "load_plugin", load_plugin_once)
-    assert_passes(
-        check, "cann", native=NATIVE_OPERATIONS, backend_options=dict(zip(OPTIONS, setting.split("-"), strict=True))
-    )
+    assert_passes(check, "cann", backend_options=dict(zip(OPTIONS, setting.split("-"), strict=True)))

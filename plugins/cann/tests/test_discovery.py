@@ -92,13 +92,13 @@ def test_without_a_device(npu):
 
 
 def test_with_an_older_chip(npu):
-    npu["older chip"] = 1
+    npu["chip"] = 310
     assert "the Ascend310P3 lacks operators" in problem()
 
 
-@pytest.mark.parametrize("npu", ["ancient"], indirect=True)
-def test_with_a_toolkit_that_lacks_an_operator(npu):
-    assert problem().startswith("this CANN toolkit lacks aclnnRotaryPositionEmbedding")
+@pytest.mark.parametrize("npu", ["without casts"], indirect=True)
+def test_with_a_toolkit_that_lacks_the_operator_that_every_node_needs(npu):
+    assert problem().startswith("this CANN toolkit lacks aclnnCast")
 
 
 def test_the_unrelated_pyacl_is_named_beside_the_missing_toolkit(other_acl):

@@ -72,7 +72,7 @@ def test_an_executor_whose_workspace_does_not_fit_is_destroyed(npu, cached):
 
 def test_a_full_device_refuses_a_long_prompt_and_then_takes_a_short_one(npu, model, check_answer):
     with LLM(model, device="cann") as llm:
-        npu["memory"] = llm.stats()["pool"]["reserved_bytes"] + 2**20
+        npu["memory"] = llm.stats()["pool"]["reserved_bytes"] + 2**21
         with pytest.raises(OutOfMemory):
             llm.generate([5] * 500, max_tokens=1)
         check_answer(llm)

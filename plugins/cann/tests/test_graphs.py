@@ -1,12 +1,15 @@
 """Captured graphs: what a replay costs, what it must not freeze, and what happens when there can be none."""
 
+import numpy as np
 import pytest
 
-from plugins.cann.tests.small_graphs import POOLS, attention, compared, decode
+from plugins.cann.tests.small_graphs import POOLS, attention, compared, decode, embed
 from plugins.cann.tests.standin.control import NOT_SUPPORTED, OUT_OF_STREAMS
 from runtime_core import LLM
+from runtime_core.graph import ops
 from runtime_core.testing import Subject
 from runtime_core.testing.pair import paired_model
+from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
 from runtime_core_cann.lowering import layout
 
 MEMORY_CALLS = ("aclrtMalloc", "aclrtMallocPhysical", "aclrtReserveMemAddress", "aclrtFree", "aclrtUnmapMem")
@@ -43,24 +46,47 @@ def test_replays_follow_lengths_within_and_across_buckets(npu, settings):
         assert pair.device.cache.stats()["hits"] == 8
 
 
-def test_kv_that_grows_in_place_is_captured_again(npu):
+@pytest.mark.parametrize("build", [attention, RECURRENT_OPERATIONS["GatedDelta"]], ids=["KV", "recurrent state"])
+def test_a_graph_outlives_growth_in_place(npu, build):
+    with compared(build(), pool="vmm") as pair:
+        decode(pair, 3)
+        before = pair.runner.kv.state
+        for _ in range(3):
+            pair.grow()
+            decode(pair, 3)
+            pair.advance([0, 1])  # a new sequence, in the new memory
+            del pair.lengths[1]
+        assert (pair.runner.kv.state.blocks, pair.runner.kv.state.slots) > (before.blocks, before.slots)
+        assert pair.device.cache.stats()["compiles"] == 1
+
+
+def test_kv_that_outgrows_its_stated_size_is_captured_again(npu, monkeypatch):
+    monkeypatch.setattr(layout, "LEAST_EXTENT", 1)
     with compared(attention(), pool="vmm") as pair:
         decode(pair, 3)
-        ids = pair.runner.kv.state.buffer_ids
-        decode(pair, 100)
-        assert pair.runner.kv.state.buffer_ids == ids
+        pair.grow()
+        pair.advance([5] * 8)
+        for sequence in range(8):
+            pair.advance([0] * sequence + [1])
         assert pair.device.cache.stats()["compiles"] == 2
 
 
-@pytest.mark.parametrize("graphs", ["on", "off"])
-def test_a_batch_with_much_kv_attends_in_groups(npu, monkeypatch, graphs):
-    monkeypatch.setattr(layout, "_MOST_GATHERED", 256)
-    with compared(attention(), graphs=graphs) as pair:
-        pair.advance([4, 9, 9, 9, 1])
-        before = npu["aclnnFusedInferAttentionScoreV2"]
-        decode(pair, 1, sequences=5)
-        assert npu["aclnnFusedInferAttentionScoreV2"] - before == 3
-        decode(pair, 3, sequences=5)
+def test_attention_reads_kv_in_place_and_only_within_its_window(npu):
+    with compared(attention(window=100), graphs="off") as pair:
+        pair.reset(1024)
+        pair.advance([760])
+        for _ in range(12):  # across the end of a block
+            before = npu["KV slots read"], npu["aclnnIndexSelect"]
+            decode(pair, 1)
+            assert (npu["KV slots read"], npu["aclnnIndexSelect"]) == (before[0] + 256, before[1] + 3)  # q, k and v
+
+
+def test_a_step_uploads_neither_embeddings_nor_rope_tables(npu):
+    node = ops.RoPE(name="y", x=embed(width=256, type_name="Q4_K"), frequencies=np.geomspace(1, 1e-4, 64, dtype="f4"))
+    with compared(node) as pair:
+        pair.advance([9])
+        plan = pair.runner.program.plan(layout.Layout.exact(pair.last_step), layout.LEAST_EXTENT)
+        assert sum(tensor.nbytes for tensor, _ in plan.feeds.values()) == 9 * (4 + 4)  # a token and its position
 
 
 def test_a_mixed_batch_is_not_padded_to_its_longest_sequence(npu):
@@ -80,12 +106,12 @@ def test_llama_cpps_capacity_bounds_the_entries_unless_ours_is_given(npu, monkey
 
 
 def test_the_bytes_are_bounded(npu):
-    with compared(attention(), graph_cache_bytes=300_000) as pair:
+    with compared(attention(), graph_cache_bytes=25_000) as pair:
         pair.advance([1] * 8)
         held = pair.device.pool.stats()["used_bytes"]
         several_shapes(pair)
         assert pair.device.cache.stats()["evictions"]
-        assert 0 < pair.device.pool.stats()["used_bytes"] - held == pair.device.cache.nbytes <= 300_000
+        assert 0 < pair.device.pool.stats()["used_bytes"] - held == pair.device.cache.nbytes <= 25_000
 
 
 def test_when_streams_run_out_graphs_are_evicted(npu, caplog):

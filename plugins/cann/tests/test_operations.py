@@ -25,8 +25,14 @@ def test_a_large_head_is_split_and_stays_quantised(npu, caplog, type_name):
         before = npu["aclnnWeightQuantBatchMatmulV2"]
         pair.advance([3])
         assert npu["aclnnWeightQuantBatchMatmulV2"] - before == 2
-        assert pair.runner.program.nbytes == pair.device.memory_needed([head, head.x]) == head.weight.nbytes
+        assert pair.runner.program.nbytes == pair.device.memory_needed([head, head.x])
+        assert pair.device.memory_needed([head]) == head.weight.nbytes // 65_539 * 65_540  # padded to an even number
     assert not caplog.text
+
+
+def test_an_odd_number_of_4_bit_rows(npu):
+    with compared(linear("Q4_0", rows=7)) as pair:
+        pair.advance([3])
 
 
 def test_rows_that_are_joined_at_an_unaligned_column(npu):
@@ -41,7 +47,8 @@ def test_a_conversion_is_announced_with_its_cost(npu, caplog, type_name, columns
     node = linear(type_name, columns=columns)
     with compared(node) as pair:
         pair.advance([3])
-        assert pair.runner.program.nbytes == pair.device.memory_needed([node]) == 2 * 96 * columns
+        assert pair.runner.program.nbytes == pair.device.memory_needed([node, node.x])
+        assert pair.device.memory_needed([node]) == 2 * 96 * columns
     assert f"{type_name} weights as they are, so they are converted to F16 and take {cost}" in caplog.text
 
 
@@ -52,9 +59,10 @@ def test_weights_are_uploaded_in_chunks(npu, monkeypatch):
             pair.advance([3])
 
 
-def test_a_tied_head_shares_the_embeddings_memory(npu):
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_a_tied_head_shares_the_embeddings_memory(npu, precision):
     x = embed()
-    with compared(ops.Linear(name="y", x=x, weight=x.table)) as pair:
+    with compared(ops.Linear(name="y", x=x, weight=x.table), precision=precision) as pair:
         pair.advance([3])
         assert pair.runner.program.nbytes == x.table.nbytes
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from runtime_core import LLM, DeviceError
+from runtime_core import LLM, ModelError
 from runtime_core.testing.subject import expect_close
-from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 140).tolist()
 TOLERANCES = {"f16": 0.01, "bf16": 0.08}  # of a row's size
@@ -35,21 +35,52 @@ def test_other_families(npu, name, tmp_path):
 
     model, tokens = save_tiny(tmp_path, **(FAMILIES | ONLY_IN_FOLDERS)[name]), 3 * TOKENS
     wanted = reference_logits(load_reference(model), tokens)
+    options = {"precision": "f16"}  # which is finer than the BF16 that Gemma 3 would take
     for source in (model, write_gguf(model, tmp_path / "model.gguf")) if name in NEWER_FAMILIES else (model,):
-        with LLM(source, device="cann", ctx_size=512, max_step_tokens=16) as llm:
+        with LLM(source, device="cann", ctx_size=512, max_step_tokens=16, backend_options=options) as llm:
             errors = np.linalg.norm(llm.logits(tokens) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
         assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding
 
 
-def test_experts_are_refused_by_name_or_left_to_the_cpu(npu, tmp_path):
+@pytest.mark.parametrize("name", ["Mixtral", "GLM-4.5 with groups", *HYBRIDS])
+def test_experts_and_recurrent_layers_replay(npu, name, tmp_path):
+    """Rounding to 16 bits may change a token's experts, so a few rows may differ."""
+    pytest.importorskip("transformers")
+    from tests.support.reference import load_reference, reference_logits
+    from tests.support.tiny import save_tiny
+
+    model = save_tiny(tmp_path, **(MIXTURES | HYBRIDS)[name])
+    wanted = reference_logits(load_reference(model), TOKENS[:80])
+    for step_tokens in (1, 80):
+        with LLM(model, device="cann", ctx_size=256, max_step_tokens=step_tokens) as llm:
+            errors = np.linalg.norm(llm.logits(TOKENS[:80]) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+            assert bool(llm.stats()["graph_cache"]["hits"]) == (step_tokens == 1)
+        assert np.quantile(errors, 0.9) < 0.02
+
+
+def test_gemma_3_takes_bf16_by_itself(npu, tmp_path):
+    """As in the real model, the gains of its output norms take activations beyond float16."""
+    pytest.importorskip("transformers")
+    from tests.support.reference import load_reference, reference_logits
+    from tests.support.tiny import save_tiny
+
+    reference = load_reference(save_tiny(tmp_path, **FAMILIES["Gemma 3"]))
+    reference.model.layers[0].post_feedforward_layernorm.weight.data[:] = 40_000
+    reference.save_pretrained(tmp_path)
+    with LLM(tmp_path, device="cann", ctx_size=256) as llm:
+        expect_close(llm.logits(TOKENS), reference_logits(reference, TOKENS), TOLERANCES["bf16"], "logits")
+    narrow = LLM(tmp_path, device="cann", ctx_size=256, backend_options={"precision": "f16"})
+    with narrow, pytest.raises(ModelError, match="NaN or infinite logits"):
+        narrow.logits(TOKENS)
+
+
+def test_experts_may_be_left_to_the_cpu(npu, tmp_path):
     """Every expert is active, so that rounding to 16 bits cannot change the choice."""
     pytest.importorskip("transformers")
     from tests.support.reference import load_reference, reference_logits
     from tests.support.tiny import random_tokens, save_tiny
 
     model, tokens = save_tiny(tmp_path, model_type="mixtral", num_local_experts=2), random_tokens(30)
-    with pytest.raises(DeviceError, match=r"\(SoftmaxRouter\); run the experts on the CPU with cpu_moe"):
-        LLM(model, device="cann")
     with LLM(model, device="cann", cpu_moe=True, ctx_size=256, max_step_tokens=4) as llm:
         expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
         assert llm.stats()["devices"]["cann:0"]["graph_cache"]["hits"] > 0

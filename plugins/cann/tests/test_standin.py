@@ -2,7 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from ctypes import byref, c_uint64, c_void_p
 
 import numpy as np
@@ -12,7 +12,7 @@ from runtime_core.errors import DeviceError
 from runtime_core_cann.ascendcl.aclnn import Call, Launcher
 from runtime_core_cann.ascendcl.pyacl import choose_binding
 from runtime_core_cann.ascendcl.stream import Stream
-from runtime_core_cann.ascendcl.tensor import BF16, BOOL, F16, F32, INT8, INT32, Tensor
+from runtime_core_cann.ascendcl.tensor import BF16, BOOL, F16, F32, INT4, INT8, INT32, INT64, Tensor
 from runtime_core_cann.memory import MappingAllocator, PlainAllocator
 
 SIZE, SLOT = 2**22, 2**20
@@ -195,14 +195,51 @@ def test_the_rules_of_virtual_memory(bench):
 )
 def test_the_limits_of_a_quantised_product(bench, dtype, k, n, rule):
     x, out = Tensor.dense(0, dtype, 1, k), Tensor.dense(0, dtype, 1, n)
-    weight = Tensor.dense(0, INT8, n, k).transposed, Tensor.dense(0, dtype, n, k // 32).transposed
+    weight = Tensor.dense(0, INT8, k, n), Tensor.dense(0, dtype, k // 32, n)
     with bench.refused(rule):
         bench.launch("WeightQuantBatchMatmulV2", x, *weight, None, None, None, None, 32, out)
 
 
-@pytest.mark.parametrize(("dtype", "size", "rule"), [(F32, 16, "one 16-bit type"), (F16, 40, "the head size")])
-def test_the_limits_of_attention(bench, dtype, size, rule):
-    x, mask, most = Tensor.dense(0, dtype, 1, 2, 1, size), Tensor.dense(0, BOOL, 1, 1, 2, 2), 2**31 - 1
-    settings = 1, 1.0, most, most, b"BSND", 1, 0, 0, 0, 0, False, 0, 0
+@pytest.mark.parametrize(
+    ("chip", "dtype", "size", "block", "length", "rule"),
+    [
+        (910, F32, 16, 128, 128, "one 16-bit type"),
+        (910, F16, 40, 128, 128, "the head size"),
+        (910, F16, 16, 16, 16, "the block size"),
+        (910, F16, 16, 128, 256, "fewer blocks than the lengths add up to"),
+        (950, F16, 16, 128, 128, "the 950 does not have V2"),
+    ],
+)
+def test_the_limits_of_attention(bench, chip, dtype, size, block, length, rule):
+    bench.npu["chip"], most = chip, 2**31 - 1
+    x, cache = Tensor.dense(0, dtype, 1, 2, 1, size), [Tensor.dense(0, dtype, 1, block, size)]
+    mask, tables = Tensor.dense(0, BOOL, 1, 1, 2, length), Tensor.dense(0, INT32, 1, length // block)
+    inputs = x, cache, cache, None, mask, None, (length,), *[None] * 7, tables, *[None] * 9
+    settings = 1, 1.0, most, most, b"BSND", 1, 0, 0, block, 0, False, 0, 0
     with bench.refused(rule):
-        bench.launch("FusedInferAttentionScoreV2", x, [x], [x], None, mask, *[None] * 19, *settings, x, None)
+        bench.launch("FusedInferAttentionScoreV2", *inputs, *settings, x, None)
+
+
+@pytest.mark.parametrize(
+    ("chip", "codes", "has_offsets", "rule"),
+    [(910, INT8, True, "only 4-bit"), (950, INT4, True, "not on the 950"), (910, INT4, False, "scales and offsets")],
+)
+def test_the_limits_of_a_grouped_product(bench, chip, codes, has_offsets, rule):
+    bench.npu["chip"] = chip
+    x, stack, scales = (
+        [Tensor.dense(0, F16, 1, 64)],
+        [Tensor.dense(0, codes, 2, 64, 64)],
+        [Tensor.dense(0, F16, 2, 2, 64)],
+    )
+    inputs = x, stack, None, None, None, scales, scales if has_offsets else None, None, Tensor.dense(0, INT64, 2)
+    with bench.refused(rule):
+        bench.launch("GroupedMatmulV5", *inputs, None, None, None, 3, 0, 0, 0, None, x, None, None)
+
+
+def test_a_tensor_may_claim_more_than_is_live_but_its_indexes_may_not(bench):
+    table, index = Tensor.dense(2 * SLOT, F16, 2**20, 8), Tensor.dense(SLOT, INT32, 1)
+    for row, outcome in ((7, nullcontext()), (2**19, bench.refused("leaves live memory"))):
+        bench.stream.upload(bench.block + SLOT, np.array([row], np.int32))
+        bench.launch("IndexSelect", table, 0, index, Tensor.dense(0, F16, 1, 8))
+        with outcome:
+            bench.stream.synchronize()

@@ -32,6 +32,9 @@ class Binding:
             if function not in self.functions:
                 raise NotSupported(f"this CANN toolkit lacks {function}", remedy="upgrade it")
 
+    def has_operator(self, name: str) -> bool:
+        return {f"aclnn{name}", f"aclnn{name}GetWorkspaceSize"} <= self.functions.keys()
+
     def call(self, function: str, *inputs: Any) -> Any:
         """Call a function and raise if it fails. Returns its output if it has exactly one, and otherwise a list."""
         *outputs, status = self.attempt(function, *inputs)

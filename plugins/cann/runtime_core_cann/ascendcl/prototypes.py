@@ -26,6 +26,7 @@ class Constant(IntEnum):
     ACL_FLOAT16 = 1
     ACL_INT8 = 2
     ACL_INT32 = 3
+    ACL_INT64 = 9
     ACL_BOOL = 12
     ACL_BF16 = 27
     ACL_INT4 = 29
@@ -122,27 +123,37 @@ DESCRIPTORS: dict[str, tuple[Any, ...]] = {
 }
 EXECUTORS = ("aclSetAclOpExecutorRepeatable", "aclDestroyAclOpExecutor")  # these take an executor
 
+_ATTENTION_SETTINGS = (c_int64, c_double, c_int64, c_int64, c_char_p, *(c_int64,) * 5, c_bool, c_int64, c_int64)
 # aclnn<name>GetWorkspaceSize takes these parameters and then PLANNED. aclnn<name> itself takes LAUNCH.
 OPERATORS: dict[str, tuple[Any, ...]] = {
     "Add": (Handle,) * 4,
     "ArgMax": (Handle, c_int64, c_bool, Handle),
+    "BatchMatMul": (Handle, Handle, Handle, c_int8),
     "Cast": (Handle, Enum, Handle),
-    "FusedInferAttentionScoreV2": (
-        *(Handle,) * 24,
-        *(c_int64, c_double, c_int64, c_int64, c_char_p, c_int64, c_int64, c_int64),
-        *(c_int64, c_int64, c_bool, c_int64, c_int64, Handle, Handle),
-    ),
+    "Cumsum": (Handle, c_int64, Enum, Handle),
+    "Div": (Handle,) * 3,
+    "Exp": (Handle,) * 2,
+    "FusedInferAttentionScoreV2": (*(Handle,) * 24, *_ATTENTION_SETTINGS, Handle, Handle),
+    "FusedInferAttentionScoreV5": (*(Handle,) * 31, *_ATTENTION_SETTINGS, c_int64, c_int64, Handle, Handle),
     "GeluV2": (Handle, c_int64, Handle),
+    "GroupedMatmulV5": (*(Handle,) * 12, *(c_int64,) * 4, *(Handle,) * 4),
     "IndexSelect": (Handle, c_int64, Handle, Handle),
     "InplaceCopy": (Handle,) * 2,
     "InplaceIndexCopy": (Handle, c_int64, Handle, Handle),
+    "LogSigmoid": (Handle,) * 2,
+    "LtTensor": (Handle,) * 3,
     "Matmul": (Handle, Handle, Handle, c_int8),
     "Mul": (Handle,) * 3,
     "Muls": (Handle,) * 3,
+    "NeScalar": (Handle,) * 3,
     "ReduceSum": (Handle, Handle, c_bool, Enum, Handle),
     "RmsNorm": (Handle, Handle, c_double, Handle, Handle),
     "RotaryPositionEmbedding": (Handle, Handle, Handle, c_int64, Handle),
+    "Sigmoid": (Handle,) * 2,
     "Silu": (Handle,) * 2,
+    "Sin": (Handle,) * 2,
+    "Softmax": (Handle, c_int64, Handle),
+    "Sort": (Handle, c_bool, c_int64, c_bool, Handle, Handle),
     "Tanh": (Handle,) * 2,
     "WeightQuantBatchMatmulV2": (*(Handle,) * 7, c_int, Handle),
 }

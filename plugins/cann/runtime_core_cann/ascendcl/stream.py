@@ -46,6 +46,9 @@ class Stream:
     def download(self, address: int, array: NDArray[Any]) -> None:
         self._copy(array.ctypes.data, address, array, Constant.ACL_MEMCPY_DEVICE_TO_HOST)
 
+    def zero(self, address: int, nbytes: int) -> None:
+        self.call("aclrtMemsetAsync", address, nbytes, 0, nbytes, self.handle)
+
     def capture(self, launch: Callable[[], None]) -> int:
         """Record the work that `launch` queues as a graph, without running it, and return the graph's handle."""
         # In the global mode, a capture would bar the copies of models in other threads.

@@ -33,6 +33,7 @@ F32 = DType("F32", Constant.ACL_FLOAT, 32, np.float32)
 F16 = DType("F16", Constant.ACL_FLOAT16, 16, np.float16)
 BF16 = DType("BF16", Constant.ACL_BF16, 16, np.uint16)
 INT32 = DType("INT32", Constant.ACL_INT32, 32, np.int32)
+INT64 = DType("INT64", Constant.ACL_INT64, 64, np.int64)
 INT8 = DType("INT8", Constant.ACL_INT8, 8, np.int8)
 INT4 = DType("INT4", Constant.ACL_INT4, 4, np.uint8)
 BOOL = DType("BOOL", Constant.ACL_BOOL, 8, np.bool_)
@@ -57,8 +58,14 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.bits // 8
 
     @property
+    def is_dense(self) -> bool:
+        return self.strides == self.dense(None, self.dtype, *self.shape).strides
+
+    @property
     def transposed(self) -> "Tensor":
-        return Tensor(self.memory, self.dtype, self.shape[::-1], self.strides[::-1], self.offset)
+        """The view whose last two axes are swapped."""
+        shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
+        return Tensor(self.memory, self.dtype, shape, strides, self.offset)
 
     def reshape(self, *shape: int) -> "Tensor":
         """View a dense tensor in another shape. One size may be -1."""

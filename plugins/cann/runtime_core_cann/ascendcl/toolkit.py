@@ -42,8 +42,9 @@ class Toolkit:
         for name in prototypes.EXECUTORS:
             self._declare(name, (Handle,))
         for name, parameters in prototypes.OPERATORS.items():
-            self._declare(f"aclnn{name}GetWorkspaceSize", (*parameters, *prototypes.PLANNED))
-            self._declare(f"aclnn{name}", prototypes.LAUNCH)
+            optional = name != "Cast"  # any node may need that one; another costs only the nodes that call it
+            self._declare(f"aclnn{name}GetWorkspaceSize", (*parameters, *prototypes.PLANNED), optional=optional)
+            self._declare(f"aclnn{name}", prototypes.LAUNCH, optional=optional)
 
     def _declare(
         self, name: str, parameters: Sequence[Any], result: Any = ctypes.c_int32, *, optional: bool = False

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime_core.backend import KVLayout, Limits, Shape, round_up
+from runtime_core.backend import KVLayout, Limits, Shape, State, round_up
 from runtime_core.graph import Step
 
-BLOCK_SIZE = 16
+BLOCK_SIZE = 128  # the least that paged attention takes in prefill
 KV_LAYOUT = KVLayout(block_size=BLOCK_SIZE, value_bytes=2, frees_old_blocks=True)
-_LEAST_LENGTH = 128
-_MOST_GATHERED = 2**16  # the KV slots that one attention call copies, unless a single sequence has more
+LEAST_EXTENT = 2**31
 # This many padding rows are always allowed, since they cost little beside reading the weights.
 _FREE_PADDING = 32
 
@@ -24,11 +23,19 @@ class Group(NamedTuple):
     first_row: int
     sequences: int
     tokens: int  # the rows of each sequence
-    length: int  # the KV slots that are gathered for each sequence
+    length: int  # the KV slots that attention reads for each sequence
 
     @property
     def rows(self) -> int:
         return self.sequences * self.tokens
+
+    @property
+    def members(self) -> slice:
+        return slice(self.first_sequence, self.first_sequence + self.sequences)
+
+    def length_within(self, window: int | None) -> int:
+        """The slots that attention with this window reads, from the start of the first block that it needs."""
+        return min(self.length, round_up(window + self.tokens + BLOCK_SIZE - 2, BLOCK_SIZE)) if window else self.length
 
 
 class Layout(NamedTuple):
@@ -66,22 +73,33 @@ class Layout(NamedTuple):
     def tokens(self) -> int:
         return sum(group.rows for group in self.groups)
 
+    @property
+    def sequences(self) -> int:
+        return sum(group.sequences for group in self.groups)
+
+
+def extent(state: State) -> int:
+    """The size in bytes that operators are told each buffer of KV or recurrent state has.
+
+    A capture freezes that size, so it is more than the buffers have, and they can grow under a graph. The operators
+    touch only the rows that their indexes name.
+    """
+    largest = max((buffer.nbytes for buffer in state.values()), default=1)
+    return max(LEAST_EXTENT, 1 << (largest - 1).bit_length())
+
 
 def length_bucket(length: int) -> int:
     """Round a KV length up to 128, 256, 384, 512, 768, 1024, 1536 and so on, with two buckets for each doubling."""
-    return round_up(length, max(_LEAST_LENGTH, (1 << (length - 1).bit_length()) // 4))
+    return round_up(length, max(BLOCK_SIZE, (1 << (length - 1).bit_length()) // 4))
 
 
 def _groups(runs: Iterable[tuple[int, int, int]]) -> tuple[Group, ...]:
-    """Make groups from runs of (sequences, tokens in each, longest KV), splitting a run that gathers too much KV."""
+    """Make groups from runs of (sequences, tokens in each, longest KV)."""
     groups = []
     sequence = 0
     row = 0
     for sequences, tokens, longest in runs:
-        length = length_bucket(longest)
-        most = max(1, _MOST_GATHERED // length)
-        for done in range(0, sequences, most):
-            groups.append(Group(sequence + done, row + done * tokens, min(most, sequences - done), tokens, length))
+        groups.append(Group(sequence, row, sequences, tokens, length_bucket(longest)))
         sequence = sequence + sequences
         row = row + sequences * tokens
     return tuple(groups)

@@ -10,34 +10,45 @@ from typing import Any
 import numpy as np
 
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
-from runtime_core_cann.ascendcl.tensor import F32, INT32, Scalar, Tensor
-from runtime_core_cann.lowering import attention
-from runtime_core_cann.lowering.layout import Layout
-from runtime_core_cann.lowering.padded_step import Array, PaddedStep
+from runtime_core_cann.ascendcl.aclnn import Call
+from runtime_core_cann.ascendcl.tensor import F32, INT32, Tensor
+from runtime_core_cann.lowering import attention, delta, experts, history, matrices, rope, routers
+from runtime_core_cann.lowering.layout import BLOCK_SIZE, LEAST_EXTENT, Group, Layout
+from runtime_core_cann.lowering.padded_step import PaddedStep
 from runtime_core_cann.lowering.plan import Plan
-from runtime_core_cann.lowering.weights import GROUP_SIZE, Piece, Weights, stays_on_host
+from runtime_core_cann.lowering.target import Target
+from runtime_core_cann.lowering.weights import Resident, dense, zeros
 
-_ONE = Scalar(1)
-_KEEP_DTYPE = 0
-_TANH_FORM = 1
+# A step that is long enough to take every path that calls another operator or reads another weight.
+_SAMPLE = Layout((Group(first_sequence=0, first_row=0, sequences=1, tokens=3, length=BLOCK_SIZE),), rows=3, outputs=())
 
 
-def supports(node: Node) -> bool:
+def can_lower(node: Node) -> bool:
     if type(node) not in _OPERATIONS or any(weight.type.name not in WEIGHT_TYPES for weight in node.weights):
         return False
-    if isinstance(node, ops.RoPE):
-        return attention.can_rotate(node)
-    return not isinstance(node, ops.Attention) or attention.can_attend(node)
+    return type(node) not in _LIMITS or _LIMITS[type(node)](node)
 
 
-def lower(graph: Graph, weights: Weights, layout: Layout, blocks: int, window_blocks: int) -> Plan:
-    """Build the plan for steps of one layout. It has only the nodes that the KV writes and the wanted outputs need."""
+def sample_calls(node: Node, target: Target) -> list[Call]:
+    """Lower a node by itself, to learn which operators it calls and which forms of its weights they read."""
+    plan = Plan(target, _SAMPLE, LEAST_EXTENT)
+    _OPERATIONS[type(node)](node, plan, *(plan.new(F32, *plan.shape_of(source)) for source in node.inputs))
+    return plan.calls
+
+
+def residents(node: Node, target: Target) -> list[Resident]:
+    memories = (tensor.memory for call in sample_calls(node, target) for tensor in call.tensors)
+    return list(dict.fromkeys(memory for memory in memories if isinstance(memory, Resident)))
+
+
+def lower(graph: Graph, target: Target, layout: Layout, extent: int) -> Plan:
+    """Build the plan for steps of one layout. It has only the nodes that state and the wanted outputs need."""
     outputs = {name: graph.outputs[name] for name in layout.outputs if layout.rows or not graph.outputs[name].selected}
-    needed: set[Node] = {*outputs.values(), *graph.find(ops.KVWrite)}
+    needed: set[Node] = {*outputs.values(), *graph.find(ops.KVWrite), *graph.find(ops.Recurrent)}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.inputs)
-    plan = Plan(weights, layout, (blocks, window_blocks), graph.windows)
+    plan = Plan(target, layout, extent, graph.windows)
     values: dict[Node, Any] = {}
     for node in graph.nodes:
         if node in needed:
@@ -48,108 +59,63 @@ def lower(graph: Graph, weights: Weights, layout: Layout, blocks: int, window_bl
     return plan
 
 
-def _embed(node: ops.Embed, plan: Plan) -> Tensor:
-    if stays_on_host(node.table):
-        return _from_host(node, plan, lambda padded: node.table.to_float(padded.step.tokens))
-    tokens = plan.feed("tokens", lambda padded: padded.spread(padded.step.tokens), INT32, plan.layout.tokens)
-    return _gather_rows(plan, plan.weights.dense[node.table, plan.half], tokens)
-
-
-def _from_host(node: Node, plan: Plan, rows: Callable[[PaddedStep], Array]) -> Tensor:
-    """A feed for the node's value, whose rows `rows` computes on the host."""
+def _input(node: ops.Input, plan: Plan) -> Tensor:
     pad = PaddedStep.kept if node.selected else PaddedStep.spread
-    return plan.feed(node, lambda padded: pad(padded, rows(padded)), F32, *plan.shape_of(node))
+    return plan.feed(node, lambda padded: pad(padded, padded.step.inputs[node.name]), F32, *plan.shape_of(node))
 
 
 def _previous_row(node: ops.PreviousRow, plan: Plan, x: Tensor) -> Tensor:
     """Lower `PreviousRow` as a gather. A plain shift would be wrong where padding lies between two sequences."""
     rows = plan.feed("previous", lambda padded: padded.spread(np.roll(padded.places, 1)), INT32, plan.layout.tokens)
-    zeros = plan.feed((node, "zeros"), lambda _: np.zeros(node.width, np.float32), x.dtype, 1, node.width)
-    result = _gather_rows(plan, x, rows)
-    plan.call("InplaceCopy", result.narrow(0, 0, 1), zeros)
+    result = plan.take(x, rows)
+    plan.call("InplaceCopy", result.narrow(0, 0, 1), zeros(F32, 1, node.width))
     return result
 
 
 def _select_rows(node: ops.SelectRows, plan: Plan, x: Tensor) -> Tensor:
     rows = plan.feed("rows", lambda padded: padded.kept(padded.places[padded.step.rows]), INT32, plan.layout.rows)
-    return _gather_rows(plan, x, rows)
-
-
-def _gather_rows(plan: Plan, table: Tensor, rows: Tensor) -> Tensor:
-    result = plan.new(table.dtype, rows.shape[0], table.shape[1])
-    plan.call("IndexSelect", table, 0, rows, result)
-    return result
-
-
-def _linear(node: ops.Linear, plan: Plan, x: Tensor) -> Tensor:
-    x = plan.cast(x, plan.half)
-    if pieces := plan.weights.pieces.get(node.weight):
-        product = _concat_columns(plan, [_quantised_product(plan, x, piece) for piece in pieces])
-    else:
-        product = plan.new(plan.half, *plan.shape_of(node))
-        plan.call("Matmul", x, plan.weights.dense[node.weight, plan.half].transposed, product, _KEEP_DTYPE)
-    return product if node.bias is None else plan.apply("Add", product, plan.weights.dense[node.bias, plan.half], _ONE)
-
-
-def _quantised_product(plan: Plan, x: Tensor, piece: Piece) -> Tensor:
-    product = plan.new(plan.half, x.shape[0], piece.codes.shape[0])
-    weight = piece.codes.transposed, piece.scales.transposed
-    plan.call("WeightQuantBatchMatmulV2", x, *weight, None, None, None, None, GROUP_SIZE, product)
-    return product
-
-
-def _concat_columns(plan: Plan, parts: list[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    joined = plan.new(parts[0].dtype, parts[0].shape[0], sum(part.shape[1] for part in parts))
-    start = 0
-    for part in parts:
-        plan.call("InplaceCopy", joined.narrow(1, start, part.shape[1]), part)
-        start += part.shape[1]
-    return joined
+    return plan.take(x, rows)
 
 
 def _rms_norm(node: ops.RMSNorm, plan: Plan, x: Tensor) -> Tensor:
-    runs = x.reshape(-1, node.gain.columns)
-    gain = plan.weights.dense[node.gain, F32].reshape(-1)
-    result = plan.new(x.dtype, *runs.shape)
-    plan.call("RmsNorm", runs, gain, node.epsilon, result, plan.new(F32, runs.shape[0], 1))
-    return result.reshape(*x.shape)
-
-
-def _same_dtype(plan: Plan, left: Tensor, right: Tensor) -> list[Tensor]:
-    return [left, right] if left.dtype is right.dtype else [plan.cast(left, F32), plan.cast(right, F32)]
-
-
-def _scale(plan: Plan, x: Tensor, factor: float) -> Tensor:
-    return plan.apply("Muls", plan.cast(x, F32), Scalar(factor))
+    return plan.normalise(x, dense(node.gain, F32), node.epsilon).reshape(*x.shape)
 
 
 def _argmax(node: ops.Argmax, plan: Plan, x: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's argmax and its sum. The host tells from the sum whether the row is finite."""
     best = plan.new(INT32, x.shape[0])
-    sums = plan.new(F32, x.shape[0])
     plan.call("ArgMax", x, 1, False, best)
-    plan.call("ReduceSum", plan.cast(x, F32), (1,), False, F32.code, sums)
-    return best, sums
+    return best, plan.sum(plan.cast(x, F32), 1).reshape(-1)
 
 
 _OPERATIONS: dict[type[Node], Callable[..., Any]] = {
-    ops.Embed: _embed,
-    ops.Input: lambda node, plan: _from_host(node, plan, lambda padded: padded.step.inputs[node.name]),
-    ops.Linear: _linear,
+    ops.Embed: matrices.embed,
+    ops.Input: _input,
+    ops.Linear: matrices.linear,
     ops.RMSNorm: _rms_norm,
-    ops.RoPE: attention.rope,
+    ops.RoPE: rope.rope,
     ops.KVWrite: attention.kv_write,
     ops.Attention: attention.attention,
-    ops.SiLU: lambda node, plan, x: plan.apply("Silu", x),
-    ops.GELU: lambda node, plan, x: plan.apply("GeluV2", x, _TANH_FORM),
-    ops.Add: lambda node, plan, left, right: plan.apply("Add", plan.cast(left, F32), right, _ONE),
-    ops.Multiply: lambda node, plan, left, right: plan.apply("Mul", *_same_dtype(plan, left, right)),
-    ops.Scale: lambda node, plan, x: _scale(plan, x, node.factor),
-    ops.Softcap: lambda node, plan, x: _scale(plan, plan.apply("Tanh", _scale(plan, x, 1 / node.cap)), node.cap),
-    ops.Concat: lambda node, plan, left, right: _concat_columns(plan, _same_dtype(plan, left, right)),
+    ops.CausalConv: history.causal_conv,
+    ops.GatedDelta: delta.gated_delta,
+    ops.Sigmoid: lambda node, plan, x: plan.apply("Sigmoid", x),
+    ops.SiLU: lambda node, plan, x: experts.activate(plan, x, "silu"),
+    ops.GELU: lambda node, plan, x: experts.activate(plan, x, "gelu"),
+    ops.Add: lambda node, plan, left, right: plan.add(plan.cast(left, F32), right),
+    ops.Multiply: lambda node, plan, left, right: plan.mul(left, right),
+    ops.Scale: lambda node, plan, x: plan.scale(x, node.factor),
+    ops.Softcap: lambda node, plan, x: plan.scale(plan.apply("Tanh", plan.scale(x, 1 / node.cap)), node.cap),
+    ops.Concat: lambda node, plan, left, right: plan.concat([left, right], 1),
     ops.PreviousRow: _previous_row,
+    ops.SoftmaxRouter: routers.softmax_router,
+    ops.SigmoidRouter: routers.sigmoid_router,
+    ops.Experts: experts.experts,
     ops.SelectRows: _select_rows,
     ops.Argmax: _argmax,
+}
+_LIMITS: dict[type[Node], Callable[[Any], bool]] = {
+    ops.RoPE: rope.can_rotate,
+    ops.Attention: attention.can_attend,
+    ops.Experts: experts.can_group,
+    ops.CausalConv: lambda node: node.taps.rows > 1,  # a single tap would have no state
 }

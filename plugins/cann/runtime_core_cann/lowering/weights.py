@@ -1,144 +1,123 @@
-"""Puts a graph's weights on the device, in the forms that aclnn multiplies."""
+"""The forms that weights take on the device. A lowering names the form that it wants, and the program uploads it."""
 
-import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.backend import Buffer, MemoryPool, note_loaded
-from runtime_core.errors import format_bytes
-from runtime_core.graph import Graph, Node, Weight, ops
-from runtime_core_cann.ascendcl.stream import Stream
-from runtime_core_cann.ascendcl.tensor import BF16, F16, F32, INT4, INT8, DType, Tensor
-from runtime_core_cann.memory import address_of
+from runtime_core.graph import Weight
+from runtime_core_cann.ascendcl.tensor import F32, INT4, INT8, DType, Tensor
 
-log = logging.getLogger("runtime_core.cann")
+Array = NDArray[Any]
 
 GROUP_SIZE = 32
-_CODE_TYPES = {"Q8_0": INT8, "Q4_0": INT4}
-_LARGEST_SIDE = 65_535  # the most rows or columns of a weight in a quantised product
-_PIECE_ROWS = 65_280  # the largest multiple of 256 within that
-_CHUNK = 2**21  # weights that are converted and uploaded at a time
+CODE_TYPES = {"Q8_0": INT8, "Q4_0": INT4}
+LARGEST_SIDE = 65_535  # the most rows or columns of a weight in a quantised or grouped product
+_CHUNK = 2**19  # weights that are converted at a time
 
 
-class Piece(NamedTuple):
-    """A range of rows of a quantised matrix, small enough for one quantised product."""
+@dataclass(frozen=True, kw_only=True)
+class Resident:
+    """Memory that is filled when the model is loaded. Those with equal keys are uploaded only once."""
 
-    codes: Tensor  # [rows, columns]
-    scales: Tensor  # [rows, groups]
-
-
-def half_type(graph: Graph, precision: str) -> DType:
-    """Choose the 16-bit type of products and KV. `auto` takes BF16 if most of the weights' bytes are stored in it."""
-    in_bf16 = sum(weight.nbytes for weight in graph.weights if weight.type.name == "BF16")
-    mostly_bf16 = 2 * in_bf16 > sum(weight.nbytes for weight in graph.weights)
-    return BF16 if precision == "bf16" or (precision == "auto" and mostly_bf16) else F16
+    key: Hashable
+    nbytes: int = field(compare=False)
+    parts: Callable[[], Iterable[Array]] = field(compare=False)  # yields its content, in order
+    weights: tuple[Weight, ...] = field(compare=False)  # that it is made from
+    widened: bool = field(compare=False)  # whether those are quantised, and it holds them as floats
 
 
-def stays_quantised(weight: Weight) -> bool:
-    return weight.type.name in _CODE_TYPES and GROUP_SIZE < weight.columns <= _LARGEST_SIDE
+def constant(values: Array | float) -> Tensor:
+    """A few float32 numbers."""
+    numbers = F32.encode(np.atleast_1d(values))
+    return _resident(numbers.tobytes(), (), F32, numbers.shape, lambda: [numbers])
 
 
-def stays_on_host(table: Weight) -> bool:
-    """Whether an embedding table is read on the host. aclnn cannot unpack quantised rows, and a step needs few."""
-    return bool(table.type.bits)
+def zeros(dtype: DType, *shape: int) -> Tensor:
+    return _resident((dtype, shape), (), dtype, shape, lambda: [np.zeros(shape[1:], dtype.on_host)] * shape[0])
 
 
-def memory_needed(node: Node) -> int:
-    if isinstance(node, ops.Embed) and stays_on_host(node.table):
-        return 0
-    value_bytes = 4 if isinstance(node, ops.RMSNorm) else 2
-    return sum(
-        each.nbytes if stays_quantised(each) else value_bytes * each.rows * each.columns for each in node.weights
+def dense(weight: Weight, dtype: DType) -> Tensor:
+    """A weight as floats, [rows, columns]."""
+    return stacked((weight,), dtype).reshape(weight.rows, weight.columns)
+
+
+def stacked(weights: tuple[Weight, ...], dtype: DType) -> Tensor:
+    """Weights of one shape and type as floats, [weights, rows, columns]."""
+
+    def parts() -> Iterator[Array]:
+        for weight in weights:
+            for rows in weight.chunks(_CHUNK):
+                yield weight.stored(rows) if weight.type.name == dtype.name else dtype.encode(weight.to_float(rows))
+
+    shape = len(weights), weights[0].rows, weights[0].columns
+    return _resident(dtype, weights, dtype, shape, parts, widened=bool(weights[0].type.bits))
+
+
+def quantised(weights: tuple[Weight, ...], rows: range, half: DType) -> tuple[Tensor, Tensor]:
+    """Some rows of Q8_0 or Q4_0 matrices, as codes [weights, columns, rows] and scales [weights, groups, rows].
+
+    That is the order which Huawei recommends for products with groups. A row of zeros follows an odd number of rows,
+    since two 4-bit codes share a byte.
+    """
+    dtype = CODE_TYPES[weights[0].type.name]
+    columns = weights[0].columns
+    count = len(rows) + len(rows) % 2
+
+    def transposed(read: Callable[[slice], Array], height: int, on_host: Any) -> Array:
+        result = np.zeros((height, count), on_host)
+        at_once = max(1, _CHUNK // columns)
+        for done in range(0, len(rows), at_once):
+            chunk = rows[done : done + at_once]
+            result[:, done : done + len(chunk)] = read(slice(chunk.start, chunk.stop)).reshape(len(chunk), -1).T
+        return result
+
+    def codes(weight: Weight) -> Array:
+        """The first of two 4-bit codes is the low half of their byte."""
+        signed = transposed(lambda chunk: _signed_codes(weight, chunk), columns, np.uint8)
+        return signed if dtype is INT8 else signed[:, ::2] & 15 | signed[:, 1::2] << 4
+
+    def scales(weight: Weight) -> Array:
+        """Both Q8_0 and Q4_0 begin each block with its scale, in float16."""
+        step = weight.type.block_bytes // 2
+        return half.encode(transposed(lambda chunk: weight.stored(chunk).view(np.float16)[:, ::step], groups, "f2"))
+
+    groups = columns // GROUP_SIZE
+    return (
+        _resident(("codes", rows), weights, dtype, (len(weights), columns, count), lambda: map(codes, weights)),
+        _resident(("scales", rows), weights, half, (len(weights), groups, count), lambda: map(scales, weights)),
     )
 
 
-class Weights:
-    """A graph's weights on the device: float tensors in `dense`, and Q8_0 and Q4_0 matrices in `pieces`."""
+def unpacked(table: Weight) -> list[Tensor]:
+    """A quantised table's codes, scales and any offsets, each as [rows, groups, its size], so that rows can be read."""
 
-    def __init__(self, graph: Graph, stream: Stream, pool: MemoryPool, half: DType) -> None:
-        self.half = half
-        self._stream = stream
-        self._pool = pool
-        self.dense: dict[tuple[Weight, DType], Tensor] = {}
-        self.pieces: dict[Weight, list[Piece]] = {}
-        self._buffers: list[Buffer] = []
-        self._announce_conversions(graph)
-        try:
-            for node in graph.nodes:
-                self._load(node)
-        except BaseException:
-            self.close()
-            raise
-        self.nbytes = sum(buffer.nbytes for buffer in self._buffers)
+    def form(name: str, dtype: DType, size: int, read: Callable[[slice], Any]) -> Tensor:
+        shape = table.rows, table.columns // table.type.group_size, size
+        return _resident(name, (table,), dtype, shape, lambda: map(read, table.chunks(_CHUNK)))
 
-    def close(self) -> None:
-        while self._buffers:
-            self._pool.free(self._buffers.pop())
+    codes = form("table codes", INT8, table.type.group_size, lambda rows: _signed_codes(table, rows))
+    scales = form("table scales", F32, 1, lambda rows: table.unpack(rows).scales)
+    offsets = form("table offsets", F32, 1, lambda rows: table.unpack(rows).offsets)
+    return [codes, scales, offsets] if table.type.has_offsets else [codes, scales]
 
-    def _announce_conversions(self, graph: Graph) -> None:
-        """Warn of quantised matrices that become 16-bit floats, apart from codebook types, of which the core warns."""
-        matrices = {node.weight for node in graph.find(ops.Linear) if not node.weight.type.is_codebook}
-        if converted := [weight for weight in matrices if weight.type.bits and not stays_quantised(weight)]:
-            log.warning(
-                "CANN cannot multiply these %s weights as they are, so they are converted to %s and take %s "
-                "in place of %s; Q8_0 and Q4_0 stay quantised",
-                ", ".join(sorted({weight.type.name for weight in converted})),
-                self.half.name,
-                format_bytes(sum(2 * weight.rows * weight.columns for weight in converted)),
-                format_bytes(sum(weight.nbytes for weight in converted)),
-            )
 
-    def _load(self, node: Node) -> None:
-        for weight in node.weights:
-            if isinstance(node, ops.Embed) and stays_on_host(weight):
-                continue
-            if isinstance(node, ops.Linear) and weight is node.weight and stays_quantised(weight):
-                self._load_quantised(weight)
-            else:
-                self._load_dense(weight, F32 if isinstance(node, ops.RMSNorm) else self.half)
-            weight.release_pages()
-            note_loaded(weight)
+def _signed_codes(weight: Weight, rows: slice) -> Array:
+    """The rows' codes in two's complement, one to a byte."""
+    return weight.unpack(rows).codes - np.uint8(weight.type.zero)
 
-    def _load_dense(self, weight: Weight, dtype: DType) -> None:
-        def convert(rows: slice) -> NDArray[Any]:
-            return weight.stored(rows) if weight.type.name == dtype.name else dtype.encode(weight.to_float(rows))
 
-        if (weight, dtype) not in self.dense:
-            self.dense[weight, dtype] = self._upload(dtype, range(weight.rows), weight.columns, convert)
-
-    def _load_quantised(self, weight: Weight) -> None:
-        dtype = _CODE_TYPES[weight.type.name]
-
-        def codes(rows: slice) -> NDArray[Any]:
-            """The rows' codes in two's complement. The first of two 4-bit codes is the low half of their byte."""
-            signed = weight.unpack(rows).codes.reshape(-1) - np.uint8(weight.type.zero)
-            return signed if dtype is INT8 else signed[::2] & 15 | signed[1::2] << 4
-
-        def scales(rows: slice) -> NDArray[Any]:
-            """The rows' scales. Both Q8_0 and Q4_0 begin each block with its scale, in float16."""
-            blocks = weight.stored(rows).reshape(-1, weight.type.block_bytes)
-            return self.half.encode(blocks[:, :2].view(np.float16))
-
-        if weight not in self.pieces:
-            self.pieces[weight] = []
-            for first in range(0, weight.rows, _PIECE_ROWS):
-                rows = range(weight.rows)[first : first + _PIECE_ROWS]
-                groups = weight.columns // GROUP_SIZE
-                piece = Piece(
-                    codes=self._upload(dtype, rows, weight.columns, codes),
-                    scales=self._upload(self.half, rows, groups, scales),
-                )
-                self.pieces[weight].append(piece)
-
-    def _upload(self, dtype: DType, rows: range, columns: int, convert: Callable[[slice], NDArray[Any]]) -> Tensor:
-        row_bytes = columns * dtype.bits // 8
-        at_once = max(1, _CHUNK // columns)
-        buffer = self._pool.allocate(len(rows) * row_bytes)
-        self._buffers.append(buffer)
-        for done in range(0, len(rows), at_once):
-            chunk = rows[done : done + at_once]
-            self._stream.upload(address_of(buffer) + done * row_bytes, convert(slice(chunk.start, chunk.stop)))
-        return Tensor.dense(buffer, dtype, len(rows), columns)
+def _resident(
+    form: Hashable,
+    weights: tuple[Weight, ...],
+    dtype: DType,
+    shape: tuple[int, ...],
+    parts: Callable[[], Iterable[Array]],
+    *,
+    widened: bool = False,
+) -> Tensor:
+    nbytes = Tensor.dense(None, dtype, *shape).nbytes
+    memory = Resident(key=(form, weights), nbytes=nbytes, parts=parts, weights=weights, widened=widened)
+    return Tensor.dense(memory, dtype, *shape)

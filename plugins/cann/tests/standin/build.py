@@ -19,7 +19,9 @@ _SPLIT = ["libacl_rt.so", "libnnopbase.so", "libopapi_math.so", "libopapi_nn.so"
 TOOLKITS = {
     "current": (_SPLIT, []),
     "old": (["libascendcl.so", "libnnopbase.so", "libopapi.so"], ["aclmdlRI*", "aclrt*Physical", "aclrt*apMem"]),
-    "ancient": (_SPLIT, ["aclnnRotaryPositionEmbedding*"]),
+    "without casts": (_SPLIT, ["aclnnCast*"]),
+    "without experts": (_SPLIT, ["aclnnGroupedMatmul*", "aclnnSigmoid*", "aclnnFusedInferAttentionScoreV5*"]),
+    "without V2": (_SPLIT, ["aclnnFusedInferAttentionScoreV2*"]),
 }
 
 

@@ -14,7 +14,8 @@ struct Injection {
 
 std::mutex big_lock;
 std::map<std::string, int64_t, std::less<>> numbers = {
-    {"devices", 1}, {"memory", int64_t(4) << 30}, {"most streams", 2000}, {"least workspace", 1000}};
+    {"devices", 1}, {"chip", 910}, {"memory", int64_t(4) << 30}, {"most streams", 2000},
+    {"least workspace", 1000}};
 std::map<const void*, const char*> kinds;
 Injection injection;
 std::string broken_rule;

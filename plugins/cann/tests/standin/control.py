@@ -7,7 +7,7 @@ from plugins.cann.tests.standin.build import toolkit
 OUT_OF_MEMORY, OUT_OF_STREAMS, NOT_SUPPORTED, DEVICE_FAULT = 207001, 207008, 207000, 507015
 _SETTINGS = (
     *("devices", "memory", "most streams", "least workspace"),
-    *("older chip", "captures are invalidated", "executors are cached"),
+    *("chip", "V5 serves every chip", "captures are invalidated", "executors are cached"),
 )
 _OBJECTS = (
     *("streams", "graphs", "allocations", "reservations", "physical handles"),

@@ -1,4 +1,5 @@
 // Operators that work value by value, or row by row.
+#include <algorithm>
 #include <cmath>
 
 #include "tensors.h"
@@ -15,32 +16,59 @@ Work unary(Tensor x, Tensor out, std::function<float(float)> function) {
 }
 
 Work conversion(Tensor x, Tensor out) {
-    expect(x.is_float() && out.is_float() && x.shape == out.shape, "the shapes differ, or a type is not a float");
+    expect(x.shape == out.shape, "the shapes differ");
+    expect(x.type != INT4 && (out.is_float() || out.type == INT32 || out.type == INT64), "the types are not modelled");
     return {{x}, {out}, [=] { out.write(x.read()); }};
 }
 
-// Adds `alpha` times the right operand, or without it multiplies. A single row on the right is broadcast.
-Work binary(Tensor left, Tensor right, Tensor out, const Scalar* alpha) {
+// The steps through an operand's values along each axis of the result: 0 where it is broadcast.
+Dims broadcast_steps(const Tensor& x, const Dims& shape) {
+    expect(x.shape.size() <= shape.size(), "the shapes do not broadcast");
+    Dims steps(shape.size());
+    for (int64_t own = x.shape.size(), axis = shape.size(), step = 1; own--, axis--, own >= 0; step *= x.shape[own]) {
+        expect(x.shape[own] == 1 || x.shape[own] == shape[axis], "the shapes do not broadcast");
+        steps[axis] = x.shape[own] == 1 ? 0 : step;
+    }
+    return steps;
+}
+
+Work binary(Arithmetic kind, Tensor left, Tensor right, Tensor out, float factor = 0) {
     int promoted = left.type == right.type ? left.type : FLOAT;
     expect(left.is_float() && right.is_float() && out.type == promoted, "the result is not of the promoted type");
-    bool broadcasts = right.shape == left.shape || right.shape == Dims{1, left.shape.back()};
-    expect(broadcasts && out.shape == left.shape, "the shapes do not broadcast");
-    return {{left, right}, {out}, [=, adds = bool(alpha), factor = alpha ? alpha->value : 0] {
-        Floats values = left.read(), others = right.read();
-        for (float *value = values.data(), *end = value + values.size(); value < end;) {
-            for (float other : others) *value = adds ? *value + factor * other : *value * other, value++;
+    Dims shape = out.shape, left_steps = broadcast_steps(left, shape), right_steps = broadcast_steps(right, shape);
+    for (size_t axis = 0; axis < shape.size(); axis++) {
+        expect(shape[axis] == 1 || left_steps[axis] || right_steps[axis], "the result is larger than its operands");
+    }
+    return {{left, right}, {out}, [=] {
+        Floats a = left.read(), b = right.read(), results(out.count());
+        for (int64_t count = shape.back(), row = 0; row * count < int64_t(results.size()); row++) {
+            int64_t i = 0, j = 0;
+            for (int64_t axis = shape.size() - 1, rest = row; axis--; rest /= shape[axis]) {
+                i += rest % shape[axis] * left_steps[axis], j += rest % shape[axis] * right_steps[axis];
+            }
+            combine(kind, factor, &a[i], left_steps.back(), &b[j], right_steps.back(), count, &results[row * count]);
         }
-        out.write(values);
+        out.write(results);
     }};
 }
 
-Work per_row(Tensor x, int64_t axis, bool keep, Tensor out, float (*reduce)(const float*, int64_t)) {
-    expect(x.is_float() && x.shape.size() == 2 && axis == 1 && !keep, "only reducing a matrix's rows is modelled");
-    expect(out.shape == Dims{x.shape[0]}, "the result has not one value for each row");
+// Sums along an axis, and keeps either every partial sum or only the last.
+Work summation(Tensor x, int64_t axis, int type, Tensor out, bool partial) {
+    expect(x.type == FLOAT && type == FLOAT && out.type == FLOAT, "only sums of float32 are modelled");
+    expect(axis >= 0 && axis < int64_t(x.shape.size()), "there is no such axis");
+    Dims wanted = x.shape;
+    if (!partial) wanted[axis] = 1;
+    expect(out.shape == wanted, "the result does not fit");
     return {{x}, {out}, [=] {
-        Floats values = x.read(), results(x.shape[0]);
-        for (int64_t row = 0; row < x.shape[0]; row++) results[row] = reduce(&values[row * x.shape[1]], x.shape[1]);
-        out.write(results);
+        Floats values = x.read(), totals;
+        int64_t inner = 1;
+        for (size_t later = axis + 1; later < x.shape.size(); later++) inner *= x.shape[later];
+        for (float *run = values.data(), *end = run + values.size(); run < end; run += x.shape[axis] * inner) {
+            int64_t count = x.shape[axis] * inner;
+            for (int64_t i = inner; i < count; i++) run[i] += run[i - inner];
+            totals.insert(totals.end(), run + count - inner, run + count);
+        }
+        out.write(partial ? values : totals);
     }};
 }
 
@@ -52,6 +80,26 @@ OPERATOR(Silu, (Handle x, Handle out), (x, out)) {
 
 OPERATOR(Tanh, (Handle x, Handle out), (x, out)) {
     return unary(tensor(x), tensor(out), [](float v) { return std::tanh(v); });
+}
+
+OPERATOR(Sin, (Handle x, Handle out), (x, out)) {
+    return unary(tensor(x), tensor(out), [](float v) { return std::abs(v) > 1e7 ? NAN : std::sin(v); });
+}
+
+OPERATOR(Exp, (Handle x, Handle out), (x, out)) {
+    return unary(tensor(x), tensor(out), [](float v) { return std::exp(v); });
+}
+
+OPERATOR(Sigmoid, (Handle x, Handle out), (x, out)) {
+    return unary(tensor(x), tensor(out), [](float v) { return 1 / (1 + std::exp(-v)); });
+}
+
+OPERATOR(LogSigmoid, (Handle x, Handle out), (x, out)) {
+    return unary(tensor(x), tensor(out), [](float v) { return std::min(v, 0.f) - std::log1p(std::exp(-std::abs(v))); });
+}
+
+OPERATOR(NeScalar, (Handle x, Handle other, Handle out), (x, other, out)) {
+    return unary(tensor(x), tensor(out), [from = follow<Scalar>(other).value](float v) { return v != from; });
 }
 
 OPERATOR(GeluV2, (Handle x, int64_t approximate, Handle out), (x, approximate, out)) {
@@ -75,30 +123,57 @@ OPERATOR(InplaceCopy, (Handle target, Handle source), (target, source)) {
 }
 
 OPERATOR(Add, (Handle left, Handle right, Handle alpha, Handle out), (left, right, alpha, out)) {
-    return binary(tensor(left), tensor(right), tensor(out), &follow<Scalar>(alpha));
+    return binary(ADD, tensor(left), tensor(right), tensor(out), follow<Scalar>(alpha).value);
 }
 
 OPERATOR(Mul, (Handle left, Handle right, Handle out), (left, right, out)) {
-    return binary(tensor(left), tensor(right), tensor(out), nullptr);
+    return binary(MULTIPLY, tensor(left), tensor(right), tensor(out));
 }
 
-OPERATOR(ArgMax, (Handle x, int64_t axis, bool keep, Handle out), (x, axis, keep, out)) {
-    expect(tensor(out).type == INT32, "the result is not of integers");
-    return per_row(tensor(x), axis, keep, tensor(out), [](const float* row, int64_t count) {
-        int64_t best = 0;
-        for (int64_t i = 1; i < count; i++) best = row[i] > row[best] ? i : best;
-        return float(best);
-    });
+OPERATOR(Div, (Handle left, Handle right, Handle out), (left, right, out)) {
+    return binary(DIVIDE, tensor(left), tensor(right), tensor(out));
+}
+
+OPERATOR(LtTensor, (Handle left, Handle right, Handle out), (left, right, out)) {
+    return binary(LESS, tensor(left), tensor(right), tensor(out));
+}
+
+OPERATOR(ArgMax, (Handle x_, int64_t axis, bool keep, Handle out_), (x_, axis, keep, out_)) {
+    Tensor x = tensor(x_), out = tensor(out_);
+    expect(x.is_float() && x.shape.size() == 2 && axis == 1 && !keep, "only reducing a matrix's rows is modelled");
+    expect(out.type == INT32 && out.shape == Dims{x.shape[0]}, "the result has not one integer for each row");
+    return {{x}, {out}, [=] {
+        Floats values = x.read(), results;
+        for (auto row = values.begin(); row < values.end(); row += x.shape[1]) {
+            results.push_back(std::max_element(row, row + x.shape[1]) - row);
+        }
+        out.write(results);
+    }};
 }
 
 OPERATOR(ReduceSum, (Handle x, Handle axes, bool keep, int type, Handle out), (x, axes, keep, type, out)) {
     const Dims& reduced = follow<IntArray>(axes).values;
-    expect(reduced.size() == 1 && tensor(out).type == type, "the axes are several, or the result is of another type");
-    return per_row(tensor(x), reduced[0], keep, tensor(out), [](const float* row, int64_t count) {
-        float sum = 0;
-        for (int64_t i = 0; i < count; i++) sum += row[i];
-        return sum;
-    });
+    expect(reduced.size() == 1 && keep, "only a sum along one axis that stays is modelled");
+    return summation(tensor(x), reduced[0], type, tensor(out), false);
+}
+
+OPERATOR(Cumsum, (Handle x, int64_t axis, int type, Handle out), (x, axis, type, out)) {
+    return summation(tensor(x), axis, type, tensor(out), true);
+}
+
+OPERATOR(Softmax, (Handle x_, int64_t axis, Handle out_), (x_, axis, out_)) {
+    Tensor x = tensor(x_), out = tensor(out_);
+    expect(x.is_float() && x.shape.size() == 2 && axis == 1, "only the softmax of a matrix's rows is modelled");
+    expect(out.type == x.type && out.shape == x.shape, "the result is not of the input's kind");
+    return {{x}, {out}, [=] {
+        Floats values = x.read();
+        for (auto row = values.begin(); row < values.end(); row += x.shape[1]) {
+            float most = *std::max_element(row, row + x.shape[1]), total = 0;
+            for (int64_t i = 0; i < x.shape[1]; i++) total += row[i] = std::exp(row[i] - most);
+            for (int64_t i = 0; i < x.shape[1]; i++) row[i] /= total;
+        }
+        out.write(values);
+    }};
 }
 
 OPERATOR(RmsNorm, (Handle x_, Handle gain_, double epsilon, Handle out_, Handle rstd_),

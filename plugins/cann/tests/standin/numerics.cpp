@@ -60,6 +60,7 @@ void decode(int type, const void* data, int64_t first, int64_t count, float* val
     switch (type) {
         case FLOAT: return convert(static_cast<const float*>(data) + first, values, count, same);
         case INT32: return convert(static_cast<const int32_t*>(data) + first, values, count, same);
+        case INT64: return convert(static_cast<const int64_t*>(data) + first, values, count, same);
         case FLOAT16: return convert(halves + first, values, count, [](uint32_t half) { return from_half(half); });
         case BF16: return convert(halves + first, values, count, [](uint32_t half) { return float_of(half << 16); });
         case INT4:
@@ -76,13 +77,33 @@ void encode(int type, const float* values, int64_t count, void* data, int64_t fi
         case FLOAT16: return convert(values, halves, count, [](float value) { return to_half(value); });
         case BF16: return convert(values, halves, count, [](float value) { return to_bfloat(value); });
         case INT32: return convert(values, static_cast<int32_t*>(data) + first, count, same);
+        case INT64: return convert(values, static_cast<int64_t*>(data) + first, count, same);
         default: return convert(values, static_cast<float*>(data) + first, count, same);
     }
 }
 
-void scale_groups(float* __restrict values, const float* factors, int64_t groups, int64_t group_size) {
-    for (int64_t group = 0; group < groups; group++) {
-        for (int64_t i = 0; i < group_size; i++) *values++ *= factors[group];
+void scale_row(float* __restrict values, const float* offsets, const float* scales, int64_t count) {
+    for (int64_t i = 0; i < count; i++) values[i] = (values[i] + offsets[i]) * scales[i];
+}
+
+void add_outer_product(const float* x, int64_t m, int64_t stride, const float* row, int64_t n, float* __restrict out) {
+    for (int64_t i = 0; i < m; i++, out += n) {
+        for (int64_t j = 0; j < n; j++) out[j] += x[i * stride] * row[j];
+    }
+}
+
+void combine(Arithmetic kind, float factor, const float* left, int64_t left_step, const float* right,
+             int64_t right_step, int64_t count, float* __restrict out) {
+    auto each = [&](auto one) {
+        if (left_step && right_step) for (int64_t i = 0; i < count; i++) out[i] = one(left[i], right[i]);
+        else if (left_step) for (int64_t i = 0; i < count; i++) out[i] = one(left[i], *right);
+        else for (int64_t i = 0; i < count; i++) out[i] = one(*left, right[i * right_step]);
+    };
+    switch (kind) {
+        case ADD: return each([=](float a, float b) { return a + factor * b; });
+        case MULTIPLY: return each([](float a, float b) { return a * b; });
+        case DIVIDE: return each([](float a, float b) { return a / b; });
+        case LESS: return each([](float a, float b) { return float(a < b); });
     }
 }
 

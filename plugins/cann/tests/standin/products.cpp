@@ -1,63 +1,63 @@
-// Matrix products and attention. They sum in float32, and round once at the end.
-#include <cstring>
+// Matrix products. They sum in float32, and round once at the end.
+#include <algorithm>
+#include <cmath>
 
 #include "tensors.h"
 
 namespace {
 
-constexpr int64_t LARGEST_SIDE = 65535, NO_LIMIT = 2147483647, ROWS_AT_ONCE = 16;
+constexpr int64_t LARGEST_SIDE = 65535, MOST_GROUPS = 1024, ROWS_AT_ONCE = 16;
 
-// With scales, each group of a weight's row is multiplied by its own and rounded to x's type.
-Task product(Tensor x, Tensor weight, const Tensor* scales, int64_t group, Tensor out) {
-    expect(x.shape.size() == 2 && weight.shape.size() == 2 && x.shape[1] == weight.shape[0], "the shapes do not fit");
-    int64_t m = x.shape[0], k = x.shape[1], n = weight.shape[1];
-    expect(out.type == x.type && out.shape == Dims{m, n} && out.is_dense(), "the result does not fit");
-    expect(x.is_dense() && weight.transposed().is_dense(), "only a dense x and a transposed weight are modelled");
-    return [=, scales = scales ? scales->transposed() : Tensor{}] {
-        Floats inputs = x.read(), factors = group ? scales.read() : Floats(), rows(ROWS_AT_ONCE * k), sums(m * n);
-        std::vector<uint16_t> rounded(group ? rows.size() : 0);
-        const char* stored = weight.memory();
+// Adds the product of m rows of x and a weight [k, n] to `sums`. Codes are unpacked in groups, and rounded to the type
+// of their scales.
+void multiply(const float* x, int64_t m, Tensor weight, const Tensor* scales, const Tensor* offsets, float* sums) {
+    int64_t k = weight.shape[0], n = weight.shape[1];
+    const char* stored = weight.memory();
+    if (!scales && weight.transposed().is_dense()) {
+        Floats rows(ROWS_AT_ONCE * k);
         for (int64_t first = 0; first < n; first += ROWS_AT_ONCE) {
             int64_t count = std::min(ROWS_AT_ONCE, n - first);
             decode(weight.type, stored, weight.offset + first * k, count * k, rows.data());
-            if (group) {
-                scale_groups(rows.data(), &factors[first * k / group], count * k / group, group);
-                encode(x.type, rows.data(), count * k, rounded.data(), 0);
-                decode(x.type, rounded.data(), 0, count * k, rows.data());
-            }
-            multiply_rows(inputs.data(), m, rows.data(), count, k, &sums[first], n);
+            multiply_rows(x, m, rows.data(), count, k, sums + first, n);
         }
+        return;
+    }
+    Floats row(n), factors = scales ? scales->read() : Floats(), shifts = offsets ? offsets->read() : Floats(n);
+    std::vector<uint16_t> rounded(n);
+    for (int64_t i = 0; i < k; i++) {
+        decode(weight.type, stored, weight.offset + i * n, n, row.data());
+        if (scales) {
+            int64_t first = i / (k / scales->shape[0]) * n;
+            scale_row(row.data(), &shifts[offsets ? first : 0], &factors[first], n);
+            encode(scales->type, row.data(), n, rounded.data(), 0);
+            decode(scales->type, rounded.data(), 0, n, row.data());
+        }
+        add_outer_product(x + i, m, k, row.data(), n, sums);
+    }
+}
+
+void expect_product(Tensor x, Tensor weight, Tensor out) {
+    expect(x.shape.size() == 2 && weight.shape.size() == 2 && x.shape[1] == weight.shape[0], "the shapes do not fit");
+    expect(out.type == x.type && out.shape == Dims{x.shape[0], weight.shape[1]}, "the result does not fit");
+    expect(weight.is_dense() || weight.transposed().is_dense(), "a weight is dense or a plain transpose");
+}
+
+void expect_codes(Tensor x, Tensor weight, Tensor scales) {
+    expect(x.is_half() && scales.type == x.type, "x and the scales are not of one 16-bit type");
+    expect(weight.type == INT8 || weight.type == INT4, "the weight is not of codes");
+    expect(weight.is_dense() && scales.is_dense(), "only untransposed codes, as Huawei recommends, are modelled");
+    expect(weight.type == INT8 || weight.shape[1] % 2 == 0, "the inner axis of 4-bit codes is odd");
+    expect(scales.shape.size() == 2 && scales.shape[1] == weight.shape[1], "the scales do not fit");
+    expect(weight.shape[0] % scales.shape[0] == 0, "the groups do not divide the weight");
+}
+
+Task product(Tensor x, Tensor weight, std::vector<Tensor> scales, Tensor out) {
+    expect(x.is_dense() && out.is_dense(), "only a dense x and a dense result are modelled");
+    return [=] {
+        Floats sums(out.count());
+        multiply(x.read().data(), x.shape[0], weight, scales.empty() ? nullptr : &scales[0], nullptr, sums.data());
         out.write(sums);
     };
-}
-
-Tensor only_tensor(Handle list) {
-    expect(follow<TensorList>(list).tensors.size() == 1, "only a list of one tensor is modelled");
-    return tensor(follow<TensorList>(list).tensors[0]);
-}
-
-Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, int64_t heads, int64_t kv_heads, float scale, Tensor out) {
-    for (const Tensor& each : {q, k, v, out}) {
-        expect(each.is_half() && each.type == q.type, "attention takes one 16-bit type");
-        expect(each.shape.size() == 4 && each.is_dense(), "attention takes dense tensors of four axes");
-    }
-    int64_t batch = q.shape[0], tokens = q.shape[1], length = k.shape[1], size = q.shape[3];
-    expect(q.shape[2] == heads && out.shape == q.shape, "the queries do not fit");
-    expect(k.shape == Dims{batch, length, kv_heads, size} && v.shape == k.shape, "the keys or values do not fit");
-    expect(heads <= 256 && heads % kv_heads == 0 && heads / kv_heads <= 64, "the number of heads is not supported");
-    expect(size <= 512 && (tokens == 1 || size % 16 == 0), "the head size is not supported");
-    expect(mask.type == BOOL && mask.shape == Dims{batch, 1, tokens, length}, "the mask does not fit");
-    return {{q, k, v, mask}, {out}, [=] {
-        Floats queries = q.read(), keys = k.read(), values = v.read(), hidden = mask.read();
-        Floats scores(length), mixed(queries.size());
-        for (int64_t index = 0; index < batch * tokens * heads; index++) {
-            int64_t row = index / heads, stride = kv_heads * size;
-            int64_t start = row / tokens * length * stride + index % heads / (heads / kv_heads) * size;
-            attend(&queries[index * size], &keys[start], &values[start], stride, &hidden[row * length], length, size,
-                   scale, scores.data(), &mixed[index * size]);
-        }
-        out.write(mixed);
-    }};
 }
 
 }  // namespace
@@ -65,7 +65,25 @@ Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, int64_t heads, int64_t
 OPERATOR(Matmul, (Handle x_, Handle weight_, Handle out_, int8_t math), (x_, weight_, out_, math)) {
     Tensor x = tensor(x_), weight = tensor(weight_), out = tensor(out_);
     expect(x.is_float() && weight.type == x.type && math == 0, "the types differ, or are not to be kept");
-    return {{x, weight}, {out}, product(x, weight, nullptr, 0, out)};
+    expect_product(x, weight, out);
+    return {{x, weight}, {out}, product(x, weight, {}, out)};
+}
+
+OPERATOR(BatchMatMul, (Handle x_, Handle other_, Handle out_, int8_t math), (x_, other_, out_, math)) {
+    Tensor x = tensor(x_), other = tensor(other_), out = tensor(out_);
+    expect(x.is_float() && other.type == x.type && math == 0, "the types differ, or are not to be kept");
+    for (const Tensor& each : {x, other, out}) {
+        expect(each.shape.size() == 3 && each.shape[0] == x.shape[0], "the operands are not batches of one size");
+    }
+    expect(out.is_dense(), "the result is not dense");
+    expect_product(x.row(0), other.row(0), out.row(0));
+    return {{x, other}, {out}, [=] {
+        Floats inputs = x.read(), sums(out.count());
+        for (int64_t m = x.shape[1], i = 0; i < x.shape[0]; i++) {
+            multiply(&inputs[i * m * x.shape[2]], m, other.row(i), nullptr, nullptr, &sums[i * m * out.shape[2]]);
+        }
+        out.write(sums);
+    }};
 }
 
 OPERATOR(WeightQuantBatchMatmulV2,
@@ -74,37 +92,61 @@ OPERATOR(WeightQuantBatchMatmulV2,
          (x_, weight_, scales_, offsets, out_scale, out_offset, bias, group, out_)) {
     Tensor x = tensor(x_), weight = tensor(weight_), scales = tensor(scales_), out = tensor(out_);
     expect(!offsets && !out_scale && !out_offset && !bias, "offsets, a bias and a quantised result are not modelled");
-    expect(x.is_half() && scales.type == x.type, "x and the scales are not of one 16-bit type");
-    expect((weight.type == INT8 || weight.type == INT4) && weight.shape.size() == 2, "the weight is not of codes");
+    expect_product(x, weight, out);
     int64_t k = weight.shape[0], n = weight.shape[1];
     expect(k <= LARGEST_SIDE && n <= LARGEST_SIDE, "a side of the weight is above 65535");
     expect(group >= 32 && group < k && group % 32 == 0 && k % group == 0, "the group size is not supported");
-    expect(scales.shape == Dims{k / group, n} && scales.transposed().is_dense(), "the scales do not fit");
-    return {{x, weight, scales}, {out}, product(x, weight, &scales, group, out)};
+    expect_codes(x, weight, scales);
+    expect(scales.shape[0] == k / group, "the scales do not fit");
+    return {{x, weight, scales}, {out}, product(x, weight, {scales}, out)};
 }
 
-API int aclnnFusedInferAttentionScoreV2GetWorkspaceSize(
-    Handle query, Handle keys, Handle values, Handle shift, Handle mask, Handle lengths, Handle kv_lengths,
-    Handle deq_scale1, Handle quant_scale1, Handle deq_scale2, Handle quant_scale2, Handle quant_offset2,
-    Handle antiquant_scale, Handle antiquant_offset, Handle block_table, Handle query_padding, Handle kv_padding,
-    Handle key_scale, Handle key_offset, Handle value_scale, Handle value_offset, Handle key_prefix,
-    Handle value_prefix, Handle prefix_length, int64_t heads, double scale, int64_t before, int64_t after,
-    char* layout, int64_t kv_heads, int64_t sparse_mode, int64_t precision, int64_t block_size, int64_t antiquant_mode,
-    bool wants_lse, int64_t key_mode, int64_t value_mode, Handle out, Handle lse, uint64_t* size, void** executor) {
-    return plan(__func__, size, executor, [&] {
-        for (Handle option : {shift, lengths, kv_lengths, deq_scale1, quant_scale1, deq_scale2, quant_scale2,
-                              quant_offset2, antiquant_scale, antiquant_offset, block_table, query_padding, kv_padding,
-                              key_scale, key_offset, value_scale, value_offset, key_prefix, value_prefix,
-                              prefix_length, lse}) {
-            expect(!option, "an optional tensor is not modelled");
+// The form with one x, one stack of weights and one result, whose rows are grouped.
+OPERATOR(GroupedMatmulV5,
+         (Handle x_, Handle stack_, Handle bias, Handle scale, Handle offset, Handle scales_, Handle offsets_,
+          Handle token_scale, Handle ends_, Handle active_in, Handle active_scale, Handle active_offset, int64_t split,
+          int64_t axis, int64_t list_type, int64_t activation, Handle tuning, Handle out_, Handle features,
+          Handle out_scale),
+         (x_, stack_, bias, scale, offset, scales_, offsets_, token_scale, ends_, active_in, active_scale,
+          active_offset, split, axis, list_type, activation, tuning, out_, features, out_scale)) {
+    for (Handle option :
+         {bias, scale, offset, token_scale, active_in, active_scale, active_offset, tuning, features, out_scale}) {
+        expect(!option, "an optional tensor is not modelled");
+    }
+    expect((split == 2 || split == 3) && !axis && !list_type && !activation, "a mode is not modelled");
+    Tensor x = only_tensor(x_), stack = only_tensor(stack_), ends = tensor(ends_), out = only_tensor(out_);
+    expect(stack.shape.size() == 3 && stack.shape[0] <= MOST_GROUPS, "the weights are not a stack of at most 1024");
+    expect(ends.type == INT64 && ends.shape == Dims{stack.shape[0]}, "the group list is not an int64 for each weight");
+    expect_product(x, stack.row(0), out);
+    expect(x.is_dense() && std::max(stack.shape[1], stack.shape[2]) <= LARGEST_SIDE, "x is strided, or too wide");
+    std::vector<Tensor> unpacking;
+    if (stack.is_float()) {
+        expect(stack.type == x.type && !scales_ && !offsets_, "float weights take x's type, and no scales");
+    } else {
+        expect(stack.type == INT4 && !is_950(), "only 4-bit weights have groups, and not on the 950");
+        expect(scales_ && offsets_, "quantised weights need scales and offsets");
+        unpacking = {only_tensor(scales_), only_tensor(offsets_)};
+        for (const Tensor& each : unpacking) {
+            expect(each.shape == unpacking[0].shape && each.shape[0] == stack.shape[0], "the scales do not fit");
+            expect_codes(x, stack.row(0), each.row(0));
         }
-        bool plain = !(sparse_mode | precision | block_size | antiquant_mode | wants_lse | key_mode | value_mode);
-        expect(plain && before == NO_LIMIT && after == NO_LIMIT && !strcmp(layout, "BSND"), "a mode is not modelled");
-        return attention(tensor(query), only_tensor(keys), only_tensor(values), tensor(mask), heads, kv_heads, scale,
-                         tensor(out));
-    });
-}
-
-API int aclnnFusedInferAttentionScoreV2(void* workspace, uint64_t size, void* executor, aclrtStream stream) {
-    return launch(__func__, workspace, size, executor, stream);
+    }
+    Work work{unpacking, {out}, [=] {
+        Floats inputs = x.read(), sums(out.count()), list = ends.read();
+        int64_t start = 0;
+        for (int64_t group = 0; group < stack.shape[0]; start = list[group++]) {
+            int64_t count = list[group] - start;
+            require(count >= 0 && list[group] <= x.shape[0], DEVICE_FAULT, "the group list falls, or leaves x");
+            if (!count) continue;
+            number("groups multiplied")++;
+            std::vector<Tensor> own;
+            for (const Tensor& each : unpacking) own.push_back(each.row(group));
+            multiply(&inputs[start * x.shape[1]], count, stack.row(group), own.empty() ? nullptr : &own[0],
+                     own.empty() ? nullptr : &own[1], &sums[start * out.shape[1]]);
+        }
+        std::fill(sums.begin() + start * out.shape[1], sums.end(), NAN);  // a device leaves those rows as they were
+        out.write(sums);
+    }};
+    work.inputs.insert(work.inputs.end(), {x, stack, ends});
+    return work;
 }

@@ -77,7 +77,10 @@ API aclError aclInit(const char* config) {
     });
 }
 
-API const char* aclrtGetSocName() { return number("older chip") ? "Ascend310P3" : "Ascend910B3 (stand-in)"; }
+API const char* aclrtGetSocName() {
+    int64_t chip = number("chip");
+    return chip == 310 ? "Ascend310P3" : chip == 950 ? "Ascend950PR (stand-in)" : "Ascend910B3 (stand-in)";
+}
 
 API aclError aclrtGetDeviceCount(uint32_t* count) {
     return guarded(__func__, [&] { *count = number("devices"); });

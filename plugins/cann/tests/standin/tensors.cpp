@@ -15,17 +15,17 @@ struct Executor {
     bool cached, asked_to_repeat;
 };
 
-// The element at which each run along the last axis starts. A dense tensor is one run.
+// The element at which each run of neighbours starts. A dense tensor is one run.
 Dims run_starts(const Tensor& t) {
     Dims starts{t.offset};
-    for (size_t axis = 0; !t.is_dense() && axis + 1 < t.shape.size(); axis++) {
+    size_t outer_axes = t.is_dense() ? 0 : t.shape.size() - (t.strides.back() == 1);
+    for (size_t axis = 0; axis < outer_axes; axis++) {
         Dims finer;
         for (int64_t start : starts) {
             for (int64_t i = 0; i < t.shape[axis]; i++) finer.push_back(start + i * t.strides[axis]);
         }
         starts.swap(finer);
     }
-    expect(t.is_dense() || t.strides.back() == 1, "a stride along the last axis is not modelled here");
     return starts;
 }
 
@@ -70,7 +70,8 @@ int64_t Tensor::count() const {
 }
 
 size_t Tensor::bytes_of(int64_t elements) const {
-    return (elements * (type == INT4 ? 4 : type == INT8 || type == BOOL ? 8 : is_half() ? 16 : 32) + 7) / 8;
+    int wide = type == INT64 ? 64 : 32;
+    return (elements * (type == INT4 ? 4 : type == INT8 || type == BOOL ? 8 : is_half() ? 16 : wide) + 7) / 8;
 }
 
 bool Tensor::is_dense() const {
@@ -82,26 +83,46 @@ bool Tensor::is_dense() const {
 }
 
 Tensor Tensor::transposed() const {
-    return {{shape[1], shape[0]}, {strides[1], strides[0]}, type, offset, storage, data};
+    Tensor swapped = *this;
+    for (Dims* axes : {&swapped.shape, &swapped.strides}) std::swap(axes->back(), (*axes)[axes->size() - 2]);
+    return swapped;
 }
 
-char* Tensor::memory() const { return resolve(data, round_up(bytes_of(storage), 32) + TAIL); }
+Tensor Tensor::row(int64_t index) const {
+    require(index >= 0 && index < shape[0], DEVICE_FAULT, "an index is out of range");
+    Dims inner(shape.begin() + 1, shape.end()), steps(strides.begin() + 1, strides.end());
+    int64_t span = 1;
+    for (size_t axis = 0; axis < inner.size(); axis++) span += (inner[axis] - 1) * steps[axis];
+    return {inner, steps, type, 0, span, static_cast<char*>(data) + bytes_of(offset + index * strides[0])};
+}
+
+char* Tensor::memory() const {
+    uintptr_t start = uintptr_t(data);
+    return resolve(data, round_up(start + bytes_of(storage), 32) + TAIL - start);
+}
 
 Floats Tensor::read() const {
     Floats values(count());
     Dims starts = run_starts(*this);
     int64_t run = values.size() / starts.size();
-    for (size_t i = 0; i < starts.size(); i++) decode(type, memory(), starts[i], run, &values[i * run]);
+    const char* stored = memory();
+    for (size_t i = 0; i < starts.size(); i++) decode(type, stored, starts[i], run, &values[i * run]);
     return values;
 }
 
 void Tensor::write(const Floats& values) const {
     Dims starts = run_starts(*this);
     int64_t run = values.size() / starts.size();
-    for (size_t i = 0; i < starts.size(); i++) encode(type, &values[i * run], run, memory(), starts[i]);
+    char* stored = memory();
+    for (size_t i = 0; i < starts.size(); i++) encode(type, &values[i * run], run, stored, starts[i]);
 }
 
 Tensor tensor(Handle handle) { return follow<Tensor>(handle); }
+
+Tensor only_tensor(Handle list) {
+    expect(follow<TensorList>(list).tensors.size() == 1, "only a list of one tensor is modelled");
+    return tensor(follow<TensorList>(list).tensors[0]);
+}
 
 int plan(const char* function, uint64_t* workspace_size, void** handle, const std::function<Work()>& check) {
     return guarded(function, [&] {

@@ -21,7 +21,8 @@ struct Tensor {
     bool is_half() const { return type == FLOAT16 || type == BF16; }
     bool is_float() const { return type == FLOAT || is_half(); }
     bool is_dense() const;
-    Tensor transposed() const;
+    Tensor transposed() const;  // in its last two axes
+    Tensor row(int64_t index) const;  // of a tensor whose rows do not interleave; only that row need be live memory
     char* memory() const;  // as the host has it, if it is still live, tail and all
     Floats read() const;
     void write(const Floats& values) const;
@@ -52,6 +53,10 @@ using Handle = const void*;
 
 // A copy, since the caller may destroy the descriptor while the work is queued or captured.
 Tensor tensor(Handle handle);
+
+Tensor only_tensor(Handle list);
+
+inline bool is_950() { return number("chip") == 950; }
 
 inline void expect(bool condition, const char* rule) { require(condition, BAD_ARGUMENT, rule); }
 
