@@ -58,6 +58,23 @@ def test_experts_and_recurrent_layers_replay(npu, name, tmp_path):
         assert np.quantile(errors, 0.9) < 0.02
 
 
+def test_a_hybrid_takes_back_guesses_and_goes_on_from_a_saved_state(npu, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.support.reference import load_reference, reference_logits
+    from tests.support.tiny import save_tiny
+
+    model, draft = (save_tiny(tmp_path / name, **HYBRIDS[name]) for name in ("Qwen3.5", "LFM2"))
+    reference, prompts = load_reference(model), [TOKENS + TOKENS[:20], TOKENS[:5], TOKENS]
+    options = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "num_assistant_tokens": 3}
+    with LLM(model, draft=draft, device="cann", ctx_size=256) as llm:
+        results = [*llm.generate_batch(prompts[:2], **options), llm.generate(prompts[2], **options)]
+    for prompt, result in zip(prompts, results, strict=True):
+        logits = reference_logits(reference, prompt + result.token_ids)[len(prompt) - 1 : -1]
+        assert (logits.max(axis=1) - logits[range(12), result.token_ids]).max() < 0.02
+        assert result.timings["draft_n"] > result.timings["draft_n_accepted"]
+    assert results[2].timings["cache_n"] == 128
+
+
 def test_gemma_3_takes_bf16_by_itself(npu, tmp_path):
     """As in the real model, the gains of its output norms take activations beyond float16."""
     pytest.importorskip("transformers")

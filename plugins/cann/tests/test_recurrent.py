@@ -9,6 +9,7 @@ from runtime_core.graph import Graph
 from runtime_core.testing import Subject, pair
 from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
 from runtime_core.testing.tiny import random_weight
+from runtime_core_cann.lowering import delta
 
 
 @pytest.mark.parametrize("name", ["CausalConv", "GatedDelta"])
@@ -22,9 +23,20 @@ def test_without_room_for_tentative_tokens(npu, monkeypatch, name):
         assert sum(both.runner.program.slot_bytes.values()) == 4 * node.state_floats(0)
 
 
+def test_many_states_advance_a_few_at_a_time(npu, monkeypatch):
+    node = RECURRENT_OPERATIONS["GatedDelta"]()
+    monkeypatch.setattr(delta, "_MOST_STATE_FLOATS", 2 * node.state_floats(0))
+    with compared(node) as both:
+        both.advance([3] * 5, tentative=2)
+        before = npu["aclnnInplaceIndexCopy"]
+        decode(both, 1, sequences=5)
+        assert npu["aclnnInplaceIndexCopy"] - before == 1 + 3  # the tentative rows, and the states in three parts
+        decode(both, 3, sequences=5)
+
+
 def test_tentative_tokens_on_both_sides_of_a_chunks_end(npu):
     with compared(RECURRENT_OPERATIONS["GatedDelta"]()) as both:
-        for _ in range(2):  # the second time is captured, so 34 tokens lie in two chunks of 36 with 8 replayed ones
+        for _ in range(2):  # the second step is padded to two chunks of 36, and its tentative tokens are 31 to 38
             both.advance([34], tentative=8)
             both.lengths[0] -= 3
         decode(both, 2)

@@ -19,6 +19,7 @@ from runtime_core_cann.lowering.plan import Plan
 from runtime_core_cann.lowering.weights import constant
 
 _LONGEST_CHUNK = 64
+_MOST_STATE_FLOATS = 2**24  # that are advanced together, since scratch holds a few copies of them
 
 
 def state_name(node: ops.GatedDelta) -> str:
@@ -41,7 +42,9 @@ def gated_delta(node: ops.GatedDelta, plan: Plan, qkv: Tensor, a: Tensor, b: Ten
         log_decay=plan.mul(softened, constant(-node.rate.to_float())).reshape(-1, 1),
         beta=plan.apply("Sigmoid", plan.cast(b, F32)).reshape(-1, 1),
     )
-    results = [_Chunks(node, plan, group, history).run(inputs) for group in plan.layout.groups]
+    at_once = max(1, _MOST_STATE_FLOATS // node.state_floats(0))
+    groups = (part for group in plan.layout.groups for part in group.split(at_once))
+    results = [_Chunks(node, plan, group, history).run(inputs) for group in groups]
     return (plan.concat(results, 0) if len(results) > 1 else results[0]).reshape(*plan.shape_of(node))
 
 

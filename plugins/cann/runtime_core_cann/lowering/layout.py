@@ -1,6 +1,6 @@
 """The sizes of a step as the operators see them. A padded layout is the key of a captured graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -32,6 +32,12 @@ class Group(NamedTuple):
     @property
     def members(self) -> slice:
         return slice(self.first_sequence, self.first_sequence + self.sequences)
+
+    def split(self, most: int) -> Iterator["Group"]:
+        """Yield the same sequences in groups of at most this many."""
+        for done in range(0, self.sequences, most):
+            first = self.first_sequence + done, self.first_row + done * self.tokens
+            yield Group(*first, min(most, self.sequences - done), self.tokens, self.length)
 
     def length_within(self, window: int | None) -> int:
         """The slots that attention with this window reads, from the start of the first block that it needs."""
