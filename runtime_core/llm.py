@@ -134,6 +134,7 @@ class LLM:
             self._worker.loaded.result()
             scheduler = self._worker.post(lambda engine: engine.scheduler).result()
             self.device = scheduler.name
+            self._candidates = scheduler.candidates
             self.max_sequences = scheduler.limits.sequences
             self._reset(ctx_size)
         except BaseException as error:
@@ -264,6 +265,7 @@ class LLM:
             end_tokens=end_tokens,
             vocab_size=self.vocab_size,
             cancel=self._cancel,
+            candidates=self._candidates,
             speculates=bool(self.draft_strategy),
             constraint=constraint,
             reader=ReplyReader(layout) if layout else None,

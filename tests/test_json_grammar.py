@@ -118,6 +118,11 @@ def test_an_exponent_at_the_edge_of_a_range(text, is_allowed):
     assert allows({"type": "number", "exclusiveMinimum": 0.0001, "maximum": 0.005}, text) == is_allowed
 
 
+def test_an_exponent_where_only_one_of_two_choices_is_bounded():
+    free, bounded = ({"properties": {"a": {"type": "number", **more}}} for more in ({}, {"minimum": 0}))
+    assert allows({"anyOf": [free | {"required": ["b"]}, bounded]}, '{"a": 2.5e-05}')
+
+
 def test_what_pydantic_and_openapi_write():
     class Cat(pydantic.BaseModel):
         kind: Literal["cat"]

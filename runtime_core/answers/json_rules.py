@@ -24,6 +24,8 @@ _TERMINALS = [
     'CLOSE_ARRAY: SPACE? "]"',
     'COMMA: SPACE? "," SPACE?',
     'COLON: SPACE? ":" SPACE?',
+    r"MANTISSA: /-?(0|[1-9][0-9]*)(\.[0-9]+)?/",  # apart, or the lexer would not try a bounded number's beside it
+    "EXPONENT: /[eE][+-]?[0-9]+/",
     f"CHARACTER: {CHARACTER}",
     r'STRING: "\"" CHARACTER* "\""',
 ]
@@ -165,8 +167,10 @@ class JsonRules:
         return self._scalar(["string"], part)
 
     def _number(self, part: Part) -> str:
-        choices = [self._scalar(["number"], part)]
         bounds = [part[name] for name in BOUNDS if name in part]
+        if not bounds and "multipleOf" not in part:
+            return self.named("MANTISSA EXPONENT?")
+        choices = [self._scalar(["number"], part)]
         if bounds and "multipleOf" not in part and all(type(bound) in (int, float) for bound in bounds):
             choices += [f"{self._left_to_llguidance(each)} {exponent}" for each, exponent in scientific_forms(part)]
         return self.named(" | ".join(choices))

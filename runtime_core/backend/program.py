@@ -52,6 +52,7 @@ class Program(ABC):
     block_layouts: Mapping[str, Hashable] = MappingProxyType({})  # by buffer, for `Allocator.allocate_as`
     windowed: Collection[str] = ()  # its buffers for `Graph.windows`, if their old blocks may be freed
     slot_bytes: Mapping[str, int] = MappingProxyType({})  # its buffers of recurrent state, and one slot's size in each
+    candidates: int = 0  # if positive, a step may name the output CANDIDATES, which has this many logits and their ids
     default_context: int | None = None  # for a device on which every step pays for the whole context
 
     @abstractmethod

@@ -14,7 +14,7 @@ from runtime_core.engine.request import Chunk, FinishReason, Request, Result, To
 from runtime_core.engine.sampling import Sampler, token_logprobs
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence
 from runtime_core.errors import Error
-from runtime_core.graph import ARGMAX, LOGITS
+from runtime_core.graph import ARGMAX, CANDIDATES, LOGITS
 from runtime_core.options.generation import Options
 from runtime_core.text import TextStream
 
@@ -32,14 +32,19 @@ class Generation(Sequence):
         vocab_size: int,
         cancel: Callable[[Sequence], None],
         speculates: bool = False,
+        candidates: int = 0,
         constraint: Constraint | None = None,
         reader: ReplyReader | None = None,
     ) -> None:
         self._sampler = Sampler(options, prompt, [end for end in end_tokens if end < vocab_size], text.token_bytes)
         scores_prompt = options.prompt_logprobs is not None
-        greedy = self._sampler.is_argmax and options.logprobs is None and not (constraint or scores_prompt)
+        output = LOGITS
+        if options.logprobs is None and not (constraint or scores_prompt):
+            output = (
+                ARGMAX if self._sampler.is_argmax else CANDIDATES if self._sampler.needs_only(candidates) else LOGITS
+            )
         first_wanted = 0 if scores_prompt else len(prompt) - 1
-        super().__init__(prompt, first_wanted=first_wanted, output=ARGMAX if greedy else LOGITS)
+        super().__init__(prompt, first_wanted=first_wanted, output=output)
         self.request = Request(partial(cancel, self), len(prompt))
         self.options = options
         self.uses_cache = options.cache_prompt
@@ -155,6 +160,9 @@ class Generation(Sequence):
         """Return the next token, or -1 if a logit is not finite, as a device's argmax does."""
         if not np.isfinite(logits).all():
             return -1
+        if self.output == CANDIDATES:
+            best, ids = logits[:, logits[1].argsort()]  # in the vocabulary's order, so that a seed picks the same token
+            return int(ids[self._sampler.sample(best)])
         token = self._sampler.sample(logits, self._constraint.allowed if self._constraint else None)
         if self._logprobs is not None:
             self._logprobs.append(token_logprobs(logits, token, self.options.logprobs or 0))

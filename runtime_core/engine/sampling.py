@@ -34,6 +34,10 @@ class Sampler:
         """Whether the choice is always the argmax of the raw logits, which the device can compute itself."""
         return self._options.temperature == 0 and self._penalties.change_nothing
 
+    def needs_only(self, count: int) -> bool:
+        """Whether the choice is the same if `sample` is given only this many of the largest logits."""
+        return 0 < self._options.top_k < count and self._options.top_n_sigma <= 0 and self._penalties.change_nothing
+
     def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
         """Choose the next token, from those in the grammar's mask `allowed` if there is one."""
         with np.errstate(over="ignore", under="ignore"):  # an unlikely token's logit may overflow to -inf

@@ -11,6 +11,7 @@ from runtime_core.graph.weight import Weight
 
 LOGITS = "logits"
 ARGMAX = "argmax"
+CANDIDATES = "candidates"  # no node: the best of the logits, from a program that has `candidates`
 ONWARD = "onward"  # the output of one part of a graph, and the input of the next
 
 N = TypeVar("N", bound=Node)

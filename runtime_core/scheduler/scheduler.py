@@ -17,7 +17,7 @@ import numpy as np
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.progress import loading, note_loaded
 from runtime_core.errors import DeviceError, cause_of, format_bytes
-from runtime_core.graph import ONWARD, Graph, Outputs, Step, ops
+from runtime_core.graph import CANDIDATES, ONWARD, Graph, Outputs, Step, ops
 from runtime_core.graph.step import Ints
 from runtime_core.options import checks
 from runtime_core.scheduler.choice import Candidates
@@ -79,6 +79,7 @@ class Scheduler:
             tentative=limits.tentative,
         )
         self.default_context = min(program.default_context or MOST_TOKENS for program in programs)
+        self.candidates = programs[-1].candidates
         self.slot_bytes = sum(sum(program.slot_bytes.values()) for program in programs)
         self._set_block_size(math.lcm(*(program.block_size for program in programs)))
         self._draft: Scheduler | None = None
@@ -223,7 +224,8 @@ class Scheduler:
                     raise DeviceError(
                         f"the device before {runner.device.name} gave rows of a wrong shape", remedy="try another"
                     )
-            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in runner.graph.outputs)
+            offered = [*runner.graph.outputs, CANDIDATES] if runner.program.candidates else runner.graph.outputs
+            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in offered)
             tables = {group: _subdivide(each, self._ratio(runner)) for group, each in tables_in(step).items()}
             outputs |= runner.run(replace(step, inputs=inputs, outputs=wanted, **step_fields(tables)))
         return outputs

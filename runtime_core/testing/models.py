@@ -21,6 +21,7 @@ def model_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None]]]:
     yield "model: a prompt in chunks", partial(_prompt, max_step_tokens=7)
     yield "model: a batch of unequal prompts", _batch
     yield "model: a prompt that shares a prefix", _prefix
+    yield "model: sampling, which the device may do in part", _sampling
     yield "model: lookalikes side by side", _lookalikes
     for name, types in (("Q8_0", ["Q8_0"]), ("Q4_0", ["Q4_0"]), ("a type for each matrix", list(WEIGHT_TYPES))):
         yield f"model: {name}", partial(_quantised, types)
@@ -59,6 +60,14 @@ def _prefix(subject: Subject) -> None:
     with tiny_model() as model, subject.load(model) as llm:
         for ending in (3, 9):
             _compare_answers(subject, llm, model, [random_tokens(270) + random_tokens(ending)])
+
+
+def _sampling(subject: Subject) -> None:
+    """Asking for log-probabilities makes the device give all of its logits, and the host do all of the work."""
+    options: dict[str, Any] = {"max_tokens": 12, "temperature": 3, "top_k": 100, "seed": 0, "ignore_eos": True}
+    with tiny_model(width=32) as model, subject.load(model, prefix_cache_tokens=0) as llm:
+        answers = [llm.generate([5], logprobs=logprobs, **options).token_ids for logprobs in (None, 0)]
+    expect(answers[0] == answers[1], "a seed gives other tokens among the device's candidates than among all logits")
 
 
 def _lookalikes(subject: Subject) -> None:

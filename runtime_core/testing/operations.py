@@ -47,6 +47,22 @@ def _attention(kv_heads: int = 2, *, causal: bool = True, window: int | None = N
     return ops.Attention(name="y", queries=_embed(), cache=cache, scale=0.2, causal=causal, window=window)
 
 
+def _between_norms() -> Node:
+    """Attention as Gemma 3 has it, with a norm on each head and one on the result. A device may fuse those."""
+
+    def normed(x: Node, size: int) -> Node:
+        gain = random_weight(f"{x.name} gain", size, type_name="F32", mean=1, spread=0.3)
+        return ops.RMSNorm(name=f"{x.name} norm", x=x, gain=gain, epsilon=0.3)
+
+    queries, keys = (
+        ops.RoPE(name=f"{x.name} rope", x=normed(x, _HEAD), frequencies=_ramp(1, 0.01, _HEAD // 2))
+        for x in (_embed("q"), _embed("k", width=2 * _HEAD))
+    )
+    cache = ops.KVWrite(name="kv", keys=keys, values=_embed("v", width=2 * _HEAD), head_size=_HEAD)
+    attention = ops.Attention(name="attention", queries=queries, cache=cache, scale=0.1)
+    return ops.Add(name="y", left=_embed(), right=normed(attention, _WIDTH))
+
+
 def _argmax() -> Node:
     """The rows hold whole numbers, so that ties are exact and common. Some hold a NaN or an infinity."""
     table = np.random.default_rng(0).integers(-9, 9, (VOCAB_SIZE, _WIDTH)).astype(np.float16)
@@ -74,6 +90,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Attention with grouped heads": _attention,
     "Attention with a window": partial(_attention, window=10),
     "Attention that is not causal": partial(_attention, causal=False),
+    "Attention between norms": _between_norms,
     "SiLU": lambda: ops.SiLU(name="y", x=_embed()),
     "Sigmoid": lambda: ops.Sigmoid(name="y", x=_embed()),
     "GELU": lambda: ops.GELU(name="y", x=_embed()),
@@ -97,6 +114,8 @@ def operation_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None
         yield f"operation: {name}", partial(_compare, build)
     yield "operation: RoPE at large positions", _far_positions
     yield "operation: Attention over a long context", _long_context
+    for size in (32, 64, 96, 128):
+        yield f"operation: Attention with many heads of {size}", partial(_many_heads, size)
     yield "operation: Attention in blocks that held NaN", _soiled_blocks
     yield "operation: Attention whose old blocks are freed, beside one whose are not", _sliding
     for name in ("CausalConv", "GatedDelta"):
@@ -121,6 +140,18 @@ def _long_context(subject: Subject) -> None:
         pair.reset(2200)
         for counts in ([2100], *_STEPS):
             pair.advance(counts)
+
+
+def _many_heads(size: int, subject: Subject) -> Support:
+    """Enough rows to fill a large GPU, which may then choose another kernel."""
+    keys, values = (_embed(name, width=8 * size) for name in "kv")
+    cache = ops.KVWrite(name="kv", keys=keys, values=values, head_size=size)
+    graph = Graph({"y": ops.Attention(name="y", queries=_embed(width=48 * size), cache=cache, scale=size**-0.5)})
+    support = require_support(subject, graph)
+    with paired(subject, graph) as pair:
+        pair.advance([110, 2])
+        pair.advance([1, 1])
+    return support
 
 
 def _sliding(subject: Subject) -> Support:

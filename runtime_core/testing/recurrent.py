@@ -44,6 +44,7 @@ RECURRENT_OPERATIONS: dict[str, Callable[[], Node]] = {
     "CausalConv with three taps": partial(_convolution, taps=3, width=64),
     "GatedDelta": _delta,
     "GatedDelta with tiled heads": partial(_delta, tiled=True, key_size=128, value_size=128),
+    "GatedDelta with a key size of 256": partial(_delta, key_size=256, value_size=16),
 }
 
 

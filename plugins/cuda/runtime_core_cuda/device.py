@@ -19,8 +19,10 @@ from runtime_core.graph import Graph, Node, Step, Weight, ops
 from runtime_core_cuda import packing
 from runtime_core_cuda.executables import Captured, Uncaptured
 from runtime_core_cuda.launchers.attention import LARGEST_HEAD
-from runtime_core_cuda.launchers.base import KV_LAYOUT, SHORT_STEP
+from runtime_core_cuda.launchers.base import KV_LAYOUT, can_capture
+from runtime_core_cuda.launchers.experts import MOST_EXPERTS
 from runtime_core_cuda.launchers.operations import OPERATIONS
+from runtime_core_cuda.launchers.recurrent import LARGEST_KEY
 from runtime_core_cuda.program import CudaProgram
 from runtime_core_cuda.storage import matrix_bytes
 from runtime_core_cuda.vendor.gpu import Gpu
@@ -34,17 +36,26 @@ class CudaDevice:
         self._cache = GraphCache()
         self._threads = options.threads
         self._capture_policy = backend.CapturePolicy(self._cache, options)
-        self._gpu = Gpu(index)
+        self._gpu = Gpu(index, dependent_launch=options.choose("dependent_launch", ["on", "off"]) == "on")
         self._pool = MemoryPool(allocator_for(self._gpu))
 
     @hookimpl
     def supports(self, node: Node) -> bool:
         if type(node) is ops.Attention:
             return node.cache.head_size <= LARGEST_HEAD
-        return type(node) in (*OPERATIONS, ops.Linear, ops.Input) and all(map(packing.can_pack, node.weights))
+        if type(node) is ops.GatedDelta:
+            return node.key_size <= LARGEST_KEY
+        if type(node) in (ops.SoftmaxRouter, ops.SigmoidRouter):
+            return node.width <= MOST_EXPERTS
+        if type(node) is ops.Experts and (node.routing.width > MOST_EXPERTS or node.width % 8 or node.hidden_width % 8):
+            return False
+        kinds = (*OPERATIONS, ops.Linear, ops.Input, ops.Experts, ops.CausalConv)
+        return type(node) in kinds and all(map(packing.can_pack, node.weights))
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
+        if isinstance(node, ops.CausalConv):
+            return 4 * node.taps.rows * node.taps.columns
         return sum(map(_device_bytes, node.weights))
 
     @hookimpl
@@ -103,5 +114,5 @@ def _device_bytes(weight: Weight) -> int:
 
 def _padded_shape(program: CudaProgram, step: Step) -> Shape | None:
     """The shape that a short step is padded to, or None for a step that is too long to capture."""
-    shape = Shape.of(step)
-    return shape.bucket(program.limits) if max(shape.tokens, shape.rows) <= SHORT_STEP else None
+    bucket = Shape.of(step).bucket(program.limits)
+    return bucket if can_capture(bucket) else None

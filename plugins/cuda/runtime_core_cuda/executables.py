@@ -23,13 +23,13 @@ class Uncaptured(Executable):
     def run(self, step: Step) -> Outputs:
         self.frame.fill(step)
         try:
-            outputs = self._enqueue()
+            self._enqueue()
         finally:  # wait even after a failure, so that queued work cannot read the next step's arrays
             self.program.gpu.synchronize()
-        return self.frame.unpadded(outputs, step)
+        return self.frame.results(step)
 
-    def _enqueue(self) -> Outputs:
-        return self.program.enqueue(self.frame, self.state)
+    def _enqueue(self) -> None:
+        self.program.enqueue(self.frame, self.state)
 
 
 class Captured(Uncaptured):
@@ -39,9 +39,8 @@ class Captured(Uncaptured):
 
     def __init__(self, program: CudaProgram, frame: Frame, state: State) -> None:
         super().__init__(program, frame, state)
-        self._outputs: Outputs = {}
         queued_before = program.gpu.queued
-        self._graph = program.gpu.capture(lambda: self._outputs.update(program.enqueue(frame, state)))
+        self._graph = program.gpu.capture(lambda: program.enqueue(frame, state))
         self.nbytes = NODE_BYTES * (program.gpu.queued - queued_before)
 
     def close(self) -> None:
@@ -50,6 +49,5 @@ class Captured(Uncaptured):
         if graph:
             self.program.gpu.destroy_graph(graph)
 
-    def _enqueue(self) -> Outputs:
+    def _enqueue(self) -> None:
         self.program.gpu.replay(self._graph)
-        return self._outputs

@@ -1,7 +1,7 @@
 """Lays weights out as kernels/matrix.cuh reads them, in arrays called planes.
 
-A float weight has one plane, of float16. A quantised weight has planes for the low and the high bits of its codes, and
-for its float16 scales and offsets.
+A float weight has one plane, of float16 or bfloat16. A quantised weight has planes for the low and the high bits of its
+codes, and for its float16 scales and offsets.
 """
 
 from typing import Any
@@ -44,14 +44,13 @@ def row_bytes(weight: Weight) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size}
 
 
-def pack(weight: Weight, rows: slice) -> dict[str, NDArray[Any]]:
-    """Pack some rows of a weight, and return their part of each plane, by the plane's name."""
+def pack(weight: Weight, rows: slice, *, bfloat: bool = False) -> dict[str, NDArray[Any]]:
+    """Pack some rows, and return their part of each plane, by the plane's name. With `bfloat`, BF16 stays as it is."""
     kind = weight.type
     columns = padded_columns(weight)
     if not kind.bits:
-        values = (
-            weight.stored(rows).view(np.float16) if kind.name == "F16" else _to_float16(weight, weight.to_float(rows))
-        )
+        as_stored = bfloat or kind.name == "F16"
+        values = weight.stored(rows).view(np.float16) if as_stored else _to_float16(weight, weight.to_float(rows))
         return {"low": _padded(values, columns)}
     groups = weight.unpack(rows)
     low, high = _PLANES[kind.bits]

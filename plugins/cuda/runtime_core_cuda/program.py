@@ -1,23 +1,29 @@
 """A graph loaded on the GPU."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Hashable
+
+import numpy as np
 
 from runtime_core import backend
 from runtime_core.backend import Limits, MemoryPool, Projection, Shape, State
-from runtime_core.graph import Graph, Node, Outputs, ops
-from runtime_core_cuda import packing, structs
+from runtime_core.graph import CANDIDATES, LOGITS, Graph, ops
+from runtime_core_cuda import fusion
 from runtime_core_cuda.launchers.attention import AttentionLauncher
-from runtime_core_cuda.launchers.base import BLOCK_TOKENS, KV_LAYOUT, Launcher, Pass, rows_of
+from runtime_core_cuda.launchers.base import BLOCK_TOKENS, KV_LAYOUT, Launcher, Pass, rows_of, threads_for
+from runtime_core_cuda.launchers.experts import ExpertsLauncher, RouterLauncher
+from runtime_core_cuda.launchers.norms import AddedNormLauncher, HeadsLauncher
 from runtime_core_cuda.launchers.operations import OperationLauncher
 from runtime_core_cuda.launchers.projection import ProjectionLauncher
-from runtime_core_cuda.staging import Frame, Staging
+from runtime_core_cuda.launchers.recurrent import ConvolutionLauncher, DeltaLauncher
+from runtime_core_cuda.staging import Frame, Output, Staging
 from runtime_core_cuda.storage import Storage
 from runtime_core_cuda.vendor.gpu import Gpu
 
+_CANDIDATES = 128  # above the top_k that any family recommends
+
 
 class CudaProgram(backend.Program):
-    """A graph's weights and scratch on the GPU, with a launcher for each stage: a node or a fused projection."""
+    """A graph's weights and scratch on the GPU, with a launcher for each of its stages."""
 
     block_size = BLOCK_TOKENS
 
@@ -28,10 +34,12 @@ class CudaProgram(backend.Program):
         self._graph = graph
         self.block_bytes = {kv.name: KV_LAYOUT.block_bytes(kv) for kv in graph.find(ops.KVWrite)}
         self.windowed = [cache.name for cache in graph.windows]
+        self.slot_bytes = {node.name: 4 * node.state_floats(limits.tentative) for node in graph.find(ops.Recurrent)}
+        self.candidates = min(_CANDIDATES, graph.outputs[LOGITS].width) if LOGITS in graph.outputs else 0
         self.staging: Staging | None = None
         self._storage = Storage(gpu, pool, threads)
         try:
-            stages = list(_fused_stages(graph))
+            stages = list(fusion.stages_of(graph, self._storage.keeps_bfloat))
             self._launchers = [self._make_launcher(stage) for stage in stages]
             self._scratch = self._allocate_scratch(stages)
         except BaseException:
@@ -43,14 +51,11 @@ class CudaProgram(backend.Program):
         """Lay out the staging buffers for steps of this shape. A change of context size replaces the buffers."""
         if self.staging is None or self.staging.context != context:
             self._drop_staging()
-            self.staging = Staging(self.gpu, self._pool, self._graph, self.limits, context)
+            self.staging = Staging(self.gpu, self._pool, self._graph, self._outputs(), self.limits, context)
         return Frame(self.staging, shape, self._scratch)
 
-    def enqueue(self, frame: Frame, state: State) -> Outputs:
-        """Queue a whole step: the upload from pinned memory, the kernels and the download.
-
-        The arrays that are returned hold the outputs only after the GPU is synchronised.
-        """
+    def enqueue(self, frame: Frame, state: State) -> None:
+        """Queue a whole step: the upload from pinned memory, the kernels and the download."""
         current = Pass(
             gpu=self.gpu,
             shape=frame.shape,
@@ -63,7 +68,10 @@ class CudaProgram(backend.Program):
         for launcher in self._launchers:
             if rows := rows_of(launcher.node, frame.shape):
                 launcher.launch(current, rows)
-        return frame.download()
+        if CANDIDATES in frame.shape.outputs and (rows := rows_of(logits := self._graph.outputs[LOGITS], frame.shape)):
+            arguments = (current.at(logits), logits.width, self.candidates, current.at(CANDIDATES))
+            self.gpu.launch("top_k", (rows,), threads_for(logits.width // 8 + 1, 1024), *arguments)
+        frame.download()
 
     def close(self) -> None:
         try:
@@ -77,30 +85,45 @@ class CudaProgram(backend.Program):
         if staging:
             staging.close()
 
-    def _make_launcher(self, stage: Node | Projection) -> Launcher:
-        if isinstance(stage, Projection):
-            return ProjectionLauncher(stage, self._storage, self.limits.tokens)
-        if isinstance(stage, ops.Attention):
-            return AttentionLauncher(stage, self._storage)
-        return OperationLauncher(stage, self._storage)
+    def _outputs(self) -> dict[str, Output]:
+        outputs = {}
+        for name, node in self._graph.outputs.items():
+            row, kind = ((), np.int32) if isinstance(node, ops.Argmax) else ((node.width,), np.float32)
+            outputs[name] = Output(self._scratch[node], node, row, kind)
+        if self.candidates:
+            outputs[CANDIDATES] = outputs[LOGITS]._replace(address=self._scratch[CANDIDATES], row=(2, self.candidates))
+        return outputs
 
-    def _allocate_scratch(self, stages: list[Node | Projection]) -> dict[Hashable, int]:
+    def _make_launcher(self, stage: fusion.Stage) -> Launcher:
+        storage = self._storage
+        match stage:
+            case Projection():
+                return ProjectionLauncher(stage, storage, self.limits.tokens)
+            case fusion.NormedHeads():
+                return HeadsLauncher(stage, storage)
+            case fusion.AddedNorm():
+                return AddedNormLauncher(stage, storage)
+            case ops.Attention():
+                return AttentionLauncher(stage, storage)
+            case ops.SoftmaxRouter() | ops.SigmoidRouter():
+                return RouterLauncher(stage, storage)
+            case ops.Experts():
+                return ExpertsLauncher(stage, storage, self.limits.tokens)
+            case ops.CausalConv():
+                return ConvolutionLauncher(stage, storage, self.limits.tentative)
+            case ops.GatedDelta():
+                return DeltaLauncher(stage, storage, self.limits.tentative)
+        return OperationLauncher(stage, storage)
+
+    def _allocate_scratch(self, stages: list[fusion.Stage]) -> dict[Hashable, int]:
         """Allocate scratch and return each value's address. Executables share it, since only one runs at a time."""
         sizes: dict[Hashable, int] = {node: 4 * self.limits.tokens * node.width for node in self._graph.nodes}
+        sizes[CANDIDATES] = 8 * self.limits.tokens * self.candidates
         uses: list[list[Hashable]] = [[*self._graph.find(ops.Input)]]
         for stage, launcher in zip(stages, self._launchers, strict=True):
             sizes |= launcher.temporaries
-            uses.append([*backend.values_used(stage), *launcher.temporaries])
-        offsets, total = backend.plan_scratch([*uses, self._graph.outputs.values()], sizes.__getitem__, alignment=256)
+            uses.append([*fusion.values_used(stage), *launcher.temporaries])
+        uses.append([*self._graph.outputs.values(), CANDIDATES])
+        offsets, total = backend.plan_scratch(uses, sizes.__getitem__, alignment=256)
         start = self._storage.allocate(total)
         return {value: start + offset for value, offset in offsets.items()}
-
-
-def _fused_stages(graph: Graph) -> Iterator[Node | Projection]:
-    """Fuse the graph, and split each projection that has more products than one kernel takes."""
-    for stage in backend.fuse(graph, pairs=lambda gate, up: packing.bits_of(gate.weight) == packing.bits_of(up.weight)):
-        if isinstance(stage, Projection):
-            for first in range(0, len(stage.products), structs.MOST_PRODUCTS):
-                yield replace(stage, products=stage.products[first : first + structs.MOST_PRODUCTS])
-        elif not isinstance(stage, ops.Input):  # an input needs no kernel, since it is uploaded with the step's arrays
-            yield stage

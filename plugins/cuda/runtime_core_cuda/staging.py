@@ -2,21 +2,30 @@
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.backend import Limits, MemoryPool, Shape
-from runtime_core.graph import Graph, Node, Outputs, Step, ops
+from runtime_core.graph import Graph, Node, Outputs, Recurrence, Step, ops
 from runtime_core_cuda import structs
-from runtime_core_cuda.launchers.base import BLOCK_TOKENS, SHORT_STEP, rows_of
+from runtime_core_cuda.launchers.base import BLOCK_TOKENS, rows_of
 from runtime_core_cuda.vendor.gpu import Gpu
 from runtime_core_cuda.vendor.memory import address_of
 
 # The names of the slots and the block tables in `structs.Step`, for full and for sliding-window KV.
 _GROUPS = (("slots", "block_tables"), ("window_slots", "window_tables"))
+_PINNED_BYTES = 2**24  # for each output. Pinned memory is scarce, so more rows than that go to ordinary memory.
+
+
+class Output(NamedTuple):
+    address: int
+    like: Node  # it has as many rows as this node
+    row: tuple[int, ...]  # one row's shape
+    kind: type
 
 
 class Staging:
@@ -25,9 +34,12 @@ class Staging:
     Their size depends on the context size, because they hold the block tables.
     """
 
-    def __init__(self, gpu: Gpu, pool: MemoryPool, graph: Graph, limits: Limits, context: int) -> None:
+    def __init__(
+        self, gpu: Gpu, pool: MemoryPool, graph: Graph, outputs: Mapping[str, Output], limits: Limits, context: int
+    ) -> None:
         self.gpu = gpu
-        self.graph = graph
+        self.outputs = outputs
+        self.is_recurrent = bool(graph.find(ops.Recurrent))
         self.context = context
         self.table_width = -(-context // BLOCK_TOKENS)
         self.groups = _GROUPS if graph.windows else _GROUPS[:1]
@@ -41,15 +53,18 @@ class Staging:
             self.inputs = {
                 node: self._allocate_pinned((limits.tokens, node.width), np.float32) for node in graph.find(ops.Input)
             }
-            self.outputs = {
-                name: self._allocate_pinned(*_shape_and_dtype(node, SHORT_STEP)) for name, node in graph.outputs.items()
-            }
+            self.pinned_outputs = {}
+            for name, output in outputs.items():
+                rows = min(limits.tokens, max(1, _PINNED_BYTES // (4 * math.prod(output.row))))
+                self.pinned_outputs[name] = self._allocate_pinned((rows, *output.row), output.kind)
             self._cleanup = self._cleanup.pop_all()
 
     def lengths(self, shape: Shape) -> dict[str, int]:
         """The length of each array of `structs.Step` for steps of this shape, in the order of their layout."""
-        lengths = {"sequences": 1, "tokens": shape.tokens, "positions": shape.tokens, "rows": shape.rows}
+        lengths = dict.fromkeys(("sequences", "token_count", "row_count"), 1)
+        lengths |= {"tokens": shape.tokens, "positions": shape.tokens, "rows": shape.rows}
         lengths |= {"starts": shape.sequences + 1, "past_lengths": shape.sequences}
+        lengths |= dict.fromkeys(Recurrence._fields if self.is_recurrent else (), shape.sequences)
         for slots, tables in self.groups:
             lengths |= {slots: shape.tokens, tables: shape.sequences * self.table_width}
         return lengths
@@ -58,7 +73,7 @@ class Staging:
         self._cleanup.close()
 
     def _allocate_pinned(self, shape: tuple[int, ...], kind: type) -> NDArray[Any]:
-        nbytes = 4 * int(np.prod(shape))
+        nbytes = 4 * math.prod(shape)
         address = self.gpu.allocate_pinned(nbytes)
         self._cleanup.callback(self.gpu.free_pinned, address)
         return np.ndarray(shape, kind, memoryview((ctypes.c_byte * nbytes).from_address(address)))
@@ -83,7 +98,10 @@ class Frame:
         """Copy a step into pinned memory. Padding rows get token 0 and slot -1, so they write nothing to KV."""
         views = self._views
         width = self.staging.table_width
-        views["sequences"][0] = len(step.past_lengths)
+        self.staging.words[:3] = len(step.past_lengths), len(step.tokens), len(step.rows)
+        if self.staging.is_recurrent:
+            for name, given in zip(Recurrence._fields, step.recurrence or (), strict=True):
+                views[name][: len(given)] = given
         for name in ("tokens", "positions", "rows", "starts", "past_lengths"):
             given = getattr(step, name)
             views[name][: len(given)] = given
@@ -104,32 +122,26 @@ class Frame:
             if rows := rows_of(node, self.shape):
                 gpu.copy(self._addresses[node], pinned.ctypes.data, pinned[:rows].nbytes)
 
-    def download(self) -> Outputs:
-        """Queue the copies of the outputs to the host, and return the arrays that they will fill.
-
-        Pinned memory is scarce, so an output with many rows goes to ordinary memory.
-        """
-        outputs: Outputs = {}
+    def download(self) -> None:
+        """Queue the copies of the outputs that fit their pinned memory."""
         for name in self.shape.outputs:
-            node = self.staging.graph.outputs[name]
-            rows = rows_of(node, self.shape)
-            pinned = self.staging.outputs[name]
-            outputs[name] = pinned[:rows] if rows <= len(pinned) else np.empty(*_shape_and_dtype(node, rows))
-            if rows:
-                self.staging.gpu.copy(outputs[name].ctypes.data, self._addresses[node], outputs[name].nbytes)
-        return outputs
+            output, pinned = self.staging.outputs[name], self.staging.pinned_outputs[name]
+            if 0 < (rows := rows_of(output.like, self.shape)) <= len(pinned):
+                self.staging.gpu.copy(pinned.ctypes.data, output.address, pinned[:rows].nbytes)
 
-    def unpadded(self, outputs: Outputs, step: Step) -> Outputs:
-        """Return the step's real rows of each output, in arrays that own their memory.
+    def results(self, step: Step) -> Outputs:
+        """After the step, return its real rows of each output, and fetch those that `download` left on the GPU.
 
-        A view of pinned memory would crash the process if it were read after that memory is freed.
+        The arrays own their memory. A view of pinned memory would crash the process if it outlived that memory.
         """
-        nodes = self.staging.graph.outputs
-        return {
-            name: np.require(values[: len(step.rows if nodes[name].selected else step.tokens)], requirements="O")
-            for name, values in outputs.items()
-        }
-
-
-def _shape_and_dtype(node: Node, rows: int) -> tuple[tuple[int, ...], type]:
-    return ((rows,), np.int32) if isinstance(node, ops.Argmax) else ((rows, node.width), np.float32)
+        results: Outputs = {}
+        for name in self.shape.outputs:
+            output, pinned = self.staging.outputs[name], self.staging.pinned_outputs[name]
+            rows = len(step.rows if output.like.selected else step.tokens)
+            if rows_of(output.like, self.shape) <= len(pinned):
+                results[name] = pinned[:rows].copy()
+            else:
+                results[name] = np.empty((rows, *output.row), output.kind)
+                self.staging.gpu.copy(results[name].ctypes.data, output.address, results[name].nbytes)
+                self.staging.gpu.synchronize()
+        return results

@@ -18,9 +18,9 @@ from runtime_core_cuda.vendor.memory import address_of
 _WEIGHTS_AT_ONCE = 2**20
 
 
-def matrix_bytes(weight: Weight) -> dict[str, int]:
-    """The bytes of each plane of a packed matrix, with its alignment, by the plane's name."""
-    return {plane: round_up(weight.rows * size, 256) for plane, size in packing.row_bytes(weight).items()}
+def matrix_bytes(weight: Weight, count: int = 1) -> dict[str, int]:
+    """The bytes of each plane of that many packed matrices, with its alignment, by the plane's name."""
+    return {plane: round_up(count * weight.rows * size, 256) for plane, size in packing.row_bytes(weight).items()}
 
 
 class Storage:
@@ -31,7 +31,7 @@ class Storage:
         self._pool = pool
         self._threads = threads
         self._buffers: list[Buffer] = []
-        self._matrices: dict[Weight, structs.Matrix] = {}
+        self._matrices: dict[tuple[Weight, ...], structs.Matrix] = {}
         self._addresses: dict[Hashable, int] = {}
 
     @property
@@ -42,23 +42,30 @@ class Storage:
         self._buffers.append(self._pool.allocate(nbytes))
         return address_of(self._buffers[-1])
 
-    def matrix(self, weight: Weight) -> structs.Matrix:
-        if weight not in self._matrices:
-            sizes = matrix_bytes(weight)
+    def keeps_bfloat(self, weight: Weight) -> bool:
+        """Whether a matrix stays in BF16, and is multiplied in it. The tensor cores have that type from sm_80."""
+        return weight.type.name == "BF16" and self.gpu.architecture >= 80
+
+    def matrix(self, *weights: Weight) -> structs.Matrix:
+        """Upload a matrix, or several of one type and shape as one with all their rows, as experts are."""
+        if weights not in self._matrices:
+            weight = weights[0]
+            sizes = matrix_bytes(weight, len(weights))
             planes = {}
             address = self.allocate(sum(sizes.values()))
             for plane, size in sizes.items():
                 planes[plane] = address
                 address = address + size
-            self._pack_and_upload(weight, planes)
-            self._matrices[weight] = structs.Matrix(
+            self._pack_and_upload(weights, planes)
+            self._matrices[weights] = structs.Matrix(
                 **planes,
                 bits=packing.bits_of(weight),
                 zero=weight.type.zero,
                 groups=packing.PIECE_COLUMNS // (weight.type.group_size or packing.PIECE_COLUMNS),
                 chunks=packing.padded_columns(weight) // packing.CHUNK_COLUMNS,
+                bfloat=self.keeps_bfloat(weight),
             )
-        return self._matrices[weight]
+        return self._matrices[weights]
 
     def vector(self, weight: Weight | None) -> int:
         """Upload a vector as float32, padded like a matrix's row, and return its address. None gives the address 0."""
@@ -82,17 +89,22 @@ class Storage:
         while self._buffers:
             self._pool.free(self._buffers.pop())
 
-    def _pack_and_upload(self, weight: Weight, planes: dict[str, int]) -> None:
+    def _pack_and_upload(self, weights: tuple[Weight, ...], planes: dict[str, int]) -> None:
         """Pack the rows on worker threads, and upload them from this thread, the only one that may call the GPU."""
-        sizes = packing.row_bytes(weight)
-        runs = weight.chunks(_WEIGHTS_AT_ONCE)
+        sizes = packing.row_bytes(weights[0])
+        pack = partial(packing.pack, bfloat=self.keeps_bfloat(weights[0]))
+        runs = (
+            (index, weight, rows) for index, weight in enumerate(weights) for rows in weight.chunks(_WEIGHTS_AT_ONCE)
+        )
         with ThreadPoolExecutor(self._threads) as packers:
             while batch := list(islice(runs, 4 * self._threads)):
-                for rows, packed in zip(batch, packers.map(partial(packing.pack, weight), batch), strict=True):
+                results = packers.map(lambda run: pack(*run[1:]), batch)
+                for (index, weight, rows), packed in zip(batch, results, strict=True):
                     for plane, values in packed.items():
-                        self._upload(planes[plane] + rows.start * sizes[plane], values)
-        weight.release_pages()
-        note_loaded(weight)
+                        self._upload(planes[plane] + (index * weight.rows + rows.start) * sizes[plane], values)
+        for weight in weights:
+            weight.release_pages()
+            note_loaded(weight)
 
     def _upload(self, address: int, values: NDArray[Any]) -> None:
         self.gpu.copy(address, values.ctypes.data, values.nbytes)

@@ -9,8 +9,10 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Step(Structure):
     _fields_ = (
-        *_fields(c_uint64, "sequences tokens positions slots rows starts past_lengths block_tables"),
-        *_fields(c_uint64, "window_slots window_tables"),
+        *_fields(
+            c_uint64, "sequences token_count row_count tokens positions slots rows starts past_lengths block_tables"
+        ),
+        *_fields(c_uint64, "window_slots window_tables sources targets replayed tentative"),
         ("table_width", c_int),
     )
 
@@ -20,7 +22,7 @@ class Cache(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_uint64, "low high scales offsets"), *_fields(c_int, "bits zero groups chunks"))
+    _fields_ = (*_fields(c_uint64, "low high scales offsets"), *_fields(c_int, "bits zero groups chunks bfloat"))
 
 
 class Side(Structure):
@@ -36,12 +38,17 @@ class Product(Structure):
     )
 
 
+class Rows(Structure):
+    _fields_ = (*_fields(c_uint64, "count groups choices"), ("sharing", c_int))
+
+
 MOST_PRODUCTS = 3
 
 
 class Projection(Structure):
     _fields_ = (
         ("products", Product * MOST_PRODUCTS),
+        ("rows", Rows),
         *_fields(c_uint64, "source gain"),
         ("epsilon", c_float),
         *_fields(c_int, "columns stride count"),
@@ -52,6 +59,41 @@ class Attention(Structure):
     _fields_ = (
         ("cache", Cache),
         *_fields(c_uint64, "queries out partials arrivals"),
-        *_fields(c_int, "group causal window"),
+        *_fields(c_int, "group causal window wide_rows spare_blocks"),
         ("scale", c_float),
+    )
+
+
+class Heads(Structure):
+    _fields_ = (
+        ("cache", Cache),
+        *_fields(c_uint64, "queries keys values query_gain key_gain frequencies out"),
+        ("epsilon", c_float),
+        ("query_heads", c_int),
+    )
+
+
+class Router(Structure):
+    _fields_ = (
+        *_fields(c_uint64, "logits bias out"),
+        *_fields(c_int, "experts active renormalise groups active_groups"),
+    )
+
+
+class Choices(Structure):
+    _fields_ = (
+        *_fields(c_uint64, "routing rows experts sorted groups group_count"),
+        *_fields(c_int, "expert_count active"),
+    )
+
+
+class Slots(Structure):
+    _fields_ = (("floats", c_uint64), ("size", c_int))
+
+
+class Delta(Structure):
+    _fields_ = (
+        ("slots", Slots),
+        *_fields(c_uint64, "qkv a b rate bias out"),
+        *_fields(c_int, "key_heads key_size value_heads value_size tiled"),
     )

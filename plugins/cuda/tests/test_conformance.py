@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.conformance import NATIVE_OPERATIONS, assert_passes, cases
+from tests.support.conformance import assert_passes, cases
 
 OPTIONS = {"replayed": {"graphs": "on"}, "not replayed": {"graphs": "off", "pool": "buffer"}}
 
@@ -14,6 +14,7 @@ def repeats(name, setting):
 
 @pytest.mark.parametrize(("check", "setting"), cases(OPTIONS, repeats=repeats), ids=str)
 def test_conformance(check, setting, machine):
-    assert_passes(check, "cuda", native=NATIVE_OPERATIONS, backend_options=OPTIONS[setting], tolerance=0.002)
+    tolerance = 0.008 if "BF16" in check.name else 0.002  # a product of BF16 weights rounds its input to BF16 too
+    assert_passes(check, "cuda", backend_options=OPTIONS[setting], tolerance=tolerance)
     if setting == "not replayed":
         assert machine.calls["streamBeginCapture"] == 0

@@ -12,6 +12,7 @@ from plugins.cuda.tests.standin.machine import INVALID_VALUE, Card
 from runtime_core import LLM
 from runtime_core.backend.discovery import load_plugin
 from runtime_core.errors import DeviceError, Error, OptionError
+from runtime_core.testing import write_tiny_model
 from runtime_core.testing.tiny import random_tokens
 from runtime_core_cuda.vendor import requirements
 
@@ -103,8 +104,11 @@ def test_a_gpu_without_virtual_memory_has_the_other_pools(machine, narrow):
 
 @pytest.mark.parametrize(
     ("pool", "call"),
-    [("vmm", call) for call in ("cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "load", "gemmEx")]
-    + [("buffer", call) for call in ("malloc", "hostAlloc", "memcpyAsync", "launch", "graphLaunch", "create")],
+    [("vmm", call) for call in ("cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "load")]
+    + [
+        ("buffer", call)
+        for call in ("malloc", "hostAlloc", "memcpyAsync", "launch", "graphLaunch", "create", "cuLaunchKernelEx")
+    ],
 )
 def test_a_failure_at_any_point_ends_in_the_answer_or_an_error_and_leaks_nothing(pool, call, machine, narrow, answer):
     def ask():
@@ -122,6 +126,13 @@ def test_a_failure_at_any_point_ends_in_the_answer_or_an_error_and_leaks_nothing
                 outcome = str(error)
             assert outcome == answer or "memory" in outcome
             assert machine.leaks() == []
+
+
+def test_a_failure_in_cublas_is_an_error(machine, tmp_path):
+    with LLM(write_tiny_model(tmp_path / "model.gguf", width=32), device="cuda") as llm:
+        machine.fail("gemmEx", times=1000)
+        with pytest.raises(Error, match="memory"):
+            llm.logits([5] * 130)
 
 
 def test_a_failed_step_harms_no_later_one(machine, narrow, answer):

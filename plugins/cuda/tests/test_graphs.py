@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from runtime_core import LLM
 from runtime_core.formats import open_checkpoint
-from runtime_core.graph import LOGITS, Graph, ops
+from runtime_core.graph import CANDIDATES, LOGITS, WEIGHT_TYPES, Graph, Step, Weight, ops
 from runtime_core.models import DecoderConfig, build_decoder
 from runtime_core.testing import Subject
 from runtime_core.testing.pair import paired
@@ -60,13 +62,70 @@ def test_a_layer_is_five_kernels(machine, narrow):
         assert machine.calls["launch"] - before == 2 * 5 + 5 + 2 * 2
 
 
-def test_a_shape_that_never_recurs_leaves_nothing_and_prefill_is_never_captured(machine, narrow):
-    with model_pair(narrow) as pair:
-        for tokens in (1, 2, 4, 8, 16, 32, 40, 40, 40):
-            pair.advance([tokens])
-        assert counts(pair, "entries", "bytes", "uncached") == (0, 0, 9)
-        assert not machine.calls["streamBeginCapture"]
-        assert machine.calls["gemmEx"] == 3 * (2 * 7 + 1)
+def test_a_shape_that_never_recurs_leaves_nothing_and_a_long_prefill_is_never_captured(machine, narrow):
+    with LLM(narrow, device="cuda", prefix_cache_tokens=0) as llm:
+        for tokens in (1, 2, 4, 8, 16, 32, 130, 130, 130):
+            llm.logits(random_tokens(tokens), last=1)
+        assert [llm.stats()["graph_cache"][name] for name in ("entries", "bytes", "uncached")] == [0, 0, 9]
+    assert not machine.calls["streamBeginCapture"]
+
+
+@pytest.mark.parametrize(("sequences", "tokens"), [(33, 1), (5, 8), (60, 5)])
+def test_large_batches_are_captured_too(sequences, tokens, machine, narrow):
+    prompts = [random_tokens(tokens, seed) for seed in range(sequences)]
+    with LLM(narrow, device="cuda", ctx_size=32) as llm, LLM(narrow, device="numpy") as alone:
+        for _ in range(2):
+            results = llm.generate_batch(prompts, max_tokens=1, logprobs=0)
+        expected = alone.generate_batch(prompts, max_tokens=1, logprobs=0)
+    best = [[result.logprobs[0].logprob for result in side] for side in (results, expected)]
+    assert best[0] == pytest.approx(best[1], abs=0.02)
+    assert (machine.calls["graphLaunch"], machine.calls["gemmEx"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "option", "overlaps"),
+    [
+        ((9, 0), 12030, "on", True),
+        ((8, 9), 13000, "on", False),
+        ((9, 0), 12020, "on", False),
+        ((9, 0), 13000, "off", False),
+    ],
+)
+def test_all_but_a_graphs_first_kernel_start_early_where_they_can(
+    capability, driver, option, overlaps, machine, narrow, monkeypatch
+):
+    from runtime_core_cuda.vendor import discovery
+
+    machine.cards[0].capability, machine.driver_version = capability, driver
+    monkeypatch.setattr(discovery, "_check_libraries", lambda: None)  # which would want those of CUDA 12
+    with LLM(narrow, device="cuda", prefix_cache_tokens=0, backend_options={"dependent_launch": option}) as llm:
+        assert (llm.logits([5]) == llm.logits([5])).all()
+    assert machine.calls["cuLaunchKernelEx"] == overlaps * (machine.kernels.total() // 2 - 1)
+
+
+@pytest.mark.parametrize("device", ["cuda", "numpy=1,cuda"])
+def test_top_k_sampling_on_the_device_picks_what_the_host_would(device, machine, narrow):
+    options = {"max_tokens": 12, "temperature": 3, "top_k": 127, "top_p": 0.95, "seed": 1, "ignore_eos": True}
+    with LLM(narrow, device=device) as llm:
+        on_the_host = llm.generate([5], logprobs=0, **options)
+        assert not machine.kernels["top_k"]
+        assert llm.generate([5], **options).token_ids == on_the_host.token_ids
+        assert machine.kernels["top_k"]
+
+
+def test_top_k_with_ties_and_with_a_value_that_is_not_finite(machine):
+    table = np.random.default_rng(0).integers(-9, 9, (3, 2000)).astype(np.float16)
+    table[1] = -1
+    table[2, 1234] = -np.inf
+    weight = Weight(name="x", type=WEIGHT_TYPES["F16"], shape=table.shape, storage=table.tobytes())
+    graph = Graph({LOGITS: ops.Embed(name="x", table=weight)})
+    with paired(Subject("cuda"), graph) as pair:
+        step = replace(Step.padding(graph, 3), tokens=np.arange(3, dtype=np.int32), outputs=(CANDIDATES,))
+        *rows, spoilt = pair.runner.run(step)[CANDIDATES]
+    for row, (values, ids) in zip(table, rows, strict=False):
+        assert (row[ids.astype(int)] == values).all()
+        assert (sorted(values), len(set(ids))) == (sorted(row)[-128:], 128)
+    assert np.isnan(spoilt).any()
 
 
 @pytest.mark.parametrize(("pool", "captures"), [("vmm", 1), ("buffer", 2), ("priority", 2)])
@@ -99,11 +158,11 @@ def test_a_replay_changes_no_bit(machine, narrow):
     assert machine.calls["graphLaunch"] == 2
 
 
-@pytest.mark.parametrize("call", ["streamBeginCapture", "launch", "graphInstantiate"])
+@pytest.mark.parametrize("call", ["streamBeginCapture", "launch", "cuLaunchKernelEx", "graphInstantiate"])
 def test_a_failed_capture_runs_uncaptured(call, machine, narrow, caplog):
     with model_pair(narrow) as pair:
         pair.advance([1])
-        machine.fail(call, after=3 * (call == "launch"))
+        machine.fail(call, after=3 * (call == "cuLaunchKernelEx"))
         for _ in range(4):
             pair.advance([1])
         assert counts(pair, "entries", "uncached") == (0, 5)

@@ -1,18 +1,18 @@
 """Against transformers, which knows nothing of our graph."""
 
+import numpy as np
 import pytest
 
-from runtime_core import LLM, DeviceError
+from runtime_core import LLM
 from runtime_core.testing.subject import expect_close
 
 pytest.importorskip("transformers")
-from benchmarks.cuda import contenders, measure
 from tests.support.convert import quantised, write_gguf
-from tests.support.families import FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
-from tests.support.reference import load_reference, reference_logits
+from tests.support.families import FAMILIES, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.reference import load_reference, log_softmax, reference_logits
 from tests.support.tiny import random_tokens, save_tiny
 
-TOKENS = random_tokens(70)
+TOKENS = random_tokens(135)
 
 
 @pytest.mark.parametrize("stored", ["folder", "Q4_0"])
@@ -21,22 +21,11 @@ def test_logits_through_cublas_and_through_replayed_graphs(stored, machine, tmp_
     if stored != "folder":
         model = write_gguf(save_tiny(tmp_path), tmp_path / "model.gguf", encode=quantised(stored))
     expected = reference_logits(load_reference(model), TOKENS)
-    for tokens in (128, 8, 1):
+    for tokens in (256, 32, 4):
         with LLM(model, device="cuda", max_step_tokens=tokens) as llm:
             assert llm.logits(TOKENS) == pytest.approx(expected, abs=0.03)
-    assert machine.calls["gemmEx"] == 15
-    assert machine.calls["graphLaunch"] == 8 + 69
-
-
-def test_the_benchmark_runs_through(machine, tiny, monkeypatch):
-    """So that it works for the first user with a GPU. Its times mean nothing here."""
-    monkeypatch.setattr(measure, "in_fresh_process", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(measure, "CASES", {"Decode": (40, 3, 1), "Two sequences": (4, 3, 2)})
-    monkeypatch.setattr(measure, "PREFILL", 40)
-    monkeypatch.setattr(contenders, "TORCH_DEVICE", "cpu")
-    *_, prefill, share, divergence = measure.compare(str(tiny), rounds=2).splitlines()
-    assert (prefill.count(" to "), share.count("%")) == (2, 3)
-    assert [0 < float(value) < 1e-4 for value in divergence.split("|")[2:5]] == [True] * 3
+    assert machine.calls["gemmEx"] == (15 if stored == "folder" else 0)
+    assert machine.calls["graphLaunch"] == 3 + 33
 
 
 @pytest.mark.parametrize(
@@ -51,11 +40,44 @@ def test_other_families(name, machine, tmp_path):
             expect_close(llm.logits(tokens), expected, 0.02, "logits")
 
 
-def test_experts_are_refused_by_name_or_left_to_the_cpu(machine, tmp_path):
+@pytest.mark.parametrize("cpu_moe", [False, True])
+def test_experts_replay_on_the_gpu_or_beside_it(cpu_moe, machine, tmp_path):
     """Every expert is active, so that rounding to 16 bits cannot change the choice."""
     model, tokens = save_tiny(tmp_path, model_type="mixtral", num_local_experts=2), random_tokens(30)
-    with pytest.raises(DeviceError, match=r"\(SoftmaxRouter\); run the experts on the CPU with cpu_moe"):
-        LLM(model, device="cuda")
-    with LLM(model, device="cuda", cpu_moe=True, ctx_size=256, max_step_tokens=4) as llm:
+    with LLM(model, device="cuda", cpu_moe=cpu_moe, ctx_size=256, max_step_tokens=4) as llm:
         expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
         assert llm.stats()["devices"]["cuda:0"]["graph_cache"]["hits"] > 0
+    assert bool(machine.kernels["mix_experts"]) != cpu_moe
+
+
+@pytest.mark.parametrize("name", [*MIXTURES, *HYBRIDS])
+def test_mixtures_and_hybrids(name, machine, tmp_path):
+    """Rounding may change a choice of experts that is a near tie, so a few rows may differ."""
+    model, tokens = save_tiny(tmp_path, **(MIXTURES | HYBRIDS)[name]), random_tokens(40)
+    expected = reference_logits(load_reference(model), tokens)
+    with LLM(model, device="cuda", ctx_size=64, max_step_tokens=18) as llm:
+        errors = np.linalg.norm(llm.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.quantile(errors, 0.9) < 0.02
+    assert machine.calls["graphLaunch"]
+
+
+def test_a_hybrid_verifies_drafts_in_a_graph(machine, tmp_path):
+    model, prompt = save_tiny(tmp_path, **HYBRIDS["Qwen3.5"]), random_tokens(9) * 2
+    with LLM(model, device="cuda", draft=model, draft_device="numpy", ctx_size=64) as llm:
+        result = llm.generate(prompt, max_tokens=16, ignore_eos=True, num_assistant_tokens=3, logprobs=0)
+    expected = log_softmax(reference_logits(load_reference(model), prompt + result.token_ids))[len(prompt) - 1 : -1]
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected.max(axis=1), abs=0.05)
+    assert machine.calls["graphLaunch"]
+    assert result.timings["draft_n_accepted"] > 6
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("Qwen3", 6), ("Gemma 3 with its own scale", 8)])
+def test_the_kernels_in_a_layer(name, kernels, machine, tmp_path):
+    launches = []
+    for layers in (2, 3):
+        settings = (FAMILIES | ONLY_IN_FOLDERS)[name] | {"num_hidden_layers": layers, "layer_types": None}
+        with LLM(save_tiny(tmp_path / str(layers), **settings), device="cuda", ctx_size=64) as llm:
+            machine.kernels.clear()
+            llm.logits([5])
+            launches.append(machine.kernels.total())
+    assert launches[1] - launches[0] == kernels

@@ -65,7 +65,7 @@ def test_the_real_functions_accept_every_call_of_the_plugin(machine, narrow, mon
     monkeypatch.setattr(cupy_api.Function, "__call__", both("launch", launch, cupy_api.Function.__call__))
     for pool in ("vmm", "buffer"):
         with LLM(narrow, device="cuda", backend_options={"pool": pool}) as llm:
-            llm.generate(random_tokens(40), max_tokens=4, ignore_eos=True)
+            llm.generate(random_tokens(130), max_tokens=4, ignore_eos=True)
     assert tried == {"launch", *(name for _, name in REAL)}
     with pytest.raises(TypeError):
         launch(None, (1,), (32,), (object(),), 0, None)

@@ -84,7 +84,7 @@ def test_nothing_is_done_before_a_synchronisation_and_new_memory_is_nan(gpu):
         lambda gpu, address: gpu.free(address),
         lambda gpu, address: gpu.allocate_pinned(4),
         lambda gpu, address: download(gpu, address),
-        lambda gpu, address: gpu.multiply(address, address, address, tokens=1, rows=1, columns=1, stride=1),
+        lambda gpu, address: gpu.multiply(address, address, address, tokens=1, rows=1, columns=1, bfloat=False),
     ],
 )
 def test_what_cuda_refuses_during_a_capture_fails_it_and_the_stream_lives_on(forbidden, gpu, machine):

@@ -3,25 +3,14 @@
 
 #include <cuda_fp16.h>
 
+#include <ptx.cuh>
+
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
-// N 32-bit words, aligned so that they are read in as few loads as possible.
-template <int N>
-struct alignas(N >= 4 ? 16 : 4 * N) Words {
-  unsigned at[N];
-};
-
-// Eight float16 values, as plain words: a struct of `half2` would be copied member by member.
-using Halves = Words<4>;
-
-struct alignas(16) Floats {
-  float at[4];
-};
-
 // A step's arrays, in device memory, so that a captured graph sees each step's own values.
 struct Step {
-  const int* sequences;  // points to the real number of sequences; the arrays below may be padded
+  const int *sequences, *token_count, *row_count;  // each points to a real number; the arrays below may be padded
   const int* tokens;
   const int* positions;
   const int* slots;  // each token's place in a KV cache, or -1 for padding
@@ -29,7 +18,8 @@ struct Step {
   const int* starts;
   const int* past_lengths;
   const int* block_tables;
-  const int *window_slots, *window_tables;  // `slots` and `block_tables` for sliding-window caches
+  const int *window_slots, *window_tables;              // `slots` and `block_tables` for sliding-window caches
+  const int *sources, *targets, *replayed, *tentative;  // the core's `Recurrence`
   int table_width;
 };
 
@@ -45,15 +35,23 @@ __device__ __forceinline__ unsigned as_word(half2 pair) {
   return word;
 }
 
-__device__ __forceinline__ unsigned pack(float low, float high) { return as_word(__floats2half2_rn(low, high)); }
+template <bool BFLOAT = false>
+__device__ __forceinline__ unsigned pack(float low, float high) {
+  if constexpr (BFLOAT)
+    return pack_bfloats(low, high);
+  else
+    return as_word(__floats2half2_rn(low, high));
+}
 
 __device__ __forceinline__ float negative_infinity() { return __int_as_float(0xff800000); }
+
+__device__ __forceinline__ float not_a_number() { return __int_as_float(0x7fc00000); }
 
 __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // Sums a value over each group of LANES neighbouring lanes, and returns the sum in every lane of the group.
-template <int LANES>
-__device__ __forceinline__ float lane_sum(float value) {
+template <int LANES, typename T>
+__device__ __forceinline__ T lane_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
@@ -66,4 +64,13 @@ __device__ __forceinline__ float lane_max(float value) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+// Leaves in every lane the warp's greatest value, and the lowest index that holds it.
+__device__ __forceinline__ void warp_best(float& value, int& index) {
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const float other = __shfl_xor_sync(kAllLanes, value, distance);
+    const int its_index = __shfl_xor_sync(kAllLanes, index, distance);
+    if (other > value || (other == value && its_index < index)) value = other, index = its_index;
+  }
 }

@@ -10,7 +10,7 @@
 constexpr int kPieces = 4, kPieceColumns = 32, kChunkColumns = kPieces * kPieceColumns;
 
 struct Matrix {
-  const void* low;   // float16 values, or the low bits of the codes
+  const void* low;   // 16-bit values, or the low bits of the codes
   const void* high;  // the codes' other bits
   const Words<2>* scales;
   const Words<2>* offsets;  // null for a symmetric type
@@ -18,11 +18,29 @@ struct Matrix {
   int zero;
   int groups;  // the number of scales in a piece
   int chunks;  // the number of chunks in a row
+  int bfloat;  // whether 16-bit values are bfloat16, in which the product is then computed
 };
+
+// Where one lane's part of a row's first chunk lies in each plane, so that a later chunk's costs one addition.
+struct Row {
+  const char *low, *high;
+  const Words<2>*scales, *offsets;
+  int groups;
+};
+
+template <int LOW_WORDS, int HIGH_WORDS>  // of one lane in a chunk
+__device__ __forceinline__ Row row_of(const Matrix& matrix, int row, int quarter) {
+  const size_t chunk = static_cast<size_t>(row) * matrix.chunks;
+  const size_t group = chunk * matrix.groups + quarter * matrix.groups / 4;
+  constexpr int kRunWords = LOW_WORDS == 16 ? 4 : LOW_WORDS;  // 16-bit values stay in their order, piece by piece
+  return {static_cast<const char*>(matrix.low) + 16 * LOW_WORDS * chunk + 4 * kRunWords * quarter,
+          static_cast<const char*>(matrix.high) + 4 * HIGH_WORDS * (4 * chunk + quarter), matrix.scales + group,
+          matrix.offsets ? matrix.offsets + group : nullptr, matrix.groups};
+}
 
 // Loads with the streaming hint. A weight is read once in a step, so it should leave the caches before activations do.
 template <int N>
-__device__ __forceinline__ Words<N> streamed(const void* plane, size_t index) {
+__device__ __forceinline__ Words<N> streamed(const void* plane, int index) {
   const Words<N>* place = static_cast<const Words<N>*>(plane) + index;
   Words<N> words;
   if constexpr (N == 1) {
@@ -44,42 +62,48 @@ __device__ __forceinline__ Words<N> streamed(const void* plane, size_t index) {
 template <int BITS>
 struct Chunk {
   static constexpr int kLow = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, kHigh = BITS - kLow;
+  static constexpr bool kBfloat = false;
 
   Words<kLow> low;
   Words<kHigh ? kHigh : 1> high;
   Words<2> scales, offsets;
 
-  __device__ __forceinline__ void load(const Matrix& matrix, int row, int chunk, int quarter) {
-    const size_t index = static_cast<size_t>(row) * matrix.chunks + chunk;
-    low = streamed<kLow>(matrix.low, 4 * index + quarter);
-    if constexpr (kHigh > 0) high = streamed<kHigh>(matrix.high, 4 * index + quarter);
-    const size_t group = index * matrix.groups + quarter * matrix.groups / 4;
-    scales = matrix.scales[group];
-    offsets = {};
-    if (matrix.offsets) offsets = matrix.offsets[group];
+  static __device__ __forceinline__ Row row(const Matrix& matrix, int index, int quarter) {
+    return row_of<kLow, kHigh>(matrix, index, quarter);
   }
 
-  __device__ __forceinline__ Halves piece(const Matrix& matrix, int index) const {
+  __device__ __forceinline__ void load(const Row& row, int chunk) {
+    low = streamed<kLow>(row.low, 4 * chunk);
+    if constexpr (kHigh > 0) high = streamed<kHigh>(row.high, 4 * chunk);
+    scales = row.scales[chunk * row.groups];
+    offsets = {};
+    if (row.offsets) offsets = row.offsets[chunk * row.groups];
+  }
+
+  __device__ __forceinline__ Halves piece(int zero, int index) const {
     constexpr unsigned k1024 = 0x64006400;  // 1024 in both float16 halves; OR-ing a code in gives 1024 + code
-    const half2 zero = as_half2(k1024 + matrix.zero * 0x10001);
     const half2 scale = twice(scales, index), offset = twice(offsets, index);
     Halves values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      unsigned codes = k1024 | fields(low, 4 * index + i);
-      if constexpr (kHigh > 0) codes |= fields(high, 4 * index + i) << kLow;
-      values.at[i] = as_word(__hfma2(__hsub2(as_half2(codes), zero), scale, offset));
+      // A plane of N bits has N words, and two neighbouring codes lie at the same place in the two halves of one. A
+      // code in a half's low byte is not shifted down. It then counts 2^up times, which the next instruction undoes.
+      const int pair = 4 * index + i, bit = pair * kLow % 16, up = kHigh ? 0 : bit % 8;
+      unsigned codes = and_or(low.at[pair * kLow / 16] >> (bit - up), mask(kLow) << up, k1024);
+      if constexpr (kHigh > 0) {
+        const unsigned word = high.at[pair * kHigh / 16];
+        const int down = pair * kHigh % 16 - kLow;
+        codes = and_or(down < 0 ? word << max(0, -down) : word >> max(0, down), mask(kHigh) << kLow, codes);
+      }
+      const half2 step = as_half2(((15 - up) << 10) * 0x10001);                             // 2^-up
+      const half2 base = as_half2((0x8000u + ((25 - up) << 10) + (zero << up)) * 0x10001);  // -(1024 / 2^up + zero)
+      values.at[i] = as_word(__hfma2(__hfma2(as_half2(codes), step, base), scale, offset));
     }
     return values;
   }
 
  private:
-  // A plane of N bits has N words. A pair's two fields lie at the same place in the two halves of one of them.
-  template <int N>
-  // Extracts the N-bit fields of two neighbouring codes, which lie at the same place in the two halves of one word.
-  static __device__ __forceinline__ unsigned fields(const Words<N>& plane, int pair) {
-    return plane.at[pair * N / 16] >> (pair * N % 16) & ((1u << N) - 1) * 0x10001;
-  }
+  static __device__ __forceinline__ unsigned mask(int bits) { return ((1u << bits) - 1) * 0x10001; }
 
   static __device__ __forceinline__ half2 twice(Words<2> four, int index) {
     const half2 two = as_half2(four.at[index / 2]);
@@ -89,15 +113,24 @@ struct Chunk {
 
 template <>
 struct Chunk<16> {
+  static constexpr bool kBfloat = false;
+
   Halves pieces[kPieces];
 
-  __device__ __forceinline__ void load(const Matrix& matrix, int row, int chunk, int quarter) {
-    const size_t index = static_cast<size_t>(row) * matrix.chunks + chunk;
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces[i] = streamed<4>(matrix.low, 16 * index + 4 * i + quarter);
+  static __device__ __forceinline__ Row row(const Matrix& matrix, int index, int quarter) {
+    return row_of<16, 0>(matrix, index, quarter);
   }
 
-  __device__ __forceinline__ Halves piece(const Matrix&, int index) const { return pieces[index]; }
+  __device__ __forceinline__ void load(const Row& row, int chunk) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = streamed<4>(row.low, 16 * chunk + 4 * i);
+  }
+
+  __device__ __forceinline__ Halves piece(int, int index) const { return pieces[index]; }
+};
+
+struct BfloatChunk : Chunk<16> {
+  static constexpr bool kBfloat = true;
 };
 
 // Calls `use` with an empty `Chunk` whose type suits the matrix's bits.
@@ -110,6 +143,6 @@ __device__ __forceinline__ void with_chunk_type(const Matrix& matrix, Use use) {
     case 5: return use(Chunk<5>{});
     case 6: return use(Chunk<6>{});
     case 8: return use(Chunk<8>{});
-    default: return use(Chunk<16>{});
+    default: return matrix.bfloat ? use(BfloatChunk{}) : use(Chunk<16>{});
   }
 }

@@ -7,8 +7,13 @@
 #include "cache.cuh"
 #include "formulas.cuh"
 #include "matrix.cuh"
+#include "rows.cuh"
 
 constexpr int kMostProducts = 3;
+constexpr int kTileTokens = 8, kTilePairs = 8;  // what a warp multiplies at once
+
+// One token's chunk of 16-bit values in shared memory. The padding keeps neighbouring tokens in different banks.
+using StagedChunk = Halves[kChunkColumns / 8 + 4];
 
 enum Ending : int { kPlain, kRotation, kSiluGate, kGeluGate };
 enum Target : int { kRows, kKeys, kValues };
@@ -58,13 +63,44 @@ struct Product {
   }
 };
 
+// A lane's part of a pair's two rows of weights. Experts' matrices lie one after another.
+template <typename Chunk>
+struct PairReader {
+  struct Chunks {
+    Chunk upper, lower;
+  };
+
+  Row upper, lower;
+  int upper_zero, lower_zero, chunks;
+
+  __device__ __forceinline__ PairReader(const Product& product, int expert, int pair) {
+    const int row = product.upper_row(pair), start = expert * product.width, last = product.width - 1;
+    upper = Chunk::row(product.upper.matrix, start + min(row, last), threadIdx.x % 4);
+    lower = Chunk::row(product.lower.matrix, start + min(row + product.span, last), threadIdx.x % 4);
+    upper_zero = product.upper.matrix.zero, lower_zero = product.lower.matrix.zero;
+    chunks = product.upper.matrix.chunks;
+  }
+
+  __device__ __forceinline__ void load(Chunks& into, int chunk) const {
+    into.upper.load(upper, chunk);
+    into.lower.load(lower, chunk);
+  }
+};
+
 // Products that share one input, such as a layer's queries, keys and values.
 struct Projection {
   Product products[kMostProducts];
+  Rows rows;
   const float* source;  // [tokens, stride]
   const float* gain;    // null without a norm; padded like a matrix's row
   float epsilon;
   int columns;
   int stride;  // `columns` rounded up to a multiple of 8; the padding is zeros
   int count;   // the number of products
+
+  __device__ __forceinline__ const Product& product_of(int tile) const {
+    int index = 0;
+    while (index + 1 < count && tile >= products[index + 1].first_tile) ++index;
+    return products[index];
+  }
 };

@@ -1,101 +1,97 @@
-// A projection's norm, products and epilogues in one kernel, for short steps, whose cost is reading the weights.
+// A projection's norm, products and epilogues in one kernel, for a few rows, whose cost is reading the weights.
 //
-// A thread block multiplies eight tokens with eight pairs of rows on the tensor cores, so the weights are read once for
-// every eight tokens. Its warps share out the columns. Neighbouring thread blocks take the same rows and different
-// tokens, so that the later ones find the weights in L2.
-#include <tensor_core.cuh>
-
+// A thread block multiplies eight tokens with eight pairs of rows on the tensor cores, and its warps share out the
+// columns. Neighbouring thread blocks take the same rows and different tokens, so the later ones find them in L2.
 #include "product.cuh"
 
-constexpr int kTileTokens = 8, kTilePairs = 8, kMostWarps = 16;
+constexpr int kMostWarps = 16;
 
-// Reads one lane's part of one token's input row.
-struct Source {
-  static constexpr int kRuns = 2 * kPieces;  // a lane reads a chunk as this many runs of four values
-
-  const Projection& projection;
-  const float* row;  // null beyond the step's tokens
-  int quarter;
-
-  __device__ __forceinline__ int column(int chunk, int run) const {
-    return chunk * kChunkColumns + run / 2 * kPieceColumns + 8 * quarter + run % 2 * 4;
-  }
-
-  __device__ __forceinline__ Floats four(int first) const {
-    Floats values = {};
-    if (row && first < projection.stride) values = *reinterpret_cast<const Floats*>(row + first);
-    return values;
-  }
-
-  // RMSNorm's factor. It is applied before the product, because the residual stream may not fit float16.
-  __device__ __forceinline__ float norm_factor(int chunks) const {
-    __shared__ float by_warp[kMostWarps][kTileTokens];
-    const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, token = threadIdx.x % kWarp / 4;
-    float squares = 0;
-#pragma unroll 1
-    for (int chunk = warp; chunk < chunks; chunk += warps) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const Floats values = four(column(chunk, run));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) squares += values.at[i] * values.at[i];
-      }
-    }
-    squares = lane_sum<4>(squares);
-    if (quarter == 0) by_warp[warp][token] = squares;
-    __syncthreads();
-    squares = 0;
-    for (int other = quarter; other < warps; other += 4) squares += by_warp[other][token];
-    return rsqrtf(lane_sum<4>(squares) / projection.columns + projection.epsilon);
-  }
-
-  __device__ __forceinline__ void load(Halves (&pieces)[kPieces], int chunk, float factor) const {
-    Floats values[kRuns];
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) values[run] = four(column(chunk, run));
-    if (projection.gain) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const Floats gains = *reinterpret_cast<const Floats*>(projection.gain + column(chunk, run));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[run].at[i] *= factor * gains.at[i];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
-      pieces[i / 4].at[i % 4] = pack(values[i / 2].at[i % 2 * 2], values[i / 2].at[i % 2 * 2 + 1]);
-    }
-  }
+// A thread block's shared memory.
+struct Inputs {
+  union {
+    StagedChunk tokens[kTileTokens];
+    Floats sums[kWarp];
+  } by_warp[kMostWarps];
+  float squares[kMostWarps][kTileTokens];
+  float factors[kTileTokens];  // RMSNorm's. They apply before the product, since the residual may not fit float16.
+  const float* rows[kTileTokens];
 };
 
-// Adds this warp's columns of the product to `sums`. The first weights are requested before the norm is computed, so
-// that the two overlap.
+__device__ __forceinline__ void find_rows(Inputs& inputs, const Projection& projection, Group group) {
+  if (threadIdx.x < group.count) {
+    inputs.rows[threadIdx.x] = projection.source + projection.rows.source(group, threadIdx.x) * projection.stride;
+  }
+  __syncthreads();
+  if (!projection.gain) return;
+#pragma unroll 1
+  for (int token = 0; token < group.count; ++token) {
+    float squares = 0;
+    for (int column = 4 * threadIdx.x; column < projection.stride; column += 4 * blockDim.x) {
+      const Floats values = *reinterpret_cast<const Floats*>(inputs.rows[token] + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) squares += values.at[i] * values.at[i];
+    }
+    squares = lane_sum<kWarp>(squares);
+    if (threadIdx.x % kWarp == 0) inputs.squares[threadIdx.x / kWarp][token] = squares;
+  }
+  __syncthreads();
+  if (threadIdx.x < group.count) {
+    float squares = 0;
+    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) squares += inputs.squares[warp][threadIdx.x];
+    inputs.factors[threadIdx.x] = rsqrtf(squares / projection.columns + projection.epsilon);
+  }
+  __syncthreads();
+}
+
+// The warp rounds a chunk of each token's row to 16 bits. All its lanes share the work, so one token costs little.
+template <bool BFLOAT>
+__device__ __forceinline__ void stage(Inputs& inputs, const Projection& projection, int tokens, int chunk) {
+  const int lane = threadIdx.x % kWarp, column = chunk * kChunkColumns + 4 * lane;
+  Floats gains = {};
+  if (projection.gain) gains = *reinterpret_cast<const Floats*>(projection.gain + column);
+  __syncwarp();
+#pragma unroll 1
+  for (int token = 0; token < tokens; ++token) {
+    Floats values = {};
+    if (column < projection.stride) values = *reinterpret_cast<const Floats*>(inputs.rows[token] + column);
+    if (projection.gain) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values.at[i] *= inputs.factors[token] * gains.at[i];
+    }
+    Words<2>* staged = reinterpret_cast<Words<2>*>(inputs.by_warp[threadIdx.x / kWarp].tokens[token]);
+    staged[lane] = {pack<BFLOAT>(values.at[0], values.at[1]), pack<BFLOAT>(values.at[2], values.at[3])};
+  }
+  __syncwarp();
+}
+
+// Adds this warp's columns of the product to `sums`. The first weights are requested while the kernel ahead may still
+// be running. The sums of absent tokens are garbage, which reaches no other token.
 template <typename Chunk>
-__device__ __forceinline__ void accumulate(float (&sums)[4], const Product& product, const Source& source, int pair) {
+__device__ __forceinline__ void accumulate(float (&sums)[4], Inputs& inputs, const Projection& projection,
+                                           const Product& product, Group group, int pair) {
   constexpr int kAhead = sizeof(Chunk) < sizeof(Halves) * kPieces ? 2 : 1;  // chunks in flight
-  const Matrix &upper = product.upper.matrix, &lower = product.lower.matrix;
-  const int row = product.upper_row(pair), last_row = product.width - 1;
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  Chunk uppers[kAhead] = {}, lowers[kAhead] = {};
+  const PairReader<Chunk> weights(product, group.expert, pair);
+  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
+  typename PairReader<Chunk>::Chunks ahead[kAhead] = {};
   const auto load = [&](int place, int chunk) {
-    if (chunk >= upper.chunks) return;
-    uppers[place].load(upper, min(row, last_row), chunk, source.quarter);
-    lowers[place].load(lower, min(row + product.span, last_row), chunk, source.quarter);
+    if (chunk < weights.chunks) weights.load(ahead[place], chunk);
   };
 #pragma unroll
   for (int place = 0; place < kAhead; ++place) load(place, warp + place * warps);
-  const float factor = source.projection.gain ? source.norm_factor(upper.chunks) : 1.0f;
+  await_inputs();
+  find_rows(inputs, projection, group);
 #pragma unroll 1
-  for (int first = warp; first < upper.chunks; first += kAhead * warps) {
+  for (int first = warp; first < weights.chunks; first += kAhead * warps) {
 #pragma unroll
     for (int place = 0; place < kAhead; ++place) {
       const int chunk = first + place * warps;
-      if (chunk >= upper.chunks) break;
-      Halves right[kPieces];
-      source.load(right, chunk, factor);
+      if (chunk >= weights.chunks) break;
+      stage<Chunk::kBfloat>(inputs, projection, group.count, chunk);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        multiply_add(sums, uppers[place].piece(upper, i), lowers[place].piece(lower, i), right[i]);
+        const Halves right = inputs.by_warp[warp].tokens[lane / 4][4 * i + lane % 4];
+        multiply_add<Chunk::kBfloat>(sums, ahead[place].upper.piece(weights.upper_zero, i),
+                                     ahead[place].lower.piece(weights.lower_zero, i), right);
       }
       load(place, chunk + kAhead * warps);
     }
@@ -103,28 +99,27 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], const Product& prod
 }
 
 extern "C" __global__ void __launch_bounds__(512)
-    project(const __grid_constant__ Projection projection, const __grid_constant__ Step step, int tokens) {
-  __shared__ Floats by_warp[kMostWarps][kWarp];
-  const int token_tiles = ceil_div(tokens, kTileTokens), tile = blockIdx.x / token_tiles;
-  int index = 0;
-  while (index + 1 < projection.count && tile >= projection.products[index + 1].first_tile) ++index;
-  const Product& product = projection.products[index];
-
-  const int lane = threadIdx.x % kWarp, first_token = blockIdx.x % token_tiles * kTileTokens;
-  const int pair = (tile - product.first_tile) * kTilePairs + lane / 4, token = first_token + lane / 4;
-  const Source source{projection, token < tokens ? projection.source + token * projection.stride : nullptr, lane % 4};
+    project(const __grid_constant__ Projection projection, const __grid_constant__ Step step, int groups) {
+  __shared__ Inputs inputs;
+  const Group group = projection.rows.group(blockIdx.x % groups, kTileTokens);
+  if (!group.count) return await_inputs();
+  const int tile = blockIdx.x / groups, lane = threadIdx.x % kWarp;
+  const Product& product = projection.product_of(tile);
+  const int pair = (tile - product.first_tile) * kTilePairs + lane / 4;
   float sums[4] = {};
-  with_chunk_type(product.upper.matrix, [&](auto type) { accumulate<decltype(type)>(sums, product, source, pair); });
+  with_chunk_type(product.upper.matrix,
+                  [&](auto type) { accumulate<decltype(type)>(sums, inputs, projection, product, group, pair); });
 
-  by_warp[threadIdx.x / kWarp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+  __syncwarp();
+  inputs.by_warp[threadIdx.x / kWarp].sums[lane] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();
   for (int side = threadIdx.x / kWarp; side < 2; side += blockDim.x / kWarp) {  // a lane holds two tokens' sums
     float first = 0, second = 0;
     for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
-      first += by_warp[warp][lane].at[side];
-      second += by_warp[warp][lane].at[side + 2];
+      first += inputs.by_warp[warp].sums[lane].at[side];
+      second += inputs.by_warp[warp].sums[lane].at[side + 2];
     }
-    const int own = first_token + 2 * source.quarter + side;
-    if (own < tokens) product.finish(step, own, pair, first, second);
+    const int token = 2 * (lane % 4) + side;
+    if (token < group.count) product.finish(step, projection.rows.target(group, token), pair, first, second);
   }
 }

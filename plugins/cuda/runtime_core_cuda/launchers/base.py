@@ -15,13 +15,22 @@ from runtime_core_cuda.vendor.memory import address_of
 
 BLOCK_TOKENS = 32
 KV_LAYOUT = KVLayout(block_size=BLOCK_TOKENS, value_bytes=2, head_alignment=32, frees_old_blocks=True)
-# The most tokens in a short step, whose products use our own kernel and which a CUDA graph can hold.
-SHORT_STEP = 32
 NULL = np.uint64(0)
 
 
 def rows_of(node: Node, shape: Shape) -> int:
     return shape.rows if node.selected else shape.tokens
+
+
+def can_capture(shape: Shape) -> bool:
+    """Whether steps of this shape are padded and captured. A long prefill is not, so that it may use cuBLAS."""
+    size = max(shape.tokens, shape.rows)
+    return size <= 128 or size <= min(512, 16 * shape.sequences)
+
+
+def threads_for(items: int, most: int = 256) -> int:
+    """The size of a thread block for that many items: whole warps, up to `most` threads."""
+    return min(most, round_up(items, 32))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -46,6 +55,10 @@ class Pass:
     def at(self, value: Hashable) -> np.uint64:
         """The value's address in scratch, typed as a kernel argument."""
         return np.uint64(self.scratch[value])
+
+    def real_rows(self, node: Node) -> int:
+        """The address of the number of a node's rows that are not padding."""
+        return int(self.arrays.row_count if node.selected else self.arrays.token_count)
 
     def cache(self, node: ops.KVWrite) -> structs.Cache:
         address = address_of(self.state[node.name])

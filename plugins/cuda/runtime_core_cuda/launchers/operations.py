@@ -2,19 +2,14 @@
 
 import numpy as np
 
-from runtime_core.backend import round_up
 from runtime_core.graph import Node, ops
-from runtime_core_cuda.launchers.base import NULL, Launcher, Pass, ceil_div
+from runtime_core_cuda.launchers.base import NULL, Launcher, Pass, ceil_div, threads_for
 from runtime_core_cuda.storage import Storage
 
-_FUNCTIONS = (ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap)  # in the order of the kernel's enum
+# These are in the order of the kernel's enum.
+_FUNCTIONS = (ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap, ops.Sigmoid)
 _COPIES = (ops.Concat, ops.PreviousRow, ops.SelectRows)
 OPERATIONS = (*_FUNCTIONS, *_COPIES, ops.Embed, ops.RMSNorm, ops.RoPE, ops.KVWrite, ops.Argmax)
-
-
-def threads_for(items: int, most: int = 256) -> int:
-    """The size of a thread block for that many items: whole warps, up to `most` threads."""
-    return min(most, round_up(items, 32))
 
 
 class OperationLauncher(Launcher):
@@ -44,7 +39,7 @@ class OperationLauncher(Launcher):
                 launch("embed", (rows, ceil_div(lanes, 128)), threads_for(lanes, 128), self._table, step, out, width)
             case ops.RMSNorm():
                 size = node.gain.columns
-                arguments = (*inputs, self._vector, float(node.epsilon), out, size)
+                arguments = (*inputs, self._vector, float(node.epsilon), NULL, out, size)
                 launch("rms_norm", (rows * width // size,), threads_for(size), *arguments)
             case ops.RoPE():
                 launch("rope", (rows,), threads, *inputs, self._vector, node.head_size // 2, step, out, width)
@@ -59,5 +54,18 @@ class OperationLauncher(Launcher):
                 launch("argmax", (rows,), threads_for(ceil_div(node.x.width, 8), 1024), *inputs, node.x.width, out)
             case _:
                 constant = node.factor if isinstance(node, ops.Scale) else getattr(node, "cap", 0)
-                arguments = (_FUNCTIONS.index(type(node)), inputs[0], inputs[-1], float(constant), out, width)
-                launch("elementwise", (rows, ceil_div(width, threads)), threads, *arguments)
+                elementwise(current, type(node), (rows, width), inputs, out, constant)
+
+
+def elementwise(
+    current: Pass,
+    kind: type[Node],
+    shape: tuple[int, int],
+    inputs: list[np.uint64],
+    out: np.uint64,
+    constant: float = 0,
+) -> None:
+    rows, width = shape
+    threads = threads_for(width)
+    arguments = (_FUNCTIONS.index(kind), inputs[0], inputs[-1], float(constant), out, width)
+    current.gpu.launch("elementwise", (rows, ceil_div(width, threads)), threads, *arguments)

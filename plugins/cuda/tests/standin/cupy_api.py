@@ -9,6 +9,7 @@ from cupy.cuda import cublas, runtime
 from plugins.cuda.tests.standin.machine import CAPTURE_INVALIDATED, Queue, require
 
 GRAPH_NODE_BYTES = 48 * 2**10
+CUDA_R_16BF = 14  # in library_types.h
 
 
 class Runtime:
@@ -105,8 +106,8 @@ class Cublas:
         machine.find("cuBLAS handle", handle)
         machine.outside_capture("cuBLAS, which CuPy refuses")
         require(stream, "cuBLAS on the default stream, which is not in order with ours")
-        types = (runtime.CUDA_R_16F, runtime.CUDA_R_16F, runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F)
-        require((Atype, Btype, Ctype, computeType) == types, "only float16 products in float32 are modelled")
+        require(Atype == Btype in (runtime.CUDA_R_16F, CUDA_R_16BF), "only 16-bit operands are modelled")
+        require((Ctype, computeType) == (runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F), "a result not in float32")
         factor, kept = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
         require(kept == 0, "only a beta of zero is modelled")
 
@@ -116,6 +117,8 @@ class Cublas:
             stored = np.empty((columns, leading), np.float16)
             machine.emulator.copy(stored.ctypes.data, address, 2 * (leading * (columns - 1) + rows))
             matrix = stored[:, :rows].astype(np.float32)
+            if Atype == CUDA_R_16BF:
+                matrix = (stored[:, :rows].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
             return matrix.T if operation == cublas.CUBLAS_OP_N else matrix
 
         def multiply():
@@ -160,8 +163,17 @@ class Module:
 class Function:
     def __init__(self, machine, module, name):
         self._machine, self._module, self._name = machine, module, name
+        self.ptr = id(self)
+        machine.functions[self.ptr] = self
+
+    @property
+    def parameters(self):
+        return self._machine.emulator.parameters(self._name)
 
     def launch(self, grid, block, args, shared_mem=0, stream=None):
+        self.enqueue(grid, block, args, stream.ptr, is_dependent=False)
+
+    def enqueue(self, grid, block, args, stream, *, is_dependent):
         machine, name, grid, (threads,) = self._machine, self._name, (*grid, 1, 1)[:3], block
         machine.find("module", self._module.handle)
         require(min(grid) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16, f"{name} on a grid of {grid}")
@@ -169,5 +181,6 @@ class Function:
             threads % 32 == 0 and 0 < threads <= machine.emulator.most_threads[name], f"{threads} threads in {name}"
         )
         given = [argument.dtype.str[1:] for argument in args]
-        require(given == machine.emulator.parameters(name), f"{name} does not take {given}")
-        machine.enqueue(stream.ptr, machine.emulator.bind(name, grid, threads, args))
+        require(given == self.parameters, f"{name} does not take {given}")
+        machine.kernels[name] += 1
+        machine.enqueue(stream, machine.emulator.bind(name, grid, threads, args, is_dependent=is_dependent))

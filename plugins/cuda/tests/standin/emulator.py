@@ -13,7 +13,12 @@ _FLAGS = ["-std=c++17", "-O2", "-march=native", "-fPIC", "-fno-strict-aliasing",
 _FLAGS += ["-fcf-protection=none", "-fno-semantic-interposition", "-fpeel-loops"]
 _TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 _ENTRY = re.compile(r"__global__ void __launch_bounds__\((\d+)[^)]*\)\s+(\w+)")
-FAULTS = {1: "an illegal address", 2: "a misaligned address or an index out of bounds", 3: "threads that diverged"}
+FAULTS = {
+    1: "an illegal address",
+    2: "a misaligned address or an index out of bounds",
+    3: "threads that diverged",
+    4: "a thread that never awaited its inputs",
+}
 
 
 class Fault(Exception):
@@ -43,13 +48,13 @@ class Emulator:
         """As NumPy spells types."""
         return _Kernel.in_dll(self._library, f"{name}_kernel").parameters.decode().split()
 
-    def bind(self, name, grid, threads, arguments):
+    def bind(self, name, grid, threads, arguments, *, is_dependent=False):
         """A launch, with the arguments as they are now."""
         frozen = [ctypes.create_string_buffer(argument.tobytes()) for argument in arguments]
         addresses = (ctypes.c_void_p * len(frozen))(*map(ctypes.addressof, frozen))
         addresses.frozen = frozen
         kernel = ctypes.byref(_Kernel.in_dll(self._library, f"{name}_kernel"))
-        return lambda: _check(self._library.launch(kernel, *grid, threads, addresses), name)
+        return lambda: _check(self._library.launch(kernel, *grid, threads, addresses, is_dependent), name)
 
     def copy(self, target, source, nbytes):
         _check(self._library.copy(ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(nbytes)), "a copy")

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
@@ -62,7 +63,8 @@ class Machine:
         self.driver_version = 13000
         self.thread = _Thread()
         self.resources = {}  # by handle or address
-        self.calls = Counter()
+        self.functions = weakref.WeakValueDictionary()  # by handle
+        self.calls, self.kernels = Counter(), Counter()
         self.broken_rules = []  # the plugin may recover from a refusal, but no test expects it to earn one
         self._failures, self._handles = {}, count(1)
 

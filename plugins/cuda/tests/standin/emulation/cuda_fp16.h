@@ -39,7 +39,6 @@ inline float __low2float(half2 pair) { return widen_pair(pair.bits)[0]; }
 inline float __high2float(half2 pair) { return widen_pair(pair.bits)[1]; }
 inline half2 __low2half2(half2 pair) { return {(pair.bits & 0xffff) * 0x10001}; }
 inline half2 __high2half2(half2 pair) { return {(pair.bits >> 16) * 0x10001}; }
-inline half2 __hsub2(half2 a, half2 b) { return {narrow_pair(widen_pair(a.bits) - widen_pair(b.bits))}; }
 
 inline half2 __hfma2(half2 a, half2 b, half2 c) {
   return {narrow_pair(widen_pair(a.bits) * widen_pair(b.bits) + widen_pair(c.bits))};
@@ -50,9 +49,13 @@ inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __ldcg(const float* address) { return *address; }
 inline void __threadfence() {}
 inline void __syncthreads() { fibers::wait(fibers::kBarrier); }
+inline void __syncwarp() { fibers::wait(fibers::kShuffle); }
+inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
 
 inline unsigned atomicInc(unsigned* address, unsigned most) {
   const unsigned old = *address;
@@ -66,4 +69,11 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance) {
   fibers::warp.posted[threadIdx.x % 32] = __builtin_bit_cast(unsigned, value);
   fibers::wait(fibers::kShuffle);
   return __builtin_bit_cast(T, fibers::warp.shuffled[threadIdx.x % 32 ^ distance]);
+}
+
+inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+  __shfl_xor_sync(lanes, unsigned{vote}, 0);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= fibers::warp.shuffled[lane] << lane;
+  return votes;
 }

@@ -12,10 +12,11 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 namespace fibers {
 
 Warp warp;
+bool has_awaited[1024];
 
 namespace {
 
-enum Outcome { kDone, kIllegalAddress, kMisalignedOrOutOfBounds, kDiverged };
+enum Outcome { kDone, kIllegalAddress, kMisalignedOrOutOfBounds, kDiverged, kNeverAwaited };
 
 constexpr int kMostThreads = 1024, kStackBytes = 33 * 1024 + 64;  // an odd size spreads the stacks over the CPU's cache
 
@@ -25,12 +26,14 @@ unsigned prepared;     // threads, since the last fault
 Meeting meetings[32];  // where each lane of the running warp has stopped
 unsigned last_thread;
 int direction;
+bool must_await;
 sigjmp_buf escape;
 const Kernel* kernel;
 const void* const* arguments;
 
 void serve() {
   for (;;) {
+    has_awaited[threadIdx.x] = false;
     kernel->call(arguments);
     wait(kExit);
   }
@@ -52,7 +55,9 @@ Meeting run_warp(unsigned index, bool backwards) {
       if (reached != meeting) siglongjmp(escape, kDiverged);
     }
     if (meeting == kBarrier || meeting == kExit) return meeting;
-    meeting == kShuffle ? (void)memcpy(warp.shuffled, warp.posted, sizeof warp.posted) : multiply(warp);
+    if (meeting == kShuffle) memcpy(warp.shuffled, warp.posted, sizeof warp.posted);
+    if (meeting == kMultiply) multiply(warp);
+    if (meeting == kMultiplyBfloats) multiply_bfloats(warp);
   }
 }
 
@@ -65,6 +70,7 @@ void run_block(bool backwards) {
       meeting = reached;
     }
   }
+  if (must_await && memchr(has_awaited, false, blockDim.x)) siglongjmp(escape, kNeverAwaited);
 }
 
 // A fault ends the work and not the process, as on a GPU.
@@ -97,8 +103,9 @@ void wait(Meeting meeting) {
 }
 
 // Blocks and threads run backwards in every other block, so that no kernel can lean on their order.
-extern "C" int launch(const Kernel* which, unsigned x, unsigned y, unsigned z, unsigned threads, const void** given) {
-  kernel = which, arguments = given, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
+extern "C" int launch(const Kernel* which, unsigned x, unsigned y, unsigned z, unsigned threads, const void** given,
+                      bool is_dependent) {
+  must_await = is_dependent, kernel = which, arguments = given, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
   for (; prepared < threads; ++prepared) prepare(places[prepared], stacks[prepared], kStackBytes, serve);
   return guarded([&] {
     for (unsigned turn = 0, blocks = x * y * z; turn < blocks; ++turn) {

@@ -9,7 +9,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace fibers {
 
-enum Meeting { kShuffle, kMultiply, kBarrier, kExit };
+enum Meeting { kShuffle, kMultiply, kMultiplyBfloats, kBarrier, kExit };
 
 // What the lanes of the running warp hand to one another.
 struct Warp {
@@ -19,6 +19,7 @@ struct Warp {
 };
 
 extern Warp warp;
+extern bool has_awaited[1024];  // by thread
 
 void wait(Meeting meeting);
 

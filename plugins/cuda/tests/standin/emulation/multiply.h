@@ -39,3 +39,15 @@ inline void multiply(fibers::Warp& warp) {
     memcpy(warp.product[first], sums, sizeof sums);
   }
 }
+
+inline void multiply_bfloats(fibers::Warp& warp) {
+  const auto value = [](_Float16 held) {
+    return __builtin_bit_cast(float, __builtin_bit_cast(unsigned short, held) << 16);
+  };
+  for (int row = 0; row < 16; ++row) {
+    for (int column = 0; column < 8; ++column) {
+      float& sum = warp.product[row][column] = 0;
+      for (int depth = 0; depth < 32; ++depth) sum += value(warp.left[row][depth]) * value(warp.right[column][depth]);
+    }
+  }
+}

@@ -1,0 +1,87 @@
+"""Launches the routers and `Experts`. kernels/experts.cu explains choices, and kernels/rows.cuh groups."""
+
+from runtime_core.graph import ops
+from runtime_core_cuda import structs
+from runtime_core_cuda.launchers import products
+from runtime_core_cuda.launchers.base import Launcher, Pass, ceil_div, threads_for
+from runtime_core_cuda.launchers.operations import elementwise
+from runtime_core_cuda.storage import Storage
+
+MOST_EXPERTS = 1024
+_GROUP_BYTES = 12
+_WIDE_FROM = 4  # rows for each expert, on average
+
+
+class RouterLauncher(Launcher):
+    node: ops.SoftmaxRouter | ops.SigmoidRouter
+
+    def __init__(self, node: ops.SoftmaxRouter | ops.SigmoidRouter, storage: Storage) -> None:
+        self.node = node
+        self._struct = structs.Router(experts=node.width, active=node.active, renormalise=node.renormalise)
+        if isinstance(node, ops.SigmoidRouter):
+            self._struct.bias = storage.vector(node.bias)
+            self._struct.groups = node.groups
+            self._struct.active_groups = node.active_groups
+
+    def launch(self, current: Pass, rows: int) -> None:
+        self._struct.logits = current.scratch[self.node.logits]
+        self._struct.out = current.scratch[self.node]
+        current.gpu.launch("route", (rows,), 32, self._struct)
+
+
+class ExpertsLauncher(Launcher):
+    """Its grids have room for any routing, and the thread blocks that a step does not need return at once."""
+
+    node: ops.Experts
+
+    def __init__(self, node: ops.Experts, storage: Storage, most_tokens: int) -> None:
+        self.node = node
+        gate, up, down = (structs.Side(storage.matrix(*weights)) for weights in (node.gate, node.up, node.down))
+        # The products in order, each with the temporary that it writes.
+        self._inward: dict[str, structs.Product]
+        if (gate.matrix.bits, gate.matrix.bfloat) == (up.matrix.bits, up.matrix.bfloat):
+            self._inward = {"hidden": products.gated(gate, up, node.hidden_width, silu=node.activation == "silu")}
+        else:  # one kernel unpacks only one type
+            self._inward = {
+                "gate": products.plain(gate, node.hidden_width),
+                "hidden": products.plain(up, node.hidden_width),
+            }
+        self._kernels = {name: products.Products([each], node.width) for name, each in self._inward.items()}
+        self._kernels["results"] = products.Products([products.plain(down, node.width)], node.hidden_width)
+        choices = most_tokens * node.active
+        sizes = dict.fromkeys(self._inward, 4 * choices * node.hidden_width)
+        sizes |= {"results": 4 * choices * node.width, "experts": 4 * choices, "sorted": 4 * choices}
+        sizes |= {"groups": _GROUP_BYTES * choices, "group_count": 4}
+        sizes["narrow"] = 2 * choices * max(each.padded_columns for each in self._kernels.values())
+        self.temporaries = {(self, name): size for name, size in sizes.items()}
+
+    def launch(self, current: Pass, rows: int) -> None:
+        node = self.node
+        count, made = node.routing.width, rows * node.active
+        is_wide = rows > products.MOST_NARROW_ROWS and made > _WIDE_FROM * count
+        size = products.WIDE_GROUP if is_wide else products.NARROW_GROUP
+        groups = min(made, count + made // size, count * ceil_div(rows, size))
+        arrays = (current.scratch[self, name] for name in ("experts", "sorted", "groups", "group_count"))
+        choices = structs.Choices(current.scratch[node.routing], current.real_rows(node), *arrays, count, node.active)
+
+        def multiply(target: str, source: int, sharing: int) -> None:
+            kernels = self._kernels[target]
+            kernels.struct.rows = structs.Rows(choices.group_count, choices.groups, choices.sorted, sharing)
+            kernels.struct.source = source
+            kernels.struct.products[0].out = current.scratch[self, target]
+            if is_wide:
+                kernels.launch_wide(current, groups, made // sharing, current.at((self, "narrow")))
+            else:
+                kernels.launch_narrow(current, groups)
+
+        current.gpu.launch("sort_choices", (1,), threads_for(max(32 * rows, count), 1024), choices, size)
+        for target in self._inward:
+            multiply(target, current.scratch[node.x], node.active)
+        if "gate" in self._inward:
+            gate, hidden, shape = current.at((self, "gate")), current.at((self, "hidden")), (made, node.hidden_width)
+            elementwise(current, ops.SiLU if node.activation == "silu" else ops.GELU, shape, [gate], gate)
+            elementwise(current, ops.Multiply, shape, [gate, hidden], hidden)
+        multiply("results", current.scratch[self, "hidden"], 1)
+        threads = threads_for(node.width)
+        arguments = (choices, current.at((self, "results")), current.at(node), node.width)
+        current.gpu.launch("mix_experts", (rows, ceil_div(node.width, threads)), threads, *arguments)
