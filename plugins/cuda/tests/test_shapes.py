@@ -32,11 +32,10 @@ def test_wide_attention_beside_a_short_sequence(head_size, settings, machine):
     assert sum(count for name, count in machine.kernels.items() if name.startswith("attend_wide")) == 2
 
 
-def test_a_long_context_is_split_beside_many_short_ones(machine):
+def test_long_contexts_are_split_beside_short_ones(machine):
     machine.cards[0].processors = 4
-    compare(
-        Subject("cuda", tolerance=0.003), attention(32, 1, 1), steps=[[700], [1, 1, 1, 1], [1, 2, 1, 1]], context=1024
-    )
+    steps = [[700], [1, 400], [1, 1, 1, 1], [1, 2, 1, 1]]
+    compare(Subject("cuda", tolerance=0.003), attention(32, 1, 1), steps=steps, context=1024)
 
 
 @pytest.mark.parametrize("types", [("Q4_0",) * 3, ("BF16", "F16", "Q8_0")], ids=str)
