@@ -290,7 +290,7 @@ def benchmark_exported(session: nox.Session) -> None:
 
 @nox.session(default=False, allow_parallel=False)
 def benchmark_cuda(session: nox.Session) -> None:
-    """On a GPU: measure the CUDA plugin with graphs and without, beside transformers."""
+    """On a GPU: check the CUDA plugin's kernels, and measure it beside transformers. See docs/accelerators.md."""
     session.install(*_group("reference"), *_editable(["cuda[cuda13]"]))
     session.run("python", "-m", "benchmarks.cuda", *session.posargs)
 

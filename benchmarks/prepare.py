@@ -110,6 +110,10 @@ def model_file(work: Path, name: str) -> Path:
     return unfinished.rename(path)
 
 
+def vocabulary_size(source: Path) -> int:
+    return len(read_gguf(source)[0]["tokenizer.ggml.tokens"])
+
+
 def add_vocabulary(writer: "gguf.GGUFWriter", source: Path, size: int = 0) -> int:
     """Copy a GGUF file's tokenizer, with further tokens if it has fewer than `size`. Returns the number of tokens."""
     metadata, _ = read_gguf(source)

@@ -1,0 +1,124 @@
+"""Writes a model of random weights as fast as the disk takes them, by repeating small pools of valid blocks.
+
+What the layers add to a token's row is small beside its embedding. So activations stay far inside float16's range, and
+the token decides its experts, which are then chosen evenly. A separate head in the embedding's type is the embedding
+moved down a row, so such a model counts: its next token is the last one plus 1.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import gguf
+import numpy as np
+
+from benchmarks.shapes import VECTOR_VALUES, Shape, kind_of
+from runtime_core.graph import WEIGHT_TYPES
+from runtime_core.testing.tiny import random_weight
+
+FILE_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M")
+_POOL_BLOCKS = 32_771  # a prime, so that this many rows differ, whatever their length
+_WRITE_BYTES = 2**22
+_INTO_THE_RESIDUAL = ("attn_output", "ssm_out", "ffn_down")
+
+
+def write_random_model(
+    path: Path, shape: Shape, file_type: str, add_vocabulary: Callable[[gguf.GGUFWriter], object] | None = None
+) -> Path:
+    """Write a GGUF file in one of `FILE_TYPES`, or with all matrices in one type. By default its tokens are made up."""
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    shape.add_settings(writer)
+    if add_vocabulary:
+        add_vocabulary(writer)
+    else:
+        _make_up_vocabulary(writer, shape.vocab_size)
+    sizes, types = shape.tensors(), tensor_types(shape, file_type)
+    for name, size in sizes.items():
+        stored = gguf.GGMLQuantizationType[types[name]]
+        writer.add_tensor_info(name, size, np.dtype(np.float32), _nbytes(size, types[name]), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("ab") as file:
+        for name, size in sizes.items():
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            if len(size) == 1:
+                file.write(np.full(size, _vector_value(name, shape), np.float32).tobytes())
+            else:
+                _write_matrix(file, name, size, types[name], _spread(name, shape))
+        file.write(bytes(-file.tell() % writer.data_alignment))
+    return path
+
+
+def file_bytes(shape: Shape, file_type: str) -> int:
+    types = tensor_types(shape, file_type)
+    return sum(_nbytes(size, types[name]) for name, size in shape.tensors().items())
+
+
+def tensor_types(shape: Shape, file_type: str) -> dict[str, str]:
+    """Each tensor's type, as llama.cpp's quantiser chooses it."""
+    types = {}
+    for name, size in shape.tensors().items():
+        kind = kind_of(name)
+        if len(size) == 1 or kind in ("ffn_gate_inp", "ssm_conv1d"):
+            types[name] = "F32"
+        elif file_type in ("Q4_0", "Q4_K_M") and kind == ("token_embd" if shape.tied else "output"):
+            types[name] = "Q6_K"
+        elif file_type == "Q4_K_M":
+            has_more = kind.startswith(("attn_v", "attn_qkv", "ffn_down")) and _gets_more_bits(name, shape.layers)
+            types[name] = "Q6_K" if has_more else "Q4_K"
+        else:
+            types[name] = file_type
+    return types
+
+
+def _gets_more_bits(name: str, layers: int) -> bool:
+    """The first and last eighth of the layers do, and every third one between them."""
+    layer = int(name.split(".")[1])
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def _nbytes(size: tuple[int, ...], type_name: str) -> int:
+    return math.prod(size[:-1]) * WEIGHT_TYPES[type_name].row_bytes(size[-1])
+
+
+def _vector_value(name: str, shape: Shape) -> float:
+    """The last norm's gain makes up for a head that is as large as the embedding."""
+    return shape.width**-0.5 if kind_of(name) == "output_norm" else VECTOR_VALUES.get(kind_of(name), 1)
+
+
+def _spread(name: str, shape: Shape) -> float:
+    kind = kind_of(name)
+    if kind in ("token_embd", "output", "ssm_conv1d"):
+        return 1
+    return shape.width**-0.5 * (0.2 * shape.layers**-0.5 if kind.startswith(_INTO_THE_RESIDUAL) else 1)
+
+
+def _write_matrix(file: BinaryIO, name: str, size: tuple[int, ...], type_name: str, spread: float) -> None:
+    stored = WEIGHT_TYPES[type_name]
+    first_blocks = {"token_embd": 0, "output": -size[-1] // stored.block_size}
+    start = first_blocks.get(kind_of(name), zlib.crc32(name.encode())) % _POOL_BLOCKS * stored.block_bytes
+    pool = _pool(type_name, spread)
+    left = _nbytes(size, type_name)
+    while left:
+        left -= file.write(pool[start : start + left])
+        start = 0
+
+
+@lru_cache(maxsize=8)
+def _pool(type_name: str, spread: float) -> memoryview:
+    columns = WEIGHT_TYPES[type_name].block_size
+    blocks = random_weight("pool", _POOL_BLOCKS, columns, type_name=type_name, spread=spread).storage
+    return memoryview(blocks * math.ceil(_WRITE_BYTES / len(blocks)))
+
+
+def _make_up_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([str(index) for index in range(size)])
+    writer.add_token_types([gguf.TokenType.NORMAL] * size)
+    writer.add_token_merges(["1 0"])
