@@ -2,15 +2,15 @@
 
 What the layers add to a token's row is small beside its embedding. So activations stay far inside float16's range, and
 the token decides its experts, which are then chosen evenly. A separate head in the embedding's type is the embedding
-moved down a row, so such a model counts: its next token is the last one plus 1.
+moved down a row, so such a model counts: its next token is the last one plus 1, until the rows repeat.
 """
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 import gguf
 import numpy as np
@@ -26,32 +26,46 @@ _INTO_THE_RESIDUAL = ("attn_output", "ssm_out", "ffn_down")
 
 
 def write_random_model(
-    path: Path, shape: Shape, file_type: str, add_vocabulary: Callable[[gguf.GGUFWriter], object] | None = None
+    path: Path,
+    shape: Shape,
+    file_type: str,
+    add_vocabulary: Callable[[gguf.GGUFWriter], object] | None = None,
+    *,
+    parts: int = 1,
 ) -> Path:
-    """Write a GGUF file in one of `FILE_TYPES`, or with all matrices in one type. By default its tokens are made up."""
-    writer = gguf.GGUFWriter(path, shape.architecture)
+    """Write a GGUF file in one of `FILE_TYPES`, or with all matrices in one type. By default its tokens are made up.
+
+    Writes to one file take turns, so it is quicker in about so many `parts`. Returns the path of the first.
+    """
+    sizes, types = shape.tensors(), tensor_types(shape, file_type)
+    nbytes = {name: _nbytes(size, types[name]) for name, size in sizes.items()}
+    part_bytes = max(sum(nbytes.values()) // parts, *nbytes.values()) if parts > 1 else 0
+    writer = gguf.GGUFWriter(path, shape.architecture, split_max_size=part_bytes)
     shape.add_settings(writer)
     if add_vocabulary:
         add_vocabulary(writer)
     else:
         _make_up_vocabulary(writer, shape.vocab_size)
-    sizes, types = shape.tensors(), tensor_types(shape, file_type)
     for name, size in sizes.items():
         stored = gguf.GGMLQuantizationType[types[name]]
-        writer.add_tensor_info(name, size, np.dtype(np.float32), _nbytes(size, types[name]), raw_dtype=stored)
+        writer.add_tensor_info(name, size, np.dtype(np.float32), nbytes[name], raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    with path.open("ab") as file:
-        for name, size in sizes.items():
+    pieces = {name: _pieces(name, size, types[name], shape) for name, size in sizes.items()}
+
+    def write_part(part: Path, names: Iterable[str]) -> None:
+        with part.open("ab") as file:
+            for name in names:
+                file.write(bytes(-file.tell() % writer.data_alignment))
+                file.writelines(pieces[name])
             file.write(bytes(-file.tell() % writer.data_alignment))
-            if len(size) == 1:
-                file.write(np.full(size, _vector_value(name, shape), np.float32).tobytes())
-            else:
-                _write_matrix(file, name, size, types[name], _spread(name, shape))
-        file.write(bytes(-file.tell() % writer.data_alignment))
-    return path
+
+    paths = writer.format_shard_names(path)
+    with ThreadPoolExecutor(len(paths)) as threads:
+        list(threads.map(write_part, paths, writer.tensors))
+    return paths[0]
 
 
 def file_bytes(shape: Shape, file_type: str) -> int:
@@ -98,22 +112,27 @@ def _spread(name: str, shape: Shape) -> float:
     return shape.width**-0.5 * (0.2 * shape.layers**-0.5 if kind.startswith(_INTO_THE_RESIDUAL) else 1)
 
 
-def _write_matrix(file: BinaryIO, name: str, size: tuple[int, ...], type_name: str, spread: float) -> None:
+def _pieces(name: str, size: tuple[int, ...], type_name: str, shape: Shape) -> list[memoryview]:
+    """A tensor's bytes. A matrix's are views of a pool, which it goes round from a block of its own."""
+    if len(size) == 1:
+        return [np.full(size, _vector_value(name, shape), np.float32).data]
     stored = WEIGHT_TYPES[type_name]
     first_blocks = {"token_embd": 0, "output": -size[-1] // stored.block_size}
     start = first_blocks.get(kind_of(name), zlib.crc32(name.encode())) % _POOL_BLOCKS * stored.block_bytes
-    pool = _pool(type_name, spread)
-    left = _nbytes(size, type_name)
-    while left:
-        left -= file.write(pool[start : start + left])
-        start = 0
+    stop = start + _nbytes(size, type_name)
+    pool = _pool(type_name, _spread(name, shape))
+    return [pool[max(0, start - lap) : stop - lap] for lap in range(0, stop, len(pool))]
 
 
 @lru_cache(maxsize=8)
 def _pool(type_name: str, spread: float) -> memoryview:
+    """Each spread has values of its own, since a row that repeated an embedding would make an outlier."""
     columns = WEIGHT_TYPES[type_name].block_size
-    blocks = random_weight("pool", _POOL_BLOCKS, columns, type_name=type_name, spread=spread).storage
-    return memoryview(blocks * math.ceil(_WRITE_BYTES / len(blocks)))
+    blocks = random_weight(str(spread), _POOL_BLOCKS, columns, type_name=type_name, spread=spread).stored().copy()
+    if type_name == "Q4_K":  # a minimum that equals its scale centres a group; others would favour some experts
+        blocks[:, 8:12] = blocks[:, 4:8]
+        blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+    return memoryview(blocks.tobytes() * math.ceil(_WRITE_BYTES / blocks.nbytes))
 
 
 def _make_up_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:

@@ -47,6 +47,17 @@ def test_a_model_loads_and_its_logits_are_modest(shape, file_type, tmp_path):
         assert logits.argmax(axis=1).tolist() == list(range(1, 21))
 
 
+def test_a_model_in_parts_is_the_same_model(tmp_path):
+    logits = []
+    for parts in (1, 3):
+        with LLM(
+            write_random_model(tmp_path / "model.gguf", DENSE, "Q8_0", parts=parts), device="numpy", ctx_size=8
+        ) as llm:
+            logits.append(llm.logits([1, 2, 3]))
+    assert len(list(tmp_path.glob("model-*.gguf"))) >= 3
+    assert np.array_equal(*logits)
+
+
 def test_experts_are_chosen_evenly(tmp_path, monkeypatch):
     routings = []
     route = OPERATIONS[ops.SoftmaxRouter]

@@ -54,7 +54,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--bandwidth", type=_positive(float), metavar="GB/S", help="the memory's peak, which only CUDA reports")
     add("--patience", type=_positive(float), default=30, metavar="SECONDS", help="until a check or timing has hung")
     jobs = max(1, min(8, (os.cpu_count() or 1) // 2))
-    add("--jobs", type=_positive(int), default=jobs, help="processes that check or load at once")
+    add(
+        "--jobs",
+        type=_positive(int),
+        default=jobs,
+        help="how many checks, loads or parts of a file are under way at once",
+    )
     add("--work", type=Path, default=Path(tempfile.gettempdir()), help="the folder for a model's file while in use")
     settings = parser.parse_args(arguments)
     if not any(settings.checks.lower() in check.name.lower() for check in CHECKS):

@@ -118,7 +118,8 @@ class Run:
             return
         self._say(f"writing {model.name}")
         with tempfile.TemporaryDirectory(dir=self._settings.work) as folder:
-            yield str(write_random_model(Path(folder, f"{model.name}.gguf"), model.shape, model.file_type))
+            path = Path(folder, f"{model.name}.gguf")
+            yield str(write_random_model(path, model.shape, model.file_type, parts=self._settings.jobs))
 
     def _time(self, found: StageResults, source: str) -> None:
         self._say(f"timing {found.stage.title}")
