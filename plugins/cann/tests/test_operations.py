@@ -35,6 +35,13 @@ def test_an_odd_number_of_4_bit_rows(npu):
         pair.advance([3])
 
 
+@pytest.mark.parametrize("head_size", [8, 100])
+def test_heads_are_padded_to_a_multiple_of_16(npu, head_size):
+    with compared(attention(head_size)) as pair:
+        pair.advance([130, 3])
+        decode(pair, 3, sequences=2)
+
+
 def test_rows_that_are_joined_at_an_unaligned_column(npu):
     with compared(ops.Concat(name="y", left=embed(width=13), right=embed("z", 7))) as pair:
         pair.advance([3])
@@ -90,7 +97,6 @@ class Unknown(ops.SiLU):
 @pytest.mark.parametrize(
     "node",
     [
-        attention(head_size=40),
         attention(head_size=528),
         ops.RoPE(name="y", x=embed(width=896), frequencies=np.ones(448, np.float32)),
         Unknown(name="y", x=embed()),

@@ -7,9 +7,12 @@ told that every sequence is as long as its bucket, and a mask on the device hide
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from runtime_core.backend import round_up
 from runtime_core.graph import ops
 from runtime_core_cann.ascendcl.tensor import BOOL, INT32, Tensor
-from runtime_core_cann.lowering.layout import BLOCK_SIZE, Group
+from runtime_core_cann.lowering.layout import BLOCK_SIZE, KV_LAYOUT, Group
 from runtime_core_cann.lowering.padded_step import PaddedStep
 from runtime_core_cann.lowering.plan import Plan
 from runtime_core_cann.lowering.target import ATTENTION_V5
@@ -19,9 +22,8 @@ _FULL_MASK = _HIGH_PRECISION = 0
 
 
 def can_attend(node: ops.Attention) -> bool:
-    size = node.cache.head_size
-    fits_a_block = node.cache.width < 2**16
-    return size % 16 == 0 and size <= 512 and node.heads <= min(256, 64 * node.cache.heads) and fits_a_block
+    size = _padded_size(node.cache)
+    return size <= 512 and node.heads <= min(256, 64 * node.cache.heads) and node.cache.heads * size < 2**16
 
 
 def cache_names(node: ops.KVWrite) -> tuple[str, str]:
@@ -33,15 +35,16 @@ def kv_write(node: ops.KVWrite, plan: Plan, keys: Tensor, values: Tensor) -> Non
     fill = partial(PaddedStep.written_slots, windowed=windowed)
     slots = plan.feed(("written slots", windowed), fill, INT32, plan.layout.tokens)
     for name, new in zip(cache_names(node), (keys, values), strict=True):
-        plan.call("InplaceIndexCopy", plan.buffer(name, plan.half, node.width), 0, slots, plan.cast(new, plan.half))
+        rows = _padded_heads(node, plan, new).reshape(plan.layout.tokens, -1)
+        plan.call("InplaceIndexCopy", plan.buffer(name, plan.half, rows.shape[1]), 0, slots, rows)
 
 
 def attention(node: ops.Attention, plan: Plan, queries: Tensor, _: object) -> Tensor:
-    queries = plan.cast(queries, plan.half)
+    queries = _padded_heads(node.cache, plan, queries)
     result = plan.new(plan.half, *queries.shape)
     is_v5 = plan.target.attention == ATTENTION_V5
     for group in plan.layout.groups:
-        by_head = group.sequences, group.tokens, node.heads, node.cache.head_size
+        by_head = group.sequences, group.tokens, node.heads, -1
         group_queries, group_result = (
             x.narrow(0, group.first_row, group.rows).reshape(*by_head) for x in (queries, result)
         )
@@ -57,12 +60,24 @@ def attention(node: ops.Attention, plan: Plan, queries: Tensor, _: object) -> Te
             *(BLOCK_SIZE, 0, False, *[0] * (4 if is_v5 else 2)),  # the zeros are settings of those unused features
             *(group_result, None),
         )
-    return result
+    return plan.cast(result.narrow(2, 0, node.cache.head_size), plan.half).reshape(*plan.shape_of(node))
+
+
+def _padded_size(cache: ops.KVWrite) -> int:
+    return round_up(cache.head_size, KV_LAYOUT.head_alignment)
+
+
+def _padded_heads(cache: ops.KVWrite, plan: Plan, x: Tensor) -> Tensor:
+    """`x` as [rows, heads, size], with zeros up to a size that attention takes in prefill."""
+    heads = plan.cast(x, plan.half).reshape(x.shape[0], -1, cache.head_size)
+    if missing := _padded_size(cache) - cache.head_size:
+        return plan.concat([heads, plan.fixed(np.zeros((*heads.shape[:2], missing), np.float32), plan.half)], 2)
+    return heads
 
 
 def _blocks(node: ops.Attention, plan: Plan, name: str, slots_read: int) -> Tensor:
     """A cache as [blocks, block size, width]. It must seem to have every block that is read, repeated ones included."""
-    cache = plan.buffer(name, plan.half, BLOCK_SIZE, node.cache.width)
+    cache = plan.buffer(name, plan.half, BLOCK_SIZE, node.cache.heads * _padded_size(node.cache))
     return replace(cache, shape=(max(cache.shape[0], slots_read // BLOCK_SIZE), *cache.shape[1:]))
 
 

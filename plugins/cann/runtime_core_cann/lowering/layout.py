@@ -10,7 +10,7 @@ from runtime_core.backend import KVLayout, Limits, Shape, State, round_up
 from runtime_core.graph import Step
 
 BLOCK_SIZE = 128  # the least that paged attention takes in prefill
-KV_LAYOUT = KVLayout(block_size=BLOCK_SIZE, value_bytes=2, frees_old_blocks=True)
+KV_LAYOUT = KVLayout(block_size=BLOCK_SIZE, value_bytes=2, head_alignment=16, frees_old_blocks=True)
 LEAST_EXTENT = 2**31
 # This many padding rows are always allowed, since they cost little beside reading the weights.
 _FREE_PADDING = 32
