@@ -28,6 +28,7 @@ from runtime_core.backend.program import (
     what_grew,
 )
 from runtime_core.backend.progress import note_loaded
+from runtime_core.options.defaults import Default
 
 __all__ = [
     "API_VERSION",
@@ -35,6 +36,7 @@ __all__ = [
     "Allocator",
     "Buffer",
     "CapturePolicy",
+    "Default",
     "Device",
     "DeviceKind",
     "DeviceOptions",

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from runtime_core import backend
 from runtime_core.backend import (
     Buffer,
@@ -19,7 +21,7 @@ from runtime_core.graph import Graph, Node, Step, Weight, ops
 from runtime_core_cuda import packing
 from runtime_core_cuda.executables import Captured, Uncaptured
 from runtime_core_cuda.launchers.attention import LARGEST_HEAD
-from runtime_core_cuda.launchers.base import KV_LAYOUT, can_capture
+from runtime_core_cuda.launchers.base import KV_LAYOUT
 from runtime_core_cuda.launchers.experts import MOST_EXPERTS
 from runtime_core_cuda.launchers.operations import OPERATIONS
 from runtime_core_cuda.launchers.recurrent import LARGEST_KEY
@@ -28,12 +30,15 @@ from runtime_core_cuda.storage import matrix_bytes
 from runtime_core_cuda.vendor.gpu import Gpu
 from runtime_core_cuda.vendor.memory import allocator_for
 
+# A step is captured if it has few tokens, or if it is a batch in which each sequence has few.
+_SHORT_STEP, _LARGEST_BATCH, _SHORT_SEQUENCE = 128, 512, 17  # the last is a token and the longest usual draft
+
 
 class CudaDevice:
     """An open GPU. Short steps whose shape recurs replay a CUDA graph, and all others run kernel by kernel."""
 
     def __init__(self, index: int, options: DeviceOptions) -> None:
-        self._cache = GraphCache()
+        self._cache = GraphCache(max_entries=backend.Default(256))  # each set of outputs has about 80 shapes
         self._threads = options.threads
         self._capture_policy = backend.CapturePolicy(self._cache, options)
         self._gpu = Gpu(index, dependent_launch=options.choose("dependent_launch", ["on", "off"]) == "on")
@@ -96,7 +101,7 @@ class CudaDevice:
         A short step is padded whether it is captured or not, so that a replay gives the same result to the bit.
         """
         bucket = _padded_shape(program, step)
-        frame = program.frame(bucket or Shape.of(step), state.context)
+        frame = program.frame(bucket or Shape.of(step), state.context, is_long_prefill=not bucket)
         captured = bucket and self._capture_policy.attempt(
             (id(program), bucket), lambda: Captured(program, frame, state)
         )
@@ -113,6 +118,7 @@ def _device_bytes(weight: Weight) -> int:
 
 
 def _padded_shape(program: CudaProgram, step: Step) -> Shape | None:
-    """The shape that a short step is padded to, or None for a step that is too long to capture."""
-    bucket = Shape.of(step).bucket(program.limits)
-    return bucket if can_capture(bucket) else None
+    """The shape that a short step is padded to, or None for a long prefill."""
+    size = max(len(step.tokens), len(step.rows))
+    is_short = size <= _SHORT_STEP or (size <= _LARGEST_BATCH and np.diff(step.starts).max() <= _SHORT_SEQUENCE)
+    return Shape.of(step).bucket(program.limits) if is_short else None

@@ -47,18 +47,19 @@ class CudaProgram(backend.Program):
             raise
         self.nbytes = self._storage.nbytes
 
-    def frame(self, shape: Shape, context: int) -> Frame:
+    def frame(self, shape: Shape, context: int, *, is_long_prefill: bool) -> Frame:
         """Lay out the staging buffers for steps of this shape. A change of context size replaces the buffers."""
         if self.staging is None or self.staging.context != context:
             self._drop_staging()
             self.staging = Staging(self.gpu, self._pool, self._graph, self._outputs(), self.limits, context)
-        return Frame(self.staging, shape, self._scratch)
+        return Frame(self.staging, shape, self._scratch, is_long_prefill=is_long_prefill)
 
     def enqueue(self, frame: Frame, state: State) -> None:
         """Queue a whole step: the upload from pinned memory, the kernels and the download."""
         current = Pass(
             gpu=self.gpu,
             shape=frame.shape,
+            is_long_prefill=frame.is_long_prefill,
             arrays=frame.arrays,
             state=state,
             windowed=self._graph.windows,

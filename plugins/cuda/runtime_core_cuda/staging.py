@@ -18,7 +18,7 @@ from runtime_core_cuda.vendor.memory import address_of
 
 # The names of the slots and the block tables in `structs.Step`, for full and for sliding-window KV.
 _GROUPS = (("slots", "block_tables"), ("window_slots", "window_tables"))
-_PINNED_BYTES = 2**24  # for each output. Pinned memory is scarce, so more rows than that go to ordinary memory.
+_PINNED_BYTES = 2**24  # Pinned memory is scarce, so an output gets only this much, or else a row for each sequence.
 
 
 class Output(NamedTuple):
@@ -54,8 +54,9 @@ class Staging:
                 node: self._allocate_pinned((limits.tokens, node.width), np.float32) for node in graph.find(ops.Input)
             }
             self.pinned_outputs = {}
+            a_row_each = 1 << (limits.sequences - 1).bit_length()  # as the fullest batch is padded
             for name, output in outputs.items():
-                rows = min(limits.tokens, max(1, _PINNED_BYTES // (4 * math.prod(output.row))))
+                rows = min(limits.tokens, max(a_row_each, _PINNED_BYTES // (4 * math.prod(output.row))))
                 self.pinned_outputs[name] = self._allocate_pinned((rows, *output.row), output.kind)
             self._cleanup = self._cleanup.pop_all()
 
@@ -82,7 +83,10 @@ class Staging:
 class Frame:
     """The layout of the staging buffers for steps of one shape. `values` gives each node's address on the GPU."""
 
-    def __init__(self, staging: Staging, shape: Shape, values: Mapping[Hashable, int]) -> None:
+    def __init__(
+        self, staging: Staging, shape: Shape, values: Mapping[Hashable, int], *, is_long_prefill: bool
+    ) -> None:
+        self.is_long_prefill = is_long_prefill
         self.staging = staging
         self.shape = shape
         self._addresses = values

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from runtime_core.errors import DeviceError
+from tests.support.sweeps import sweep
 
 pytest.importorskip("cuda.bindings")
 from runtime_core_cuda.vendor import compiler
@@ -14,7 +15,7 @@ SOURCE = "".join(path.read_text() for path in compiler.KERNELS.glob("*.cu"))
 KERNELS = re.findall(r"__global__[^{]*?\)\s+(\w+)\(", SOURCE)
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("architecture", sweep([75, 80, 90], usually=[90]))
 def test_every_kernel_compiles_and_keeps_to_its_registers(architecture):
     binary, report = compiler.compile_kernels(architecture)
     found = re.findall(r"properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
@@ -44,8 +45,10 @@ def test_a_binary_is_kept_on_disk_until_a_header_or_the_gpu_changes(few_kernels,
     assert len({first, compiler.kernel_binary(80), compiler.kernel_binary(90)}) == len(empty_cache.entries()) == 3
 
 
-def test_a_cache_that_is_turned_off_stays_empty(few_kernels, empty_cache, monkeypatch):
+def test_a_cache_that_is_turned_off_stays_empty_and_a_process_still_compiles_once(few_kernels, empty_cache, monkeypatch):
     monkeypatch.setenv("RUNTIME_CORE_CACHE_BYTES", "0")
+    assert compiler.kernel_binary(80).startswith(b"\x7fELF")
+    monkeypatch.delattr(compiler, "compile_kernels")
     assert compiler.kernel_binary(80).startswith(b"\x7fELF")
     assert not empty_cache.folder.exists()
 

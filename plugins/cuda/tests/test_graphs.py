@@ -82,6 +82,13 @@ def test_large_batches_are_captured_too(sequences, tokens, machine, narrow):
     assert (machine.calls["graphLaunch"], machine.calls["gemmEx"]) == (1, 0)
 
 
+def test_a_long_prompt_among_many_short_ones_is_a_long_prefill(machine, narrow):
+    with LLM(narrow, device="cuda", prefix_cache_tokens=0) as llm:
+        for _ in range(2):
+            llm.generate_batch([random_tokens(120), *([token] for token in range(20))], max_tokens=1)
+    assert not machine.calls["streamBeginCapture"]
+
+
 @pytest.mark.parametrize(
     ("capability", "driver", "option", "overlaps"),
     [

@@ -33,9 +33,19 @@ def test_wide_attention_beside_a_short_sequence(head_size, settings, machine):
 
 
 def test_long_contexts_are_split_beside_short_ones(machine):
-    machine.cards[0].processors = 4
+    machine.cards[0].processors = 16
     steps = [[700], [1, 400], [1, 1, 1, 1], [1, 2, 1, 1]]
     compare(Subject("cuda", tolerance=0.003), attention(32, 1, 1), steps=steps, context=1024)
+
+
+def test_attention_in_a_batch_of_more_sequences_than_a_warp_has_lanes(machine, narrow):
+    machine.cards[0].processors = 132
+    prompts = [random_tokens(200 if seed in (3, 35, 38) else 1 + seed % 3, seed) for seed in range(40)]
+    with LLM(narrow, device="cuda", max_step_tokens=1024) as llm, LLM(narrow, device="numpy") as reference:
+        results = llm.generate_batch(prompts, max_tokens=2, logprobs=0, ignore_eos=True)
+        for prompt, result in zip(prompts, results, strict=True):
+            [row] = reference.logits(prompt + result.token_ids[:1], last=1)
+            assert result.logprobs[1].logprob == pytest.approx(row.max() - np.logaddexp.reduce(row), abs=0.02)
 
 
 @pytest.mark.parametrize("types", [("Q4_0",) * 3, ("BF16", "F16", "Q8_0")], ids=str)
@@ -53,7 +63,7 @@ def test_bf16_is_multiplied_in_bf16_whose_range_is_float32s(tokens, machine):
 
 def test_a_large_matrix_is_packed_in_parts_and_a_large_output_is_fetched_after_the_step(machine, monkeypatch):
     monkeypatch.setattr("runtime_core_cuda.storage._WEIGHTS_AT_ONCE", 1000)
-    monkeypatch.setattr("runtime_core_cuda.staging._PINNED_BYTES", 5000)
+    monkeypatch.setattr("runtime_core_cuda.staging._PINNED_BYTES", 1)
     node = linear("y", embed(96, type_name="Q5_1"), 300, "Q5_0")
     compare(Subject("cuda", tolerance=0.003), node, steps=[[1], [40], [41], [42]])
 

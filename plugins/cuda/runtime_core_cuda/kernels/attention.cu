@@ -26,16 +26,22 @@ __device__ __forceinline__ bool find_split(const Attention& attention, const Ste
   // With this many KV blocks to a split, the splits beyond each tile's first are no more than the spare thread blocks.
   const int quota = max(kAttentionWarps, ceil_div(lane_sum<kWarp>(work), max(1, attention.spare_blocks)));
 
+  // Each lane takes a sequence, and the one that has this thread block tells the others.
   int index = blockIdx.x, place = 0;
-  for (int sequence = 0; sequence < sequences; ++sequence) {
-    const int splits = min(kMostSplits, ceil_div(blocks_of(sequence), quota)), all = tiles_of(sequence) * splits;
-    if (index < all) {
+  for (int first = 0; first < sequences; first += kWarp) {
+    const int own = first + threadIdx.x % kWarp;
+    const auto splits_of = [&](int sequence) { return min(kMostSplits, ceil_div(blocks_of(sequence), quota)); };
+    const int all = own < sequences ? tiles_of(own) * splits_of(own) : 0, places = all && splits_of(own) > 1 ? all : 0;
+    const bool is_before = sum_before(all) + all <= index;
+    const int passed = __popc(__ballot_sync(kAllLanes, is_before));
+    index -= lane_sum<kWarp>(is_before ? all : 0);
+    place += lane_sum<kWarp>(is_before ? places : 0);
+    if (passed < kWarp) {
+      const int sequence = first + passed, splits = splits_of(sequence);
       tile = tile_at(attention, step, sequence, index / splits * kTileRows);
       split = {index % splits, splits, place + index / splits * splits};
       return true;
     }
-    index -= all;
-    if (splits > 1) place += all;
   }
   return false;
 }
@@ -80,17 +86,11 @@ __device__ __forceinline__ void merge_warps(Running<SLICE>& running, Partial<SLI
 template <int SLICE>
 __device__ __forceinline__ bool merge_splits(const Attention& attention, Partial<SLICE>* merged, int rows,
                                              Split share) {
-  __shared__ bool is_last;
   const int splits = share.count, place = share.first_place * gridDim.y + blockIdx.y * splits;
   Partial<SLICE>* all = reinterpret_cast<Partial<SLICE>*>(attention.partials) + place * kTileRows;
   float* own = reinterpret_cast<float*>(all + share.index * kTileRows);
   for (int i = threadIdx.x; i < rows * (SLICE + 2); i += blockDim.x) own[i] = reinterpret_cast<float*>(merged)[i];
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) is_last = atomicInc(attention.arrivals + place, splits - 1) == splits - 1;
-  __syncthreads();
-  if (!is_last) return false;
-  __threadfence();
+  if (!arrives_last(attention.arrivals + place, splits)) return false;
   for (int i = threadIdx.x; i < rows * SLICE; i += blockDim.x) {
     float highest = kLowestScore, total = 0, sum = 0;
 #pragma unroll 4

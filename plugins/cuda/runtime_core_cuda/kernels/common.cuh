@@ -74,3 +74,27 @@ __device__ __forceinline__ void warp_best(float& value, int& index) {
     if (other > value || (other == value && its_index < index)) value = other, index = its_index;
   }
 }
+
+// Whether this thread block is the last of `count` to arrive. That one may read, past L1, what the others wrote before.
+// The counter is zero again afterwards.
+__device__ __forceinline__ bool arrives_last(unsigned* counter, unsigned count) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) is_last = atomicInc(counter, count - 1) == count - 1;
+  __syncthreads();
+  if (is_last) __threadfence();
+  return is_last;
+}
+
+// The sum of the values in the lanes before this one.
+__device__ __forceinline__ int sum_before(int value) {
+  int before = 0;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int other = __shfl_xor_sync(kAllLanes, value, distance);
+    before += threadIdx.x & distance ? other : 0;
+    value += other;
+  }
+  return before;
+}

@@ -6,16 +6,24 @@
 
 constexpr int kMostWarps = 16;
 
-// A thread block's shared memory.
+union OfWarp {
+  StagedChunk tokens[kTileTokens];
+  Floats sums[kWarp];
+};
+
+// A thread block's shared memory, which ends after the warps that it has.
 struct Inputs {
-  union {
-    StagedChunk tokens[kTileTokens];
-    Floats sums[kWarp];
-  } by_warp[kMostWarps];
   float squares[kMostWarps][kTileTokens];
   float factors[kTileTokens];  // RMSNorm's. They apply before the product, since the residual may not fit float16.
   const float* rows[kTileTokens];
+  OfWarp by_warp[kMostWarps];
 };
+
+__device__ __forceinline__ Floats four_at(const float* row, int column, int stride) {
+  Floats values = {};
+  if (column < stride) values = *reinterpret_cast<const Floats*>(row + column);
+  return values;
+}
 
 __device__ __forceinline__ void find_rows(Inputs& inputs, const Projection& projection, Group group) {
   if (threadIdx.x < group.count) {
@@ -26,10 +34,13 @@ __device__ __forceinline__ void find_rows(Inputs& inputs, const Projection& proj
 #pragma unroll 1
   for (int token = 0; token < group.count; ++token) {
     float squares = 0;
-    for (int column = 4 * threadIdx.x; column < projection.stride; column += 4 * blockDim.x) {
-      const Floats values = *reinterpret_cast<const Floats*>(inputs.rows[token] + column);
+#pragma unroll 1
+    for (int first = 4 * threadIdx.x; first < projection.stride; first += 32 * blockDim.x) {
+      Floats runs[8];  // loaded together, so that their latencies overlap
 #pragma unroll
-      for (int i = 0; i < 4; ++i) squares += values.at[i] * values.at[i];
+      for (int i = 0; i < 8; ++i) runs[i] = four_at(inputs.rows[token], first + 4 * i * blockDim.x, projection.stride);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) squares += runs[i / 4].at[i % 4] * runs[i / 4].at[i % 4];
     }
     squares = lane_sum<kWarp>(squares);
     if (threadIdx.x % kWarp == 0) inputs.squares[threadIdx.x / kWarp][token] = squares;
@@ -44,22 +55,27 @@ __device__ __forceinline__ void find_rows(Inputs& inputs, const Projection& proj
 }
 
 // The warp rounds a chunk of each token's row to 16 bits. All its lanes share the work, so one token costs little.
-template <bool BFLOAT>
+// It loads TOGETHER tokens at once, and the last token stands in for the absent ones.
+template <bool BFLOAT, int TOGETHER>
 __device__ __forceinline__ void stage(Inputs& inputs, const Projection& projection, int tokens, int chunk) {
   const int lane = threadIdx.x % kWarp, column = chunk * kChunkColumns + 4 * lane;
   Floats gains = {};
   if (projection.gain) gains = *reinterpret_cast<const Floats*>(projection.gain + column);
   __syncwarp();
 #pragma unroll 1
-  for (int token = 0; token < tokens; ++token) {
-    Floats values = {};
-    if (column < projection.stride) values = *reinterpret_cast<const Floats*>(inputs.rows[token] + column);
-    if (projection.gain) {
+  for (int first = 0; first < tokens; first += TOGETHER) {
+    Floats runs[TOGETHER];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values.at[i] *= inputs.factors[token] * gains.at[i];
+    for (int i = 0; i < TOGETHER; ++i)
+      runs[i] = four_at(inputs.rows[min(first + i, tokens - 1)], column, projection.stride);
+#pragma unroll
+    for (int i = 0; i < TOGETHER; ++i) {
+      float (&values)[4] = runs[i].at;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[j] *= projection.gain ? inputs.factors[first + i] * gains.at[j] : 1.0f;
+      Words<2>* staged = reinterpret_cast<Words<2>*>(inputs.by_warp[threadIdx.x / kWarp].tokens[first + i]);
+      staged[lane] = {pack<BFLOAT>(values[0], values[1]), pack<BFLOAT>(values[2], values[3])};
     }
-    Words<2>* staged = reinterpret_cast<Words<2>*>(inputs.by_warp[threadIdx.x / kWarp].tokens[token]);
-    staged[lane] = {pack<BFLOAT>(values.at[0], values.at[1]), pack<BFLOAT>(values.at[2], values.at[3])};
   }
   __syncwarp();
 }
@@ -86,7 +102,11 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], Inputs& inputs, con
     for (int place = 0; place < kAhead; ++place) {
       const int chunk = first + place * warps;
       if (chunk >= weights.chunks) break;
-      stage<Chunk::kBfloat>(inputs, projection, group.count, chunk);
+      if (group.count == 1) {
+        stage<Chunk::kBfloat, 1>(inputs, projection, 1, chunk);
+      } else {
+        stage<Chunk::kBfloat, 4>(inputs, projection, group.count, chunk);
+      }
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const Halves right = inputs.by_warp[warp].tokens[lane / 4][4 * i + lane % 4];
@@ -100,7 +120,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], Inputs& inputs, con
 
 extern "C" __global__ void __launch_bounds__(512)
     project(const __grid_constant__ Projection projection, const __grid_constant__ Step step, int groups) {
-  __shared__ Inputs inputs;
+  Inputs& inputs =
+      *static_cast<Inputs*>(dynamic_shared(sizeof(Inputs) - (kMostWarps - blockDim.x / kWarp) * sizeof(OfWarp)));
   const Group group = projection.rows.group(blockIdx.x % groups, kTileTokens);
   if (!group.count) return await_inputs();
   const int tile = blockIdx.x / groups, lane = threadIdx.x % kWarp;

@@ -1,10 +1,16 @@
 // A projection's products and epilogues for many rows, straight from the packed weights.
 //
 // A thread block multiplies 64 tokens with 32 pairs of rows. Each warp takes eight pairs and all the tokens, so a
-// weight is unpacked once for 64 tokens. The source is the 16-bit one that `narrow_source` wrote.
+// weight is unpacked once for 64 tokens. The source is the 16-bit one that `narrow_source` wrote. The grid is
+// [ranges of pairs x groups, splits of the columns], so that a small matrix too can fill the GPU.
 #include "product.cuh"
 
 constexpr int kWideTiles = 8, kWideTokens = kWideTiles * kTileTokens, kWideWarps = 4;
+#if __CUDA_ARCH__ >= 800
+constexpr int kWideBlocks = 3;  // on a multiprocessor, which bounds the registers
+#else
+constexpr int kWideBlocks = 1;  // shared memory holds no more
+#endif
 
 // The tokens' chunk, twice: the next one is stored while the warps still read this one.
 using WideInputs = StagedChunk[2][kWideTokens];
@@ -16,7 +22,8 @@ __device__ __forceinline__ void accumulate_wide(float (&sums)[kWideTiles][4], Wi
   const PairReader<Chunk> weights(product, group.expert, pair);
   const int lane = threadIdx.x % kWarp, own_token = threadIdx.x / kRuns, own_run = threadIdx.x % kRuns;
   typename PairReader<Chunk>::Chunks ahead;
-  weights.load(ahead, 0);
+  const int begin = weights.chunks * blockIdx.y / gridDim.y, end = weights.chunks * (blockIdx.y + 1) / gridDim.y;
+  weights.load(ahead, begin);
   await_inputs();
 
   // A thread fetches one run of one token in each tile. The last token stands in for the absent ones.
@@ -26,12 +33,12 @@ __device__ __forceinline__ void accumulate_wide(float (&sums)[kWideTiles][4], Wi
   for (int tile = 0; tile < kWideTiles; ++tile) {
     const int token = min(tile * kTileTokens + own_token, group.count - 1);
     starts[tile] = rows.source(group, token) * weights.chunks;
-    fetched[tile] = source[static_cast<size_t>(starts[tile]) * kRuns + own_run];
+    fetched[tile] = source[static_cast<size_t>(starts[tile] + begin) * kRuns + own_run];
   }
 #pragma unroll 1
-  for (int chunk = 0; chunk < weights.chunks; ++chunk) {
+  for (int chunk = begin; chunk < end; ++chunk) {
     const auto own = ahead;
-    const int next = min(chunk + 1, weights.chunks - 1);
+    const int next = min(chunk + 1, end - 1);
     weights.load(ahead, next);
 #pragma unroll
     for (int tile = 0; tile < kWideTiles; ++tile) {
@@ -53,9 +60,30 @@ __device__ __forceinline__ void accumulate_wide(float (&sums)[kWideTiles][4], Wi
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128, 1)
+// Stores this split's sums. The last split to finish adds them all up, in their order, and returns true.
+__device__ __forceinline__ bool add_splits(float (&sums)[kWideTiles][4], int tokens, float* partials,
+                                           unsigned* arrivals) {
+  const auto partial = [&](int split, int i) -> float* {
+    return partials + ((blockIdx.x * gridDim.y + split) * 4 * kWideTiles + i) * blockDim.x + threadIdx.x;
+  };
+#pragma unroll
+  for (int i = 0; i < 4 * kWideTiles; ++i) {
+    if (i / 4 * kTileTokens < tokens) *partial(blockIdx.y, i) = sums[i / 4][i % 4];
+    sums[i / 4][i % 4] = 0;
+  }
+  if (!arrives_last(arrivals + blockIdx.x, gridDim.y)) return false;
+#pragma unroll 1
+  for (int split = 0; split < gridDim.y; ++split) {
+#pragma unroll
+    for (int i = 0; i < 4 * kWideTiles; ++i)
+      sums[i / 4][i % 4] += i / 4 * kTileTokens < tokens ? __ldcg(partial(split, i)) : 0.0f;
+  }
+  return true;
+}
+
+extern "C" __global__ void __launch_bounds__(128, kWideBlocks)
     project_wide(const __grid_constant__ Projection projection, const __grid_constant__ Step step, int groups,
-                 const Halves* source) {
+                 const Halves* source, float* partials, unsigned* arrivals) {
   __shared__ WideInputs inputs;
   const Group group = projection.rows.group(blockIdx.x % groups, kWideTokens);
   if (!group.count) return await_inputs();
@@ -66,6 +94,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
   with_chunk_type(product.upper.matrix, [&](auto type) {
     accumulate_wide<decltype(type)>(sums, inputs, source, projection.rows, product, group, pair);
   });
+  if (gridDim.y > 1 && !add_splits(sums, group.count, partials, arrivals)) return;
 
   // The sums pass through shared memory, so that the epilogue can be a loop and is compiled only once.
   __syncthreads();

@@ -1,4 +1,4 @@
-// All of the inline PTX. The tests' emulation replaces this file.
+// All of the inline PTX, and whatever else has no form in C++. The tests' emulation replaces this file.
 #pragma once
 
 #include "words.cuh"
@@ -10,6 +10,12 @@ __device__ __forceinline__ void await_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// The thread block's dynamic shared memory, of which the caller uses this many bytes.
+__device__ __forceinline__ void* dynamic_shared(int) {
+  extern __shared__ Floats memory[];
+  return memory;
 }
 
 // `(word & mask) | bits` in one instruction. Given two constants, the compiler would spend two.

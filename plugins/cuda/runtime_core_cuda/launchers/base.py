@@ -22,12 +22,6 @@ def rows_of(node: Node, shape: Shape) -> int:
     return shape.rows if node.selected else shape.tokens
 
 
-def can_capture(shape: Shape) -> bool:
-    """Whether steps of this shape are padded and captured. A long prefill is not, so that it may use cuBLAS."""
-    size = max(shape.tokens, shape.rows)
-    return size <= 128 or size <= min(512, 16 * shape.sequences)
-
-
 def threads_for(items: int, most: int = 256) -> int:
     """The size of a thread block for that many items: whole warps, up to `most` threads."""
     return min(most, round_up(items, 32))
@@ -47,6 +41,7 @@ class Pass:
 
     gpu: Gpu
     shape: Shape
+    is_long_prefill: bool  # such a step is never captured, so it may use cuBLAS, which CuPy refuses in a capture
     arrays: structs.Step
     state: State
     windowed: Container[ops.KVWrite]

@@ -1,5 +1,7 @@
 """Launches the routers and `Experts`. kernels/experts.cu explains choices, and kernels/rows.cuh groups."""
 
+from collections.abc import Hashable
+
 from runtime_core.graph import ops
 from runtime_core_cuda import structs
 from runtime_core_cuda.launchers import products
@@ -46,14 +48,16 @@ class ExpertsLauncher(Launcher):
                 "gate": products.plain(gate, node.hidden_width),
                 "hidden": products.plain(up, node.hidden_width),
             }
-        self._kernels = {name: products.Products([each], node.width) for name, each in self._inward.items()}
-        self._kernels["results"] = products.Products([products.plain(down, node.width)], node.hidden_width)
+        self._kernels = {name: products.Products([each], node.width, storage) for name, each in self._inward.items()}
+        self._kernels["results"] = products.Products([products.plain(down, node.width)], node.hidden_width, storage)
         choices = most_tokens * node.active
         sizes = dict.fromkeys(self._inward, 4 * choices * node.hidden_width)
         sizes |= {"results": 4 * choices * node.width, "experts": 4 * choices, "sorted": 4 * choices}
         sizes |= {"groups": _GROUP_BYTES * choices, "group_count": 4}
-        sizes["narrow"] = 2 * choices * max(each.padded_columns for each in self._kernels.values())
-        self.temporaries = {(self, name): size for name, size in sizes.items()}
+        temporaries: dict[Hashable, int] = {(self, name): size for name, size in sizes.items()}
+        for name, kernels in self._kernels.items():
+            temporaries |= kernels.temporaries(choices if name == "results" else most_tokens)
+        self.temporaries = temporaries
 
     def launch(self, current: Pass, rows: int) -> None:
         node = self.node
@@ -70,7 +74,7 @@ class ExpertsLauncher(Launcher):
             kernels.struct.source = source
             kernels.struct.products[0].out = current.scratch[self, target]
             if is_wide:
-                kernels.launch_wide(current, groups, made // sharing, current.at((self, "narrow")))
+                kernels.launch_wide(current, groups, made // sharing)
             else:
                 kernels.launch_narrow(current, groups)
 

@@ -8,7 +8,7 @@ from runtime_core.backend import Product, Projection
 from runtime_core.graph import ops
 from runtime_core_cuda import structs
 from runtime_core_cuda.launchers import products
-from runtime_core_cuda.launchers.base import NULL, Launcher, Pass, can_capture, ceil_div, threads_for
+from runtime_core_cuda.launchers.base import NULL, Launcher, Pass, ceil_div, threads_for
 from runtime_core_cuda.storage import Storage
 
 
@@ -18,7 +18,9 @@ class ProjectionLauncher(Launcher):
     def __init__(self, projection: Projection, storage: Storage, most_tokens: int) -> None:
         self.node = projection.source
         self._products = projection.products
-        self._kernels = products.Products([_described(each, storage) for each in self._products], self.node.width)
+        self._kernels = products.Products(
+            [_described(each, storage) for each in self._products], self.node.width, storage
+        )
         self._struct = self._kernels.struct
         if projection.norm:
             self._struct.gain = storage.vector(projection.norm.gain)
@@ -36,18 +38,18 @@ class ProjectionLauncher(Launcher):
             current.gpu.launch("join_rows", (rows,), threads_for(self.node.width), *arguments, self._struct.stride)
         if rows <= products.MOST_NARROW_ROWS:
             self._kernels.launch_narrow(current, ceil_div(rows, products.NARROW_GROUP))
-        elif self._suits_cublas and not can_capture(current.shape):  # CuPy refuses cuBLAS during a capture
+        elif self._suits_cublas and current.is_long_prefill:
             self._launch_with_cublas(current, rows)
         else:
-            self._kernels.launch_wide(current, ceil_div(rows, products.WIDE_GROUP), rows, current.at((self, "narrow")))
+            self._kernels.launch_wide(current, ceil_div(rows, products.WIDE_GROUP), rows)
 
     def _launch_with_cublas(self, current: Pass, tokens: int) -> None:
-        self._kernels.narrow_source(current, tokens, current.at((self, "narrow")))
+        source = int(self._kernels.narrow_source(current, tokens))
         unfinished_pairs = 0
         for described in self._struct.products[: len(self._products)]:
             # Only a gated product, whose span is 0, has two different matrices.
             for side in (described.upper,) if described.span else (described.upper, described.lower):
-                addresses = (current.scratch[self, "narrow"], side.matrix.low, side.computed or described.out)
+                addresses = (source, side.matrix.low, side.computed or described.out)
                 sizes = {"tokens": tokens, "rows": described.width, "columns": self._kernels.padded_columns}
                 current.gpu.multiply(*addresses, **sizes, bfloat=side.matrix.bfloat)
             unfinished_pairs = max(unfinished_pairs, described.pairs if described.upper.computed else 0)
@@ -57,7 +59,7 @@ class ProjectionLauncher(Launcher):
             current.gpu.launch("finish_products", grid, threads, self._struct, current.arrays)
 
     def _temporary_bytes(self, tokens: int) -> dict[Hashable, int]:
-        sizes: dict[Hashable, int] = {(self, "narrow"): 2 * tokens * self._kernels.padded_columns}
+        sizes = self._kernels.temporaries(tokens)
         if self._struct.stride != self.node.width:
             sizes[self, "aligned"] = 4 * tokens * self._struct.stride
         for product in self._products if self._suits_cublas else ():

@@ -171,9 +171,9 @@ class Function:
         return self._machine.emulator.parameters(self._name)
 
     def launch(self, grid, block, args, shared_mem=0, stream=None):
-        self.enqueue(grid, block, args, stream.ptr, is_dependent=False)
+        self.enqueue(grid, block, args, shared_mem, stream.ptr, is_dependent=False)
 
-    def enqueue(self, grid, block, args, stream, *, is_dependent):
+    def enqueue(self, grid, block, args, shared_bytes, stream, *, is_dependent):
         machine, name, grid, (threads,) = self._machine, self._name, (*grid, 1, 1)[:3], block
         machine.find("module", self._module.handle)
         require(min(grid) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16, f"{name} on a grid of {grid}")
@@ -182,5 +182,9 @@ class Function:
         )
         given = [argument.dtype.str[1:] for argument in args]
         require(given == self.parameters, f"{name} does not take {given}")
+        require(shared_bytes <= 48 * 2**10, "more shared memory than a kernel gets without asking")
         machine.kernels[name] += 1
-        machine.enqueue(stream, machine.emulator.bind(name, grid, threads, args, is_dependent=is_dependent))
+        machine.enqueue(
+            stream,
+            machine.emulator.bind(name, grid, threads, args, shared_bytes=shared_bytes, is_dependent=is_dependent),
+        )

@@ -109,14 +109,16 @@ class Driver:
         require(attribute.value.programmaticStreamSerializationAllowed and config.numAttrs == 1, "it is turned off")
         require(machine.cards[machine.thread.card].capability >= (9, 0), "dependent launch before sm_90")
         require(machine.driver_version >= 12030 or not machine.thread.capturing, "such a graph before CUDA 12.3")
-        require((config.blockDimY, config.blockDimZ, config.sharedMemBytes, extra) == (1, 1, 0, 0), "not modelled")
+        require((config.blockDimY, config.blockDimZ, extra) == (1, 1, 0), "not modelled")
         kinds = list(map(np.dtype, function.parameters))
         places = (ctypes.c_void_p * len(kinds)).from_address(kernelParams)
         given = [
             np.frombuffer(ctypes.string_at(at, kind.itemsize), kind) for at, kind in zip(places, kinds, strict=True)
         ]
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        function.enqueue(grid, (config.blockDimX,), given, int(config.hStream), is_dependent=True)
+        function.enqueue(
+            grid, (config.blockDimX,), given, config.sharedMemBytes, int(config.hStream), is_dependent=True
+        )
 
     def _check_location(self, location):
         wanted = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self._machine.thread.card

@@ -48,13 +48,13 @@ class Emulator:
         """As NumPy spells types."""
         return _Kernel.in_dll(self._library, f"{name}_kernel").parameters.decode().split()
 
-    def bind(self, name, grid, threads, arguments, *, is_dependent=False):
+    def bind(self, name, grid, threads, arguments, *, shared_bytes=0, is_dependent=False):
         """A launch, with the arguments as they are now."""
         frozen = [ctypes.create_string_buffer(argument.tobytes()) for argument in arguments]
         addresses = (ctypes.c_void_p * len(frozen))(*map(ctypes.addressof, frozen))
         addresses.frozen = frozen
         kernel = ctypes.byref(_Kernel.in_dll(self._library, f"{name}_kernel"))
-        return lambda: _check(self._library.launch(kernel, *grid, threads, addresses, is_dependent), name)
+        return lambda: _check(self._library.launch(kernel, *grid, threads, addresses, shared_bytes, is_dependent), name)
 
     def copy(self, target, source, nbytes):
         _check(self._library.copy(ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(nbytes)), "a copy")

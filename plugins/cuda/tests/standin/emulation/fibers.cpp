@@ -12,6 +12,7 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 namespace fibers {
 
 Warp warp;
+int dynamic_bytes;
 bool has_awaited[1024];
 
 namespace {
@@ -104,7 +105,8 @@ void wait(Meeting meeting) {
 
 // Blocks and threads run backwards in every other block, so that no kernel can lean on their order.
 extern "C" int launch(const Kernel* which, unsigned x, unsigned y, unsigned z, unsigned threads, const void** given,
-                      bool is_dependent) {
+                      int shared_bytes, bool is_dependent) {
+  dynamic_bytes = shared_bytes;
   must_await = is_dependent, kernel = which, arguments = given, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
   for (; prepared < threads; ++prepared) prepare(places[prepared], stacks[prepared], kStackBytes, serve);
   return guarded([&] {

@@ -19,6 +19,7 @@ struct Warp {
 };
 
 extern Warp warp;
+extern int dynamic_bytes;       // of shared memory, as launched
 extern bool has_awaited[1024];  // by thread
 
 void wait(Meeting meeting);

@@ -7,6 +7,12 @@
 // Kernels never overlap here, so this only records the call. A thread that ends without one is a fault.
 inline void await_inputs() { fibers::has_awaited[threadIdx.x] = true; }
 
+inline void* dynamic_shared(int bytes) {
+  static Floats memory[3 * 1024];
+  if (bytes > fibers::dynamic_bytes) __builtin_trap();
+  return memory;
+}
+
 inline unsigned and_or(unsigned word, unsigned mask, unsigned bits) { return (word & mask) | bits; }
 
 inline unsigned to_bfloat(float value) {
