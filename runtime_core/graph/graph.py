@@ -6,7 +6,7 @@ from itertools import pairwise
 from types import MappingProxyType
 from typing import TypeVar
 
-from runtime_core.graph.ops import Attention, Experts, Input, KVWrite, Node
+from runtime_core.graph.ops import GELU, Add, Attention, Experts, Input, KVWrite, Node, RMSNorm
 from runtime_core.graph.weight import Weight
 
 LOGITS = "logits"
@@ -46,6 +46,11 @@ class Graph:
     def windows(self) -> dict[KVWrite, int]:
         """The caches that only sliding-window attention reads, each with its longest window."""
         return windows_of(self.nodes)
+
+    @property
+    def overflows_float16(self) -> bool:
+        """Whether it is like Gemma 3, with GELU and with norms whose large gains feed the residual stream."""
+        return bool(self.find(GELU)) and any(isinstance(node.right, RMSNorm) for node in self.find(Add))
 
     @cached_property
     def stages(self) -> list[tuple[Node, ...]]:

@@ -65,7 +65,7 @@ def _prefix(subject: Subject) -> None:
 def _sampling(subject: Subject) -> None:
     """Asking for log-probabilities makes the device give all of its logits, and the host do all of the work."""
     options: dict[str, Any] = {"max_tokens": 12, "temperature": 3, "top_k": 100, "seed": 0, "ignore_eos": True}
-    with tiny_model(width=32) as model, subject.load(model, prefix_cache_tokens=0) as llm:
+    with tiny_model(width=64) as model, subject.load(model, prefix_cache_tokens=0) as llm:
         answers = [llm.generate([5], logprobs=logprobs, **options).token_ids for logprobs in (None, 0)]
     expect(answers[0] == answers[1], "a seed gives other tokens among the device's candidates than among all logits")
 

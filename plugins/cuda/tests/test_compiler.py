@@ -45,7 +45,9 @@ def test_a_binary_is_kept_on_disk_until_a_header_or_the_gpu_changes(few_kernels,
     assert len({first, compiler.kernel_binary(80), compiler.kernel_binary(90)}) == len(empty_cache.entries()) == 3
 
 
-def test_a_cache_that_is_turned_off_stays_empty_and_a_process_still_compiles_once(few_kernels, empty_cache, monkeypatch):
+def test_a_cache_that_is_turned_off_stays_empty_and_a_process_still_compiles_once(
+    few_kernels, empty_cache, monkeypatch
+):
     monkeypatch.setenv("RUNTIME_CORE_CACHE_BYTES", "0")
     assert compiler.kernel_binary(80).startswith(b"\x7fELF")
     monkeypatch.delattr(compiler, "compile_kernels")

@@ -39,9 +39,4 @@ def _half_type(graph: Graph, precision: str) -> DType:
     if precision != "auto":
         return BF16 if precision == "bf16" else F16
     in_bf16 = sum(weight.nbytes for weight in graph.weights if weight.type.name == "BF16")
-    return BF16 if 2 * in_bf16 > graph.nbytes or _overflows_float16(graph) else F16
-
-
-def _overflows_float16(graph: Graph) -> bool:
-    """Recognise Gemma 3 by its GELU and by the norms whose large gains feed the residual stream."""
-    return bool(graph.find(ops.GELU)) and any(isinstance(node.right, ops.RMSNorm) for node in graph.find(ops.Add))
+    return BF16 if 2 * in_bf16 > graph.nbytes or graph.overflows_float16 else F16
