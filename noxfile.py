@@ -201,6 +201,7 @@ def agents(session: nox.Session) -> None:
         "npm", "install", "--prefix", folder, "@openai/codex", "@anthropic-ai/claude-code", external=True
     )
     search = os.pathsep.join([session.bin, str(folder / "node_modules/.bin"), os.environ["PATH"]])
+    session.env["RUNTIME_CORE_TEST_AGENTS"] = "1"
     session.run("pytest", "tests/server/test_recipes.py", *session.posargs, env={"PATH": search})
 
 

@@ -6,7 +6,6 @@ The model follows a script: it calls the client's tool, and answers once the too
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +24,9 @@ RESULT = "Drizzle"
 # Some clients report their use, or look for updates, unless they are told not to.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CI": "true"}
 CODEX_OFFLINE = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
+# A copy that a developer happens to have installed is never run unasked.
+WITH_PROGRAMS = bool(os.environ.get("RUNTIME_CORE_TEST_AGENTS"))
+needs_programs = pytest.mark.skipif(not WITH_PROGRAMS, reason="`nox -s agents` installs this client and runs it")
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +37,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     """A coding agent's prompt is too long for the NumPy backend."""
-    device = {"device": "auto" if shutil.which("codex") or shutil.which("claude") else "numpy"}
+    device = "auto" if WITH_PROGRAMS else "numpy"
     with (
-        LLM(folder, ctx_size=2**17, chat_template=TEMPLATE, **device) as llm,
+        LLM(folder, ctx_size=2**17, chat_template=TEMPLATE, device=device) as llm,
         in_a_thread(llm, defaults={"temperature": 1}) as running,
     ):
         yield running
@@ -62,11 +64,6 @@ def call_then_answer(monkeypatch, server, *calls):
     follow(monkeypatch, server.service.llm, lambda prompt: "Take a coat." if RESULT in prompt else call)
 
 
-def need(program):
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not installed; `nox -s agents` installs it")
-
-
 @pytest.mark.parametrize(
     ("heading", "module"),
     [("openai", "openai"), ("anthropic", "anthropic"), ("openai-agents", "agents"), ("pydantic-ai", "pydantic_ai")],
@@ -77,16 +74,16 @@ def test_a_library_finishes_a_tool_loop(heading, module, server, monkeypatch, tm
     assert "Take a coat." in run([sys.executable, "-c", recipe(heading, server, "python")], tmp_path)
 
 
+@needs_programs
 def test_claude_code_loads_a_deferred_tool_and_reads_a_file(server, monkeypatch, tmp_path):
-    need("claude")
     (notes := tmp_path / "notes.txt").write_text(RESULT)
     search = {"name": "ToolSearch", "arguments": {"query": "select:NotebookEdit"}}
     call_then_answer(monkeypatch, server, search, {"name": "Read", "arguments": {"file_path": str(notes)}})
     assert "Take a coat." in run(["sh", "-c", recipe("Claude Code", server, "sh")], tmp_path)
 
 
+@needs_programs
 def test_codex_runs_a_command(server, monkeypatch, tmp_path):
-    need("codex")
     (tmp_path / "notes.txt").write_text(RESULT)
     (tmp_path / ".codex").mkdir()
     (tmp_path / ".codex/config.toml").write_text(CODEX_OFFLINE + recipe("Codex", server, "toml"))
@@ -99,8 +96,8 @@ def test_codex_runs_a_command(server, monkeypatch, tmp_path):
     assert "Take a coat." in run(["codex", "exec", "--skip-git-repo-check", "What do my notes say?"], tmp_path)
 
 
+@needs_programs
 def test_the_evaluation_harness_scores_choices_as_transformers_does(server, folder, tmp_path):
-    need("lm_eval")
     question, choices = "The river", ["runs", "and the sea"]
     (tmp_path / "data.json").write_text(json.dumps({"question": question, "choices": choices, "label": 0}))
     task = {"task": "own", "output_type": "multiple_choice", "test_split": "train", "dataset_path": "json"}
