@@ -1,13 +1,10 @@
 """Compares a real model's logits with those of transformers in float32."""
 
-from pathlib import Path
-
 import numpy as np
 
 from benchmarks.accelerator.plan import OURS, TRANSFORMERS, Model
 from runtime_core import LLM, Tokenizer
 
-_PASSAGE = Path(__file__).parents[2] / "README.md"
 _TOKENS = 384
 
 
@@ -22,8 +19,9 @@ class Accuracy:
         import torch
 
         from benchmarks.accelerator import peer
+        from tests.support.reference import PASSAGE, mean_kl
 
-        tokens = Tokenizer(self._model.name).encode(_PASSAGE.read_text("utf-8"))[:_TOKENS]
+        tokens = Tokenizer(self._model.name).encode(PASSAGE)[:_TOKENS]
 
         def theirs(device: str, dtype: torch.dtype) -> np.ndarray:
             model = peer.load(self._model, device, dtype)
@@ -33,13 +31,5 @@ class Accuracy:
         with LLM(self._model.name, max_step_tokens=8, **settings) as llm:
             logits = {OURS.name: llm.logits(tokens)}
         logits[TRANSFORMERS.name] = theirs(peer.torch_device(self._device), torch.float16)
-        exact = _log_softmax(theirs("cpu", torch.float32))
-        return {
-            name: float((np.exp(exact) * (exact - _log_softmax(found))).sum(axis=1).mean())
-            for name, found in logits.items()
-        }
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        exact = theirs("cpu", torch.float32)
+        return {name: mean_kl(exact, found) for name, found in logits.items()}

@@ -11,7 +11,7 @@ from typing import Any
 from runtime_core.answers.scalars import BOUNDS, CHARACTER, scientific_forms, spellings
 from runtime_core.answers.schemas import DEFINITIONS, TYPES, Part, choices_of, definition, types_of
 from runtime_core.errors import OptionError
-from runtime_core.options.answers import Schema
+from runtime_core.options.answers import Schema, objects_in
 
 MOST_TRACKED = 64  # members whose presence a rule can remember, in the bits of its parameter
 
@@ -31,10 +31,7 @@ _TERMINALS = [
 ]
 _OF_OBJECTS = {"properties", "required", "additionalProperties", "propertyNames"}
 _OF_ARRAYS = {"items", "minItems", "maxItems"}
-_OF_SCALARS = {
-    *("format", "pattern", "minLength", "maxLength", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-}
+_OF_SCALARS = {"format", "pattern", "minLength", "maxLength", "multipleOf", *BOUNDS}
 _MOST_CHARACTERS = 2**25  # of all the rules, in which definitions may be repeated
 
 
@@ -206,13 +203,8 @@ def _is_plain(part: Part) -> bool:
 
 def _has_only_plain_references(root: Schema) -> bool:
     """Whether every reference names one of the root's definitions, and so means the same in any part of it."""
-    unseen: list[Any] = [root]
-    while unseen:
-        if isinstance(value := unseen.pop(), dict):
-            if isinstance(value.get("$id"), str) or (
-                isinstance(value.get("$ref"), str) and definition(root, value["$ref"]) is None
-            ):
-                return False
-            value = list(value.values())
-        unseen += value if isinstance(value, list) else []
-    return True
+    return not any(
+        isinstance(part.get("$id"), str)
+        or (isinstance(part.get("$ref"), str) and definition(root, part["$ref"]) is None)
+        for part in objects_in(root)
+    )

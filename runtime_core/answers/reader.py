@@ -69,12 +69,10 @@ class ReplyReader:
         form = layout.form
         # Before tags, a head may end with the name, which could be the start of a longer name.
         after = f"(?={re.escape(form.tags.before_key)}|{re.escape(form.tail)})" if form.tags else ""
-        heads = (
-            (r"\s*".join(map(re.escape, pieces_of(head))), name)
-            for name in layout.names
-            for head in form.heads_of(name)
-        )
-        self._heads = {head + after: name for head, name in heads}  # by regular expression
+        heads = {head: name for name in layout.names for head in form.heads_of(name)}
+        patterns = (r"\s*".join(map(re.escape, pieces_of(head))) for head in heads)
+        self._any_head = "|".join(f"({pattern}{after})" for pattern in patterns)
+        self._names = list(heads.values())  # of the function for each group in that expression
         gap = _GAP.pattern if form.lead else "\n?"
         self._trigger = "|".join(f"{re.escape(marker)}{gap}(?={re.escape(lead)})" for marker, lead in layout.triggers)
         self._marks = {marker or lead for marker, lead in layout.triggers}
@@ -133,7 +131,7 @@ class ReplyReader:
         return self._head if found else self._content
 
     def _content(self) -> "_State | None":
-        if not (self._heads and self._layout.has_free_text):
+        if not (self._names and self._layout.has_free_text):
             self._piece.content += self._held
             self._held = ""
             return None
@@ -146,12 +144,12 @@ class ReplyReader:
 
     def _head(self) -> "_State | None":
         """Begin a call at the next head, skipping any marker, tail or separator before it."""
-        found = re.search("|".join(f"({head})" for head in self._heads), self._held)
+        found = re.search(self._any_head, self._held)
         if not (found and found.lastindex):
             return None
         self._held = self._held[found.end() :]
         call_id = secrets.token_hex(5)[:9]  # the length that Mistral's templates insist on
-        self._name = list(self._heads.values())[found.lastindex - 1]
+        self._name = self._names[found.lastindex - 1]
         self._piece.tool_calls.append(ToolCall(index=self._calls, id=call_id, name=self._name))
         self._calls += 1
         self._separator = "{"
@@ -207,7 +205,7 @@ class ReplyReader:
     def _call_starts(self) -> list[str]:
         """How an answer that is nothing but calls begins. In free text, `_content` finds the marker."""
         marks = () if self._layout.has_free_text else self._marks
-        return [*marks, *self._layout.bare_starts] if self._heads else []
+        return [*marks, *self._layout.bare_starts] if self._names else []
 
     def _begins_with(self, starts: list[str]) -> bool | None:
         """Return whether the held text begins with one of `starts`, or None if more text is needed to tell."""

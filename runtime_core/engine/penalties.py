@@ -5,12 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
+from runtime_core.graph.quants import Floats
+from runtime_core.graph.step import Ints
 from runtime_core.options.generation import Options
-
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int32]
 
 _LONGEST_RUN = 64  # that DRY measures; its penalty is overwhelming long before
 

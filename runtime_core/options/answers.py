@@ -165,14 +165,14 @@ def _schema(what: str, schema: object) -> Schema:
         plain = None
     if not isinstance(plain, dict):
         raise OptionError(f"{what} is {schema!r:.60}", remedy="give a JSON object")
-    listed = ((part.get("properties"), part.get("required")) for part in _objects(plain))
+    listed = ((part.get("properties"), part.get("required")) for part in objects_in(plain))
     counts = (max(len(names) if isinstance(names, dict | list) else 0 for names in both) for both in listed)
     if sum(counts) > _MAX_PROPERTIES:
         raise OptionError(f"{what} has over {_MAX_PROPERTIES} properties", remedy="simplify it")
     return plain
 
 
-def _objects(schema: Schema) -> Iterator[Schema]:
+def objects_in(schema: Schema) -> Iterator[Schema]:
     """Yield every JSON object in the schema."""
     unseen: list[Any] = [schema]
     while unseen:

@@ -33,6 +33,7 @@ _EVENTS = {
     "text": "response.output_text",
     "call": "response.function_call_arguments",
 }
+_ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 
 
 class TextConfig(Body):
@@ -197,24 +198,26 @@ class _Formatter(PartsFormatter):
         return response
 
     def _item(self, part: Part, status: str) -> Json:
-        suffix = f"{self._common['id'].removeprefix('resp_')}_{part.index}"
         if part.call:
             tool = self._tools[part.call.name]
-            call = {"id": f"fc_{suffix}", "status": status, "call_id": part.call.id}
+            call = {"id": self._id_of(part), "status": status, "call_id": part.call.id}
             call |= {key: tool[key] for key in ("name", "namespace") if key in tool}
             if self._is_custom(part):
                 return {"type": "custom_tool_call", **call, "input": _custom_input(part)}
             return {"type": "function_call", **call, "arguments": part.text}
-        common = {"status": status, "content": [_content(part)]}
+        common = {"id": self._id_of(part), "status": status, "content": [_content(part)]}
         if part.kind == "thinking":
-            return {"type": "reasoning", "id": f"rs_{suffix}", "summary": [], **common}
-        return {"type": "message", "id": f"msg_{suffix}", "role": "assistant", **common}
+            return {"type": "reasoning", "summary": [], **common}
+        return {"type": "message", "role": "assistant", **common}
+
+    def _id_of(self, part: Part) -> str:
+        return f"{_ID_PREFIXES[part.kind]}_{self._common['id'].removeprefix('resp_')}_{part.index}"
 
     def _is_custom(self, part: Part) -> bool:
         return part.call is not None and self._tools[part.call.name]["type"] == "custom"
 
     def _event_of(self, owner: Part, kind: str, **fields: object) -> Json:
-        place: Json = {"item_id": self._item(owner, "")["id"], "output_index": owner.index}
+        place: Json = {"item_id": self._id_of(owner), "output_index": owner.index}
         place |= {} if owner.call else {"content_index": 0}
         return self._event(kind, **place, **fields, **({"logprobs": []} if "output_text" in kind else {}))
 
