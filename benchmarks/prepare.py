@@ -1,5 +1,6 @@
 """Sets up the peers and the model files in a work folder. What is already there is kept."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -93,14 +94,24 @@ def model_folder(name: str) -> Path:
 
 
 def model_file(work: Path, name: str) -> Path:
-    """Return the GGUF file for a model and a type, such as 360M-Q4_0 for SmolLM2 Instruct. llama.cpp quantises it."""
+    """Return the GGUF file for a model and a type, such as 360M-Q4_0 for SmolLM2 Instruct. llama.cpp quantises it.
+
+    The model Random is half the layers of Qwen3-1.7B, with every matrix in the type.
+    """
     model, stored_type = name.split("-")
     path = work / f"{name}.gguf"
     unfinished = work / f"{name}.part"
     if path.exists():
         return path
     print(f"making {path.name}", file=sys.stderr)
-    if stored_type == "F16":
+    if model == "Random":  # llama.cpp needs calibration data for IQ2, and a long time
+        from benchmarks.random_model import write_random_model
+        from benchmarks.shapes import SHAPES
+
+        source = model_file(work, "360M-F16")
+        shape = dataclasses.replace(SHAPES["1.7B"], layers=14, vocab_size=vocabulary_size(source))
+        write_random_model(unfinished, shape, stored_type, lambda writer: add_vocabulary(writer, source))
+    elif stored_type == "F16":
         from tests.support.convert import quantised, write_gguf
 
         write_gguf(model_folder(model), unfinished, encode=quantised("F16"))

@@ -21,3 +21,11 @@ def publish(page: str, name: str, text: str) -> None:
         raise SystemExit(f"{path} lacks the markers {start} and {end}")
     path.write_text(content, "utf-8")
     print(text, end="\n\n")
+
+
+def publish_row(page: str, name: str, row: Sequence[str]) -> None:
+    """Put a row first in the table between the markers, in place of any that has the same first cell."""
+    text = (DOCS / page).read_text("utf-8")
+    header, rule, *rows = text.partition(f"<!-- {name} -->\n")[2].partition(f"\n<!-- /{name} -->")[0].splitlines()
+    others = [line for line in rows if not line.startswith(f"| {row[0]} |")]
+    publish(page, name, "\n".join([header, rule, f"| {' | '.join(row)} |", *others]))

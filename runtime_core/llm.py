@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import weakref
@@ -28,7 +29,7 @@ from runtime_core.options import checks, defaults
 from runtime_core.options.generation import GenerationOptions, Options
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer, candidates_for_experts, step_tokens
 from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
-from runtime_core.text.tokenizer import check_token_ids
+from runtime_core.text.tokenizer import check_token_ids, check_vocabulary
 from runtime_core.tracing.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class LLM:
         cpu_moe: bool | int = False,
         quantize: str | None = None,
         chat_template: TemplateSource | None = None,
+        kv_type: str | None = None,
         kv_cache_bytes: int | None = None,
         prefix_cache_tokens: int | None = None,
         max_step_tokens: int = defaults.MAX_STEP_TOKENS,
@@ -74,7 +76,8 @@ class LLM:
         if prefix_cache_tokens is not None:
             checks.integer("prefix_cache_tokens", prefix_cache_tokens, least=0)
         self.threads = default_threads() if threads is None else checks.integer("threads", threads, least=1, most=1024)
-        options = DeviceOptions(threads=self.threads, given=dict(backend_options or {}))
+        given = dict(backend_options or {})
+        options = DeviceOptions(threads=self.threads, given=given, kv_type=checks.kv_type(kv_type, given))
         checks.integer("max_step_tokens", max_step_tokens, least=1, most=2**16)
         max_sequences = checks.integer("max_sequences", max_sequences, least=1, most=2**16)
 
@@ -82,7 +85,12 @@ class LLM:
         if checkpoint.draft_head or is_only_an_mtp_head(checkpoint):
             raise only_a_draft(checkpoint)
         config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
-        self.tokenizer = Tokenizer(checkpoint, chat_template=chat_template)
+        # The tokenizer is built while the weights load. What may be wrong with it is found before any long wait.
+        tokenizer = functools.cache(lambda: Tokenizer(checkpoint, chat_template=chat_template))
+        if chat_template is None and checkpoint.is_downloaded:
+            check_vocabulary(checkpoint)
+        else:
+            tokenizer()
         self.sampling_defaults = checkpoint.sampling_defaults()
         candidates = candidates_by_layer(device, config.layers, n_gpu_layers)
         experts = candidates_for_experts(cpu_moe, candidates, expert_layers=config.expert_layers)
@@ -92,7 +100,7 @@ class LLM:
             device=draft_device,
             quantize=quantize,
             target=checkpoint,
-            tokenizer=self.tokenizer,
+            tokenizer=tokenizer,
         )
         self.draft_strategy = draft_loader.strategy
         # The graph is built after every other check, since it may download the weights.
@@ -106,7 +114,6 @@ class LLM:
         name = str(checkpoint.path)
         self._longest_context = config.longest_context
         self.vocab_size = vocab_size = graph.outputs[LOGITS].width
-        self._preprocessor = ChatPreprocessor(self.tokenizer, vocab_size)
         timeline = Timeline(trace)
 
         def load() -> Engine:
@@ -131,6 +138,8 @@ class LLM:
         self._worker = Worker(load)
         self._finalizer = weakref.finalize(self, self._worker.stop)
         try:
+            self.tokenizer = tokenizer()
+            self._preprocessor = ChatPreprocessor(self.tokenizer, vocab_size)
             self._worker.loaded.result()
             scheduler = self._worker.post(lambda engine: engine.scheduler).result()
             self.device = scheduler.name
@@ -207,6 +216,10 @@ class LLM:
                 remedy="load it again with that ctx_size",
             )
         self._reset(ctx_size, pool)
+
+    def warm_up(self) -> None:
+        """Wait until the model runs at full speed. A device may still be arranging its weights after the load."""
+        self._worker.post(lambda engine: engine.scheduler.warm_up()).result()
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
         """Return the counters of the graph cache, the pool, KV blocks, requests and steps, ready for JSON.

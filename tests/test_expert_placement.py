@@ -247,12 +247,17 @@ def test_cpu_moe_says_when_it_names_only_dense_layers(tmp_path, caplog):
 
 
 @pytest.mark.skipif("cpu" not in BACKENDS, reason="it needs the plugin cpu")
-def test_experts_that_are_widened_are_not_taken_for_mapped(tmp_path, monkeypatch):
+def test_experts_in_a_codebook_type_are_mapped_as_they_are(tmp_path, monkeypatch):
     folder = save_tiny(tmp_path, **MIXTURES["Mixtral"], intermediate_size=4096)
     path = write_gguf(folder, tmp_path / "model.gguf", encode=quantised("MXFP4"))
     scratch = 4 * 2048 * (384 + 4 * 64 + 2 * (4096 + 2 * 64))
     free_on_the_host(monkeypatch, (scratch + 1.5 * path.stat().st_size) / 0.9)
-    assert inspect(path)["fits"] is None
+    assert inspect(path)["fits"] is True
+
+
+@pytest.mark.skipif("openvino" not in BACKENDS, reason="it needs the plugin openvino")
+def test_a_device_that_widens_weights_says_so_when_they_do_not_fit(tmp_path, monkeypatch):
+    path = write_gguf(save_tiny(tmp_path, intermediate_size=4096), tmp_path / "model.gguf", encode=quantised("MXFP4"))
     free_on_the_host(monkeypatch, path.stat().st_size)
     with pytest.raises(OutOfMemory, match="since it widens MXFP4; use a file in a type such as Q4_K_M"):
-        LLM(path, device="cpu")
+        LLM(path, device="openvino:CPU")

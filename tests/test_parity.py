@@ -90,7 +90,7 @@ def test_the_codebook_types_and_what_they_cost(backend, tmp_path, caplog):
     with LLM(path, device=backend) as llm:
         assert mean_kl(reference_logits(load_reference(path), TOKENS), llm.logits(TOKENS)) < MOST_KL["codebooks"]
     told = re.findall(r"no kernel for .*IQ2_XXS.* take up to [\d.]+ .iB in place of [\d.]+ KiB", caplog.text)
-    assert len(told) == (backend != "numpy:CPU")  # which holds every type as float32
+    assert len(told) == (backend not in ("numpy:CPU", "cpu:CPU"))  # one holds every type as float32, the other as it is
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])

@@ -36,6 +36,7 @@ class Ours(Runtime):
     def __init__(self, model: str, **settings: Any) -> None:
         super().__init__()
         self._llm = LLM(model, prefix_cache_tokens=0, **settings)
+        self._llm.warm_up()
         self.vocab_size = self._llm.vocab_size
 
     def counters(self) -> str:

@@ -3,7 +3,8 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.peers.contenders import COSTS, IK, LLAMA, RATES, Result, best_peer, median, series, setting
+from benchmarks.peers.contenders import COSTS, LLAMA, RATES, Result, best_peer, median, series, setting
+from benchmarks.peers.fork import IK
 from benchmarks.peers.measure import OURS
 from benchmarks.publish import publish, table
 from benchmarks.ratios import Ratio

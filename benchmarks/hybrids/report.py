@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from benchmarks.peers.contenders import COSTS, IK, LLAMA, RATES, Result, best_peer, median, series, setting
+from benchmarks.peers.contenders import COSTS, LLAMA, RATES, Result, best_peer, median, series, setting
+from benchmarks.peers.fork import IK
 from benchmarks.peers.measure import OURS
 from benchmarks.publish import publish, table
 from benchmarks.ratios import Ratio

@@ -10,21 +10,21 @@
 typedef long Line __attribute__((vector_size(16)));
 enum { BYTES = 1 << 30, REPEATS = 5 };
 
-static char *memory;
+static char* memory;
 static long threads, streams, ahead;
 
-static void *read_share(void *index) {
+static void* read_share(void* index) {
   const long length = (BYTES / threads / streams & -4096) - 4096 * 3 - 64;  // uneven, to spread over the cache's sets
-  const char *start = memory + (long)index * streams * length;
+  const char* start = memory + (long)index * streams * length;
   Line sum = {0};
   for (long at = 0; at < length; at += 64) {
     for (long stream = 0; stream < streams; ++stream) {
-      const char *line = start + stream * length + at;
+      const char* line = start + stream * length + at;
       if (ahead) __builtin_prefetch(line + ahead);
-      sum += *(const Line *)line;
+      sum += *(const Line*)line;
     }
   }
-  return (void *)sum[0];
+  return (void*)sum[0];
 }
 
 static double now(void) {
@@ -36,14 +36,14 @@ static double now(void) {
 static double rate(void) {
   pthread_t handles[threads];
   const double started = now();
-  for (long i = 0; i < threads; ++i) pthread_create(&handles[i], NULL, read_share, (void *)i);
+  for (long i = 0; i < threads; ++i) pthread_create(&handles[i], NULL, read_share, (void*)i);
   for (long i = 0; i < threads; ++i) pthread_join(handles[i], NULL);
   return BYTES / (now() - started);
 }
 
-static int ascending(const void *a, const void *b) { return *(const double *)a > *(const double *)b ? 1 : -1; }
+static int ascending(const void* a, const void* b) { return *(const double*)a > *(const double*)b ? 1 : -1; }
 
-int main(int count, char **arguments) {
+int main(int count, char** arguments) {
   threads = count > 1 ? atoi(arguments[1]) : 1;
   memory = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   madvise(memory, BYTES, MADV_HUGEPAGE);

@@ -4,13 +4,13 @@ import argparse
 import json
 import platform
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers.fork import IK, short_task
 from benchmarks.peers.measure import OURS, Runs, fill_page_cache
 from benchmarks.prepare import DEFAULT_WORK, PEERS
 from runtime_core.backend.host import default_threads, host_device
@@ -19,11 +19,9 @@ from runtime_core_cpu.library import instruction_sets
 Figures = dict[str, float]
 Result = dict[str, Any]  # of one file: "rounds" lists the figures by contender
 
-LLAMA, IK = "llama.cpp", "ik_llama.cpp"
+LLAMA = "llama.cpp"
 RATES = {"decode_after_16": "Decode", "prefill_512": "Prefill, 512 tokens", "batch": "Eight sequences"}
 COSTS = {"first_token_seconds": "Start to first token, s", "peak_megabytes": "Peak memory, MB"}
-# The fork's fastest settings differ between prefill and decode, so each figure is the best of these.
-_IK_SETTINGS = (["-rtr", "0"], ["-rtr", "1"], ["-rtr", "1", "-fa", "0"])
 
 
 def parse_arguments(program: str, description: str | None) -> argparse.Namespace:
@@ -45,14 +43,13 @@ class Contenders:
     def __init__(self, arguments: argparse.Namespace, name: str, ours: Mapping[str, Mapping[str, Any]]) -> None:
         self.runs = Runs(arguments.work, "cpu")
         self._rounds = arguments.rounds
-        self._llama_bench = arguments.llama_bench
         self._raw = arguments.work / f"results-{name}.json"
         resumes = arguments.resume and self._raw.exists()
         self.results: dict[str, Result] = json.loads(self._raw.read_text()) if resumes else {}
         self._measures: dict[str, Callable[[Path], Figures]] = {
             **{contender: partial(self._workload, OURS, **job) for contender, job in ours.items()},
             LLAMA: partial(self._workload, LLAMA),
-            IK: self._fork,
+            IK: partial(short_task, arguments.llama_bench),
         }
 
     def measure(self, files: Mapping[str, Path]) -> None:
@@ -78,15 +75,6 @@ class Contenders:
     def _workload(self, runtime: str, model: Path, task: str = "short", **job: object) -> Figures:
         figures = json.loads(self.runs.run(runtime, model, task, **job).splitlines()[-1])
         return figures | ({"bandwidth": self.runs.bandwidth()} if runtime == OURS else {})
-
-    def _fork(self, model: Path) -> Figures:
-        command = [self._llama_bench, "-m", model, "-t", str(default_threads()), "-p", "512", "-n", "128", "-r", "1"]
-        rates = []
-        for settings in _IK_SETTINGS:
-            output = subprocess.run([*command, "-o", "json", *settings], capture_output=True, text=True, check=True)
-            prefill, decode = json.loads(output.stdout[output.stdout.index("[") :])
-            rates.append((prefill["avg_ts"], decode["avg_ts"]))
-        return dict(zip(("prefill_512", "decode_after_16"), map(max, zip(*rates, strict=True)), strict=True))
 
 
 def setting(results: Mapping[str, Result]) -> str:

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -15,13 +16,15 @@ from pathlib import Path
 import numpy as np
 
 import runtime_core
+from benchmarks.peers.fork import IK, long_task, short_task
 from benchmarks.prepare import PEERS, peer_python
 from runtime_core import Tokenizer
 from runtime_core.backend.host import default_threads, host_device
 
 OURS = "runtime-core"
 RUNNERS = {OURS: "run_ours.py", "llama.cpp": "run_llama_cpp.py", "GenAI": "run_genai.py"}
-_CANNOT_OPEN = {("GenAI", "360M-Q4_K_M")}  # its row length makes it a mix with Q5_0
+RUNTIMES = [OURS, "llama.cpp", IK, "GenAI"]
+DEPTHS = {"cpu": 8000, "openvino": 4096}  # the tokens in a long prompt
 
 
 def fill_page_cache(model: Path) -> None:
@@ -34,7 +37,9 @@ def fill_page_cache(model: Path) -> None:
 class Runs:
     """Starts the scripts in runners/, each in a fresh process of its runtime's own Python environment."""
 
-    def __init__(self, work: Path, device: str) -> None:
+    def __init__(self, work: Path, device: str, peers: Sequence[str] = (), llama_bench: Path | None = None) -> None:
+        self._runtimes = [OURS, *peers]
+        self._llama_bench = llama_bench
         self._work = work
         self._device = device
         for package in (runtime_core, import_module(f"runtime_core_{device}")):  # pip did this for the peers
@@ -48,8 +53,6 @@ class Runs:
         environment["RUNTIME_CORE_CACHE_DIR"] = str(self._work / "cache")
         job["spawned"] = time.monotonic()
         finished = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, env=environment)
-        if finished.returncode and (runtime, model.stem) in _CANNOT_OPEN:
-            return "{}"
         if finished.returncode:
             sys.exit(f"{runtime} failed on {model.name}:\n{finished.stderr[-2000:]}")
         return finished.stdout
@@ -57,31 +60,54 @@ class Runs:
     def round(self, model: Path, task: str, number: int) -> dict[str, dict[str, float]]:
         """Measure each runtime once, and return the figures by runtime. The order rotates from round to round."""
         fill_page_cache(model)
-        first = number % len(RUNNERS)
-        order = [*RUNNERS][first:] + [*RUNNERS][:first]
-        left_out = "GenAI" if (task, self._device) == ("long", "cpu") else None
-        return {runtime: {} if runtime == left_out else self._figures(runtime, model, task) for runtime in order}
+        runtimes = [runtime for runtime in self._runtimes if self._takes_part(runtime, model, task)]
+        first = number % len(runtimes)
+        return {runtime: self._figures(runtime, model, task) for runtime in runtimes[first:] + runtimes[:first]}
+
+    def _takes_part(self, runtime: str, model: Path, task: str) -> bool:
+        if runtime == "GenAI":  # it opens no IQ type, nor the mix with Q5_0 that 360M's row length makes of Q4_K_M
+            return "IQ" not in model.stem and model.stem != "360M-Q4_K_M"
+        return not (runtime == "llama.cpp" and task == "long" and IK in self._runtimes)  # its fork is far faster there
 
     def _figures(self, runtime: str, model: Path, task: str) -> dict[str, float]:
         """Run a task with an empty disk cache. On OpenVINO, our short task is followed by a restart from that cache."""
-        shutil.rmtree(self._work / "cache", ignore_errors=True)
-        figures = {}
-        ours = (runtime, task) == (OURS, "short")
-        for each in (task, "restart") if ours and self._device == "openvino" else (task,):
-            figures |= json.loads(self.run(runtime, model, each).splitlines()[-1])
+        depth = DEPTHS[self._device]
+        if runtime == IK:
+            return (
+                short_task(self._llama_bench, model) if task == "short" else long_task(self._llama_bench, model, depth)
+            )
+
+        def figures_of(task: str, **settings: object) -> dict[str, float]:
+            output = self.run(runtime, model, task, depth=depth, **settings)
             os.sync()  # so that no write-back runs beside the next process
-        return figures | ({"bandwidth": self.bandwidth(), "file_bytes": model.stat().st_size} if ours else {})
+            return json.loads(output.splitlines()[-1])
+
+        shutil.rmtree(self._work / "cache", ignore_errors=True)
+        figures = figures_of(task)
+        if runtime != OURS:
+            return figures
+        if self._device == "openvino":
+            return figures | (figures_of("restart") if task == "short" else {})
+        if task == "short":
+            return figures | {"bandwidth": self.bandwidth(), "arithmetic": self._measure_limit("arithmetic")}
+        figures["long_bandwidth"] = self.bandwidth()
+        in_q8_0 = figures_of(task, settings={"kv_type": "q8_0"}) | {"long_bandwidth": self.bandwidth()}
+        return figures | {f"{name}_q8_0": value for name, value in in_q8_0.items()}
 
     def bandwidth(self) -> float:
         """Measure the bytes a second at which the default number of threads read memory."""
-        program = self._work / "bandwidth"
-        subprocess.run(["cc", "-O2", Path(__file__).parent / "bandwidth.c", "-pthread", "-o", program], check=True)
+        return self._measure_limit("bandwidth")
+
+    def _measure_limit(self, name: str) -> float:
+        program, source = self._work / name, Path(__file__).with_name(f"{name}.c")
+        subprocess.run(["cc", "-O2", "-march=native", source, "-pthread", "-o", program], check=True)
         return float(subprocess.check_output([program, str(default_threads())]))
 
-    def divergence(self, model: Path, reference: object = None) -> dict[str, float]:
+    def divergence(self, model: Path, reference: object = None, *, kv_types: bool = False) -> dict[str, float]:
         """The mean KL divergence from float32 transformers on this file, or from the model `reference`, by runtime.
 
         GenAI gives no logits. llama.cpp's figure is the better of flash attention on and off.
+        With `kv_types`, there are also figures for KV in q8_0, and for each type as our only source of rounding.
         """
         from tests.support.reference import PASSAGE, load_reference, mean_kl, reference_logits
 
@@ -94,11 +120,16 @@ class Runs:
             return mean_kl(expected, np.load(output))
 
         peer = min(divergence_of("llama.cpp", flash_attention=mode) for mode in (True, False))
-        return {OURS: divergence_of(OURS), "llama.cpp": peer}
+        found = {OURS: divergence_of(OURS), "llama.cpp": peer}
+        if kv_types:
+            found |= {f"{runtime} q8_0": divergence_of(runtime, settings={"kv_type": "q8_0"}) for runtime in found}
+            for name in ("f16", "q16", "q8_0"):
+                found[name] = divergence_of(OURS, settings={"kv_type": name, "backend_options": {"activations": "f32"}})
+        return found
 
     def setting(self) -> str:
         machine = f"{host_device(priority=0).name}, {default_threads()} threads, Python {platform.python_version()}"
-        peers = " and ".join(f"`{requirement}`" for requirement in PEERS.values())
+        peers = ", ".join(f"`{PEERS[peer]}`" if peer in PEERS else peer for peer in self._runtimes[1:])
         return f"{machine}. Device `{self._device}` with {self._detail()}, beside {peers}."
 
     def _detail(self) -> str:

@@ -1,129 +1,145 @@
-"""Turns the rounds into the tables and the chart of a page of the docs."""
+"""Turns the rounds into the tables of a page of the docs."""
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from benchmarks.peers.measure import OURS, RUNNERS
-from benchmarks.publish import DOCS, publish, table
+from benchmarks.peers.chart import chart
+from benchmarks.peers.measure import DEPTHS, OURS, RUNTIMES
+from benchmarks.peers.results import Result, Results, best_peer, median, number, series
+from benchmarks.publish import DOCS, publish, publish_row, table
 from benchmarks.ratios import Ratio
-
-Results = dict[str, dict[str, Any]]
+from runtime_core.formats.gguf_file import read_gguf
 
 PAGES = {"cpu": "performance", "openvino": "performance-openvino"}
-PEERS = [runtime for runtime in RUNNERS if runtime != OURS]
-RATES = {
-    "decode_after_16": "Decode, 128 tokens",
-    "prefill_512": "Prefill, 512 tokens",
-    "batch": "Eight sequences",
-    "decode_after_512": "Decode after 512",
-    "decode_after_4096": "Decode after 4,096",
-    "prefill_4096": "Prefill, 4,096 tokens",
+_RATES = {"decode_after_16": "Decode", "prefill_512": "Prefill, 512 tokens", "batch": "Eight sequences"}
+_COSTS = {  # lower is better
+    "first_token_seconds": "Start to first token, s",
+    "first_answer_seconds": "And 32 more, s",
+    "peak_megabytes": "Peak memory, MB",
 }
-COSTS = {"first_token_seconds": "Start to first token, s", "peak_megabytes": "Peak memory, MB"}
-_RESTART_TITLES = ["File", "First start, s", "Second, s", "Second over first", "First, MB", "Second, MB"]
-_LIMIT_TITLES = ["File", "Bandwidth, GB/s", "Decode's share of it", "Step of 4 over 1", "Step of 8 over 1"]
-_COLOURS = dict(zip(RUNNERS, ("#0b6e99", "#c9772b", "#9aa0a6"), strict=True))
+_TITLES = {
+    "limits": ["File", "Bandwidth, GB/s", "Decode's share", "Arithmetic, G/s", "Prefill's share"],
+    "steps": ["File", "Step of 4 over 1", "Its share of arithmetic", "Step of 8 over 1", "Its share"],
+    "depth": ["File", "KV type", "KV, MB", "Prefill", "Decode", "Decode's share of bandwidth"],
+    "kv accuracy": ["File", "`f16` alone", "`q16` alone", "`q8_0` alone", "All, with `q8_0`", "llama.cpp with `q8_0`"],
+    "restart": ["File", "First start, s", "Second, s", "Second over first", "First, MB", "Second, MB"],
+    "accuracy": ["File", OURS, "llama.cpp", "Ratio"],
+}
 
 
-def write_report(results: Results, setting: str, device: str) -> None:
-    lengths = (16, 512, 4096)
+def write_report(results: Results, files: Mapping[str, Path], setting: str, device: str) -> None:
+    depth = DEPTHS[device]
+    long_rates = {f"prefill_{depth}": f"Prefill, {depth:,} tokens", f"decode_after_{depth}": f"Decode after {depth:,}"}
+    rows_by_section = {"accuracy": _accuracy} | (
+        {"restart": _restart}
+        if device == "openvino"
+        else {"limits": _limits, "steps": _steps, "depth": _depth, "kv accuracy": _kv_accuracy}
+    )
+    lengths = (16, 512, depth)
     python = [[name, *(_python_time(result, length) for length in lengths)] for name, result in results.items()]
     sections = {
         "setting": setting,
-        "rates": _comparison(results, RATES),
-        "costs": _comparison(results, COSTS),
+        "rates": _comparison(results, _RATES | long_rates),
+        "costs": _comparison(results, _COSTS),
         "python": table(["File", *(f"After {length:,} tokens" for length in lengths)], python),
-        "accuracy": table(["File", OURS, "llama.cpp", "Ratio"], map(_accuracy, results.items())),
     }
-    if device == "openvino":
-        sections["restart"] = table(_RESTART_TITLES, map(_restart, results.items()))
-    else:
-        sections["limits"] = table(_LIMIT_TITLES, map(_limits, results.items()))
+    for section, rows_of in rows_by_section.items():
+        rows = [[name, *row] for name, result in results.items() for row in rows_of(result, files[name])]
+        sections[section] = table(_TITLES[section], rows)
     for name, text in sections.items():
         publish(f"{PAGES[device]}.md", name, text)
-    _chart(results).savefig(DOCS / f"{PAGES[device]}.png", dpi=110)
+    panels = {figure: f"{title}, tokens/s" for figure, title in _RATES.items()}
+    panels |= {figure: f"{title} (lower is better)" for figure, title in _COSTS.items()}
+    chart(_real(results), panels).savefig(DOCS / f"{PAGES[device]}.png", dpi=110)
 
 
-def write_summary(results: Results, setting: str) -> None:
-    figures = {figure: RATES[figure] for figure in ("decode_after_16", "prefill_512", "batch")} | COSTS
-    rows = [[*_limits(entry), _accuracy(entry)[-1]] for entry in results.items()]
-    tables = [_comparison(results, figures), table([*_LIMIT_TITLES, "KL over llama.cpp's"], rows)]
-    publish(f"{PAGES['cpu']}.md", "second cpu", "\n\n".join([setting, *tables]))
+def write_summary(results: Results, cpu: str, device: str) -> None:
+    """Write one CPU's row: its lowest and highest ratio to the best peer, over the files with real weights."""
+    real = _real(results).values()
+    peers = [peer for peer in RUNTIMES[1:] if any(series(result, "prefill_512", peer) for result in real)]
+    spans = []
+    for figure in (*_RATES, "first_token_seconds"):
+        ratios = [ratio.value for result in real if (ratio := _over_the_best(result, figure))]
+        spans.append(f"{min(ratios):.2f} to {max(ratios):.2f}")
+    publish_row(f"{PAGES[device]}.md", "cpus", [cpu, ", ".join(peers), *spans])
 
 
-def _series(result: dict[str, Any], figure: str, runtime: str = OURS) -> list[float]:
-    return [each[runtime][figure] for each in result["short"] + result["long"] if figure in each[runtime]]
+def _real(results: Results) -> Results:
+    return {name: result for name, result in results.items() if not name.startswith("Random")}
 
 
-def _median(result: dict[str, Any], figure: str, runtime: str = OURS) -> float:
-    return statistics.median(_series(result, figure, runtime) or [math.nan])
-
-
-def _number(value: float) -> str:
-    return "-" if math.isnan(value) else f"{value:,.{0 if value >= 100 else 1 if value >= 2 else 2}f}"
+def _over_the_best(result: Result, figure: str) -> Ratio | None:
+    theirs = best_peer(result, figure, min if figure in _COSTS else max)
+    return Ratio.of(series(result, figure), theirs) if theirs else None
 
 
 def _comparison(results: Results, figures: dict[str, str]) -> str:
+    runtimes = [each for each in RUNTIMES if any(series(result, "prefill_512", each) for result in results.values())]
     rows = []
     for figure, title in figures.items():
-        for index, (name, result) in enumerate(results.items()):
-            medians = [_number(_median(result, figure, runtime)) for runtime in RUNNERS]
-            theirs = [_series(result, figure, peer) for peer in PEERS]
-            ratios = [Ratio.of(_series(result, figure), series) if series else "" for series in theirs]
-            rows.append(["" if index else title, name, *medians, *ratios])
-    return table(["", "File", *RUNNERS, *(f"Over {peer}" for peer in PEERS)], rows)
+        for index, (name, result) in enumerate(entry for entry in results.items() if series(entry[1], figure)):
+            medians = [number(median(result, figure, runtime)) for runtime in runtimes]
+            rows.append(["" if index else title, name, *medians, _over_the_best(result, figure) or ""])
+    return table(["", "File", *runtimes, "Over the best peer"], rows)
 
 
-def _python_time(result: dict[str, Any], length: int) -> str:
-    typical, mean = (_median(result, f"python{kind}_ms_after_{length}") for kind in ("_median", ""))
-    return f"{typical:.2f} ({mean:.2f})"
+def _python_time(result: Result, length: int) -> str:
+    typical, mean = (median(result, f"python{kind}_ms_after_{length}") for kind in ("_median", ""))
+    return "-" if math.isnan(mean) else f"{typical:.2f} ({mean:.2f})"
 
 
-def _restart(entry: tuple[str, dict[str, Any]]) -> list[object]:
-    name, result = entry
+def _share(rates: Iterable[float], amount: float, limits: list[float]) -> Ratio:
+    return Ratio.of([rate * amount for rate in rates], limits)
+
+
+def _weights(file: Path, *, with_head: bool) -> int:
+    tensors = read_gguf(file)[1]
+    return sum(each.rows * each.columns for name, each in tensors.items() if with_head or name.startswith("blk"))
+
+
+def _limits(result: Result, file: Path) -> Iterable[list[object]]:
+    """These models tie their embeddings, so a decode step reads the whole file."""
+    yield [
+        number(median(result, "bandwidth") / 1e9),
+        _share(series(result, "decode_after_16"), file.stat().st_size, series(result, "bandwidth")),
+        number(median(result, "arithmetic") / 1e9),
+        _share(series(result, "prefill_512"), _weights(file, with_head=False), series(result, "arithmetic")),
+    ]
+
+
+def _steps(result: Result, file: Path) -> Iterable[list[object]]:
+    row: list[object] = []
+    for size in (4, 8):
+        seconds = series(result, f"step_of_{size}")
+        share = _share((size / each for each in seconds), _weights(file, with_head=True), series(result, "arithmetic"))
+        row += [Ratio.of(seconds, series(result, "step_of_1")), f"{share.value:.2f}"]
+    yield row
+
+
+def _depth(result: Result, file: Path) -> Iterable[list[object]]:
+    depth = DEPTHS["cpu"]
+    for kv_type, suffix in (("`q16`", ""), ("`q8_0`", "_q8_0")) if result["long"] else ():
+        kv_bytes, decode = median(result, f"kv_bytes{suffix}"), series(result, f"decode_after_{depth}{suffix}")
+        figures = (kv_bytes / 1e6, median(result, f"prefill_{depth}{suffix}"), statistics.median(decode))
+        share = _share(decode, file.stat().st_size + kv_bytes, series(result, f"long_bandwidth{suffix}"))
+        yield [kv_type, *map(number, figures), share]
+
+
+def _restart(result: Result, file: Path) -> Iterable[list[object]]:
     times = ("first_token_seconds", "restart_seconds")
-    sizes = ("start_megabytes", "restart_megabytes")
-    medians = [_number(_median(result, figure)) for figure in (*times, *sizes)]
-    return [name, *medians[:2], Ratio.of(_series(result, times[1]), _series(result, times[0])), *medians[2:]]
+    medians = [number(median(result, figure)) for figure in (*times, "start_megabytes", "restart_megabytes")]
+    yield [*medians[:2], Ratio.of(series(result, times[1]), series(result, times[0])), *medians[2:]]
 
 
-def _limits(entry: tuple[str, dict[str, Any]]) -> list[object]:
-    """A row of the limits table. These models tie their embeddings, so a step reads the whole file."""
-    name, result = entry
-    read = [rate * _median(result, "file_bytes") for rate in _series(result, "decode_after_16")]
-    steps = [Ratio.of(_series(result, f"step_of_{size}"), _series(result, "step_of_1")) for size in (4, 8)]
-    return [name, _number(_median(result, "bandwidth") / 1e9), Ratio.of(read, _series(result, "bandwidth")), *steps]
+def _accuracy(result: Result, file: Path) -> Iterable[list[object]]:
+    if found := result.get("divergence"):
+        yield [f"{found[OURS]:.4f}", f"{found['llama.cpp']:.4f}", f"{found[OURS] / found['llama.cpp']:.2f}"]
 
 
-def _accuracy(entry: tuple[str, dict[str, Any]]) -> list[str]:
-    name, result = entry
-    ours = result["divergence"][OURS]
-    theirs = result["divergence"]["llama.cpp"]
-    return [name, f"{ours:.4f}", f"{theirs:.4f}", f"{ours / theirs:.2f}"]
-
-
-def _chart(results: Results) -> Figure:
-    rates = {
-        figure: f"{RATES[figure]}, tokens/s" for figure in RATES if figure not in ("decode_after_512", "prefill_4096")
-    }
-    panels = rates | {figure: f"{title} (lower is better)" for figure, title in COSTS.items()}
-    chart = Figure(figsize=(13, 6.5), layout="constrained")
-    for axes, (figure, title) in zip(chart.subplots(2, 3).flat, panels.items(), strict=True):
-        for offset, runtime in enumerate(RUNNERS, start=-1):
-            places = [index + 0.28 * offset for index in range(len(results))]
-            medians = [_median(result, figure, runtime) for result in results.values()]
-            bars = axes.bar(places, medians, 0.27, label=runtime, color=_COLOURS[runtime])
-            axes.bar_label(bars, map(_number, medians), fontsize=7, rotation=90, padding=2)
-        axes.set(
-            title=title,
-            xticks=range(len(results)),
-            xticklabels=[name.replace("-", "\n") for name in results],
-            yticks=[],
-            ymargin=0.15,
-        )
-        axes.spines[["top", "right", "left"]].set_visible(False)
-    chart.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    return chart
+def _kv_accuracy(result: Result, file: Path) -> Iterable[list[object]]:
+    if "q8_0" in (found := result.get("divergence", {})):
+        yield [f"{found[name]:.7f}" for name in ("f16", "q16")] + [
+            f"{found[name]:.4f}" for name in ("q8_0", f"{OURS} q8_0", "llama.cpp q8_0")
+        ]

@@ -48,9 +48,12 @@ class DeviceOptions:
     given: Mapping[str, object] = field(default_factory=dict)  # `backend_options`, which beat RUNTIME_CORE_<NAME>
     offered: set[str] = field(default_factory=set)  # the core refuses a given option that no backend asked for
     model_bytes: int = 0  # of the whole model's weights, for a backend that copies small models and maps large ones
+    kv_type: str | None = None  # as given to `LLM`. `choose("kv_type", ...)` returns it, if it is among the choices
 
     def choose(self, name: str, choices: Sequence[T], default: T | None = None) -> T:
         """The user's value for an option, else the default, else the first choice. Call it in `open_device`."""
+        if name == "kv_type" and (wanted := [choice for choice in choices if choice == self.kv_type]):
+            return wanted[0]  # otherwise the core refuses the device, should it have to hold KV
         source, value = self._look_up(name, choices[0] if default is None else default)
         for choice in choices:
             if str(value).lower() == str(choice).lower():  # the command line gives only text
@@ -63,7 +66,7 @@ class DeviceOptions:
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave the option, in `backend_options` or in the environment."""
-        return self._look_up(name, None)[1] is not None
+        return self._look_up(name, self.kv_type if name == "kv_type" else None)[1] is not None
 
     def _look_up(self, name: str, default: object) -> tuple[str, object]:
         self.offered.add(name)

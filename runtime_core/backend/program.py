@@ -55,6 +55,9 @@ class Program(ABC):
     candidates: int = 0  # if positive, a step may name the output CANDIDATES, which has this many logits and their ids
     default_context: int | None = None  # for a device on which every step pays for the whole context
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Finish whatever `load_graph` left to be done in the background."""
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -43,6 +43,7 @@ def bench(
         header["load_seconds"] = time.perf_counter() - started
         # Every case is checked before any is measured, so that a wrong one fails at once.
         cases = [_plan(llm, new_tokens, *case) for case in itertools.product(pool_names, contexts, batches, lengths)]
+        llm.warm_up()
         results = [_measure(llm, case, repeats) for case in cases]
         stats = llm.stats()
     if as_json:

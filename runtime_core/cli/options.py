@@ -22,6 +22,7 @@ BackendOptions = Annotated[list[str] | None, Option(help="May be repeated.", met
 System = Annotated[str | None, Option(help="A system message.")]
 
 _LONGER_STEP = defaults.MAX_STEP_TOKENS_WITH_EXPERTS
+_KV_TYPE_FLAGS = ("--kv-type", "-ctk", "-ctv")  # llama.cpp has one flag for keys and one for values
 
 
 def verbose_flag(make: Callable[..., Any] = Option) -> Any:
@@ -56,6 +57,10 @@ class LoadingFlags:
     threads: Annotated[int | None, _loading("--threads", "-t", help="By default, the cores that may be used.")] = None
     quantize: Annotated[str | None, _loading(help="Quantise float weights as they load.", metavar="q8_0|q4_0")] = None
     chat_template: Annotated[str | None, _loading(help="In place of the model's.", metavar="JINJA|FILE")] = None
+    kv_type: Annotated[
+        list[str] | None,
+        _loading(*_KV_TYPE_FLAGS, help="How KV is stored; q8_0 takes half the memory.", metavar="TYPE"),
+    ] = None
     kv_cache_bytes: Annotated[int | None, _loading(help="Most memory for KV.")] = None
     prefix_cache_tokens: Annotated[int | None, _loading(help="Most KV kept for later prompts; 0 keeps none.")] = None
     max_sequences: Annotated[int, _loading("--max-sequences", "-np", help="Most answers in one step.")] = (
@@ -84,6 +89,7 @@ class LoadingFlags:
         same = {name: value for name, value in vars(self).items() if name not in others}
         return same | {
             "cpu_moe": cpu_moe_of(self.cpu_moe, self.n_cpu_moe),
+            "kv_type": kv_type_of(self.kv_type),
             "backend_options": backend_options(self.backend_option),
         }
 
@@ -117,6 +123,14 @@ def cpu_moe_of(every_layer: bool, layers: int | None) -> bool | int:
     if every_layer and layers is not None:
         raise typer.BadParameter("give only one of --cpu-moe and --n-cpu-moe")
     return layers or every_layer
+
+
+def kv_type_of(types: list[str] | None) -> str | None:
+    if len({name.lower() for name in types or ()}) > 1:
+        raise typer.BadParameter(
+            "keys and values are stored in the same type, so give only one", param_hint="--kv-type"
+        )
+    return types[0] if types else None
 
 
 def backend_options(entries: list[str] | None) -> dict[str, str]:

@@ -34,11 +34,17 @@ def inspect(
     quantize: Annotated[str | None, Option(help="Ask whether it fits if quantised so.", metavar="q8_0|q4_0")] = None,
     cpu_moe: Annotated[bool, Option("--cpu-moe", help="Ask whether it fits with its experts on the CPU.")] = False,
     n_cpu_moe: Annotated[int | None, Option(min=0, help="The same, for the first layers' experts.")] = None,
+    kv_type: Annotated[str | None, Option(help="Ask whether it fits with KV in this type.", metavar="TYPE")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture and types, and whether it fits, from its headers."""
     report = runtime_core.inspect(
-        model, device=device, ctx_size=ctx_size, quantize=quantize, cpu_moe=cpu_moe_of(cpu_moe, n_cpu_moe)
+        model,
+        device=device,
+        ctx_size=ctx_size,
+        quantize=quantize,
+        cpu_moe=cpu_moe_of(cpu_moe, n_cpu_moe),
+        kv_type=kv_type,
     )
     if as_json:
         return terminal.write_json(report)

@@ -1,5 +1,7 @@
 """Turns the user's `draft` options into a `Speculator`, checking the draft against the target before either loads."""
 
+from collections.abc import Callable
+
 from runtime_core.backend import DeviceOptions
 from runtime_core.drafts.drafters import DFlashDrafter, Drafter, Eagle3Drafter, ModelDrafter, NgramDrafter
 from runtime_core.drafts.estimates import expected_verify_cost
@@ -37,7 +39,7 @@ class DraftLoader:
         device: str | None,
         quantize: str | None,
         target: Checkpoint,
-        tokenizer: Tokenizer,
+        tokenizer: Callable[[], Tokenizer],
     ) -> None:
         checks.known("draft_strategy", filter(None, [strategy]), STRATEGIES)
         self.strategy: str | None = None
@@ -53,7 +55,7 @@ class DraftLoader:
             self._checkpoint, self.strategy = open_draft(source, strategy, target)
             self._read_settings(quantize)
             if self._checkpoint is not target:
-                self._check_vocabulary(source, tokenizer)
+                self._check_vocabulary(source, tokenizer())
             if device is not None:
                 candidates_by_layer(device, self._layers)  # raises if there is no such device
 

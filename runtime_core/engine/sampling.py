@@ -1,6 +1,7 @@
 """Chooses a token from logits, in transformers' order: penalties, bias, grammar, temperature, and then filters."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,6 @@ class Sampler:
         spell: Callable[[int], bytes] = lambda token: b"",
     ) -> None:
         self._options = options
-        self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self._penalties = Penalties(options, prompt, end_tokens, spell)
 
     @property
@@ -56,6 +56,12 @@ class Sampler:
                 token = index if ids is None else int(ids[index])
         self._penalties.record(token)
         return token
+
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        """Made at the first draw, since `numpy.random` is slow to import and greedy decoding does without it."""
+        seed = self._options.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def _draw(self, weights: Floats) -> int:
         """Draw an index by its weight, in two stages, since a running sum over a whole vocabulary is slow."""

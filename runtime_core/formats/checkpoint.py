@@ -144,6 +144,11 @@ class Checkpoint(ABC):
             return "eagle3"
         return None
 
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether `with_weights` has nothing to fetch."""
+        return not self.has_only_headers
+
     def with_weights(self) -> "Checkpoint":
         """Return this model with its weights on this machine, downloading them if need be."""
         return self

@@ -5,9 +5,11 @@ import math
 import numbers
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from runtime_core.errors import OptionError
+
+KV_TYPES = ("f16", "f32", "q16", "q8_0")
 
 
 def integer(name: str, value: object, *, least: int, most: float = math.inf) -> int:
@@ -47,3 +49,13 @@ def known(kind: str, names: Iterable[object], choices: Iterable[str]) -> None:
 
 def _span(least: float, most: float) -> str:
     return f"of at least {least:g}" if most == math.inf else f"from {least:.10g} to {most:.10g}"
+
+
+def kv_type(value: object, backend_options: Mapping[str, object]) -> str | None:
+    if value is None:
+        return None
+    if "kv_type" in backend_options:
+        raise OptionError("kv_type is given both by itself and as a backend option", remedy="give only one")
+    if (name := str(value).lower()) not in KV_TYPES:
+        raise OptionError(f"kv_type is {value!r:.60}", remedy=f"choose from: {', '.join(KV_TYPES)}")
+    return name

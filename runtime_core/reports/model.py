@@ -32,6 +32,7 @@ def inspect(
     ctx_size: int | None = None,
     quantize: str | None = None,
     cpu_moe: bool | int = False,
+    kv_type: str | None = None,
 ) -> dict[str, Any]:
     """A model's architecture, types and memory needs, and whether it fits, from its headers alone. Ready for JSON.
 
@@ -43,6 +44,8 @@ def inspect(
         checks.integer("ctx_size", ctx_size, least=1)
     if cpu_moe and device is None:
         raise OptionError("cpu_moe needs a device for the rest of the model", remedy="name one with device (--device)")
+    if (kv_type := checks.kv_type(kv_type, {})) and device is None:
+        raise OptionError("kv_type needs a device that stores KV so", remedy="name one with device (--device)")
     exported_as = strategy_of_export(model)
     try:
         checkpoint = open_checkpoint(model)
@@ -77,7 +80,7 @@ def inspect(
         "full_context_bytes": graph.nbytes
         + _state_bytes(graph)
         + _kv_bytes_per_token(graph, config.context) * config.context,
-        **_fit(graph, config, device, cpu_moe, ctx_size or min(config.context, USUAL_CONTEXT)),
+        **_fit(graph, config, device, cpu_moe, kv_type, ctx_size or min(config.context, USUAL_CONTEXT)),
         "supported": True,
         "problem": None,
     }
@@ -112,13 +115,15 @@ class _Room(NamedTuple):
     experts_fit: bool = True  # whether memory also holds the experts that are read from their file
 
 
-def _fit(graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, context: int) -> dict[str, Any]:
+def _fit(
+    graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, kv_type: str | None, context: int
+) -> dict[str, Any]:
     """Judge whether the model fits with KV for this context, on the device or else on the host."""
     longest = max(context, model.context)
     if device is None:
         room = _room_on_host(graph, context, _MOST_COPIES)
     else:
-        room = _room_on(device, cpu_moe, graph, model, context, at_most=longest)
+        room = _room_on(device, cpu_moe, kv_type, graph, model, context, at_most=longest)
     fits: bool | None = room.tokens >= context and room.experts_fit
     if device is None and not fits:
         room = _room_on_host(graph, context, 1)
@@ -138,7 +143,7 @@ def _fit(graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, co
 def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     """Count the tokens of KV that fit beside so many copies of the weights, but one of experts that can be mapped."""
     host = Placement(Plugin(name="host", distribution=""), host_device(priority=0))
-    nodes = [x for x in graph.find(ops.Experts) if all(w.origin is w and not w.type.is_codebook for w in x.weights)]
+    nodes = [node for node in graph.find(ops.Experts) if all(weight.origin is weight for weight in node.weights)]
     mapped = sum(weight.nbytes for node in nodes for weight in node.weights)
     budget = MemoryBudget()
     budget.charge(host, int(copies * (graph.nbytes - mapped)))
@@ -151,9 +156,11 @@ def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     return _Room(where, (spare - mapped * experts_fit) // token_bytes, experts_fit)
 
 
-def _room_on(device: str, cpu_moe: bool | int, graph: Graph, model: Model, context: int, *, at_most: int) -> _Room:
+def _room_on(
+    device: str, cpu_moe: bool | int, kv_type: str | None, graph: Graph, model: Model, context: int, *, at_most: int
+) -> _Room:
     """Describe the placement that loading would choose, and count the tokens of KV that fit there."""
-    opened = OpenedDevices(DeviceOptions(threads=1, model_bytes=graph.nbytes), Timeline())
+    opened = OpenedDevices(DeviceOptions(threads=1, model_bytes=graph.nbytes, kv_type=kv_type), Timeline())
     candidates = candidates_by_layer(device, model.layers)
     experts = candidates_for_experts(cpu_moe, candidates, expert_layers=model.expert_layers)
     limits = _limits(graph, candidates)
@@ -163,6 +170,7 @@ def _room_on(device: str, cpu_moe: bool | int, graph: Graph, model: Model, conte
         return _Room(str(error), 0)
     finally:
         opened.close()
+    plan.check_kv_type(kv_type)
     return _Room(str(plan), plan.longest_context(at_most), experts_fit=not plan.shortfall)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 
 from runtime_core.backend import Limits
-from runtime_core.errors import DeviceError, OutOfMemory, cause_of, format_bytes
+from runtime_core.errors import DeviceError, OptionError, OutOfMemory, cause_of, format_bytes
 from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core.graph.graph import windows_of
 from runtime_core.scheduler.budget import MemoryBudget, memories_used_by, memory_of, scratch_bytes, share_of
@@ -93,6 +93,13 @@ class PlacementPlan:
             return 0
         spare = self._budget.spare(self._host) - share_of(self._host, self._placed_kv(self._context))
         return max(0, self._mapped_bytes - max(0, spare))
+
+    def check_kv_type(self, kv_type: str | None) -> None:
+        """Refuse a device that would hold KV in another type than the one that the user named."""
+        for device, token_bytes in self._token_bytes.items():
+            if token_bytes.total() and kv_type not in (None, device.kv_layout.kv_type):
+                remedy = f"leave kv_type (--kv-type) out to get {device.kv_layout.kv_type}, or use the device cpu"
+                raise OptionError(f"{device.name} cannot store KV as {kv_type}", remedy=remedy)
 
     def longest_context(self, at_most: int) -> int:
         """The longest context whose KV fits beside the rest, up to `at_most` tokens."""

@@ -161,6 +161,11 @@ class Scheduler:
         self.steps += 1
         return outputs
 
+    def warm_up(self) -> None:
+        for runner in (*self.runners, *(self._draft.runners if self._draft else ())):
+            with runner.device.as_error("warm up"):
+                runner.program.warm_up()
+
     def stats(self) -> dict[str, dict[str, dict[str, int]]]:
         devices = self._all_devices()
         return {device.name: {"graph_cache": device.cache.stats(), "pool": device.pool.stats()} for device in devices}
@@ -176,6 +181,7 @@ class Scheduler:
         self.devices = list(dict.fromkeys(device for device, _ in plan.parts))
         self._opened.close(but=self.devices)
         checks.known(f"{self.name} option", options.given, options.offered)
+        plan.check_kv_type(options.kv_type)
         for device, parts in Counter(device for device, _ in plan.parts).items():
             device.cache.make_room_for(parts)
         if shortfall := plan.shortfall:

@@ -1,6 +1,10 @@
 """Builds a `tokenizers` pipeline that gives llama.cpp's ids for a GGUF vocabulary."""
 
+import contextlib
+import gc
+import itertools
 import re
+from collections.abc import Iterator
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
@@ -30,8 +34,9 @@ def refuse_unknown(vocabulary: GGUFVocabulary) -> None:
 
 def build_pipeline(vocabulary: GGUFVocabulary) -> tokenizers.Tokenizer:
     refuse_unknown(vocabulary)
-    ids = {token: index for index, token in enumerate(vocabulary.tokens)}
-    pipeline = (_byte_level if vocabulary.kind == "gpt2" else _sentencepiece)(vocabulary, ids)
+    ids = dict(zip(vocabulary.tokens, itertools.count()))
+    with _without_collections():
+        pipeline = (_byte_level if vocabulary.kind == "gpt2" else _sentencepiece)(vocabulary, ids)
     # Phi-3's special tokens swallow the space after them. No key says so, and llama.cpp goes by the model's name.
     strips = re.search("phi-?3", vocabulary.model_name.lower()) is not None
     pipeline.add_tokens(
@@ -44,6 +49,18 @@ def build_pipeline(vocabulary: GGUFVocabulary) -> tokenizers.Tokenizer:
         ]
     )
     return pipeline
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, whose passes over a tuple for each merge take a quarter of the tokenizer's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _byte_level(vocabulary: GGUFVocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:

@@ -12,7 +12,7 @@ from runtime_core.errors import Error, PromptError
 from runtime_core.formats import Checkpoint, GGUFVocabulary, JSONVocabulary, ModelSource, open_checkpoint
 from runtime_core.formats.checkpoint import damaged
 from runtime_core.options.answers import Tools
-from runtime_core.text.gguf_pipeline import adds_bos, build_pipeline
+from runtime_core.text.gguf_pipeline import adds_bos, build_pipeline, refuse_unknown
 from runtime_core.text.template import ChatTemplate, Message, TemplateSource
 
 _LONG_TEXT = 100_000
@@ -137,6 +137,12 @@ class Tokenizer:
     def _ids_of(self, piece: str | None) -> list[int]:
         token = self.token_id(piece) if piece else None
         return [] if token is None else [token]
+
+
+def check_vocabulary(checkpoint: Checkpoint) -> None:
+    """Raise at once if the vocabulary is missing or of an unknown kind. Building a `Tokenizer` takes far longer."""
+    if isinstance(vocabulary := checkpoint.vocabulary(), GGUFVocabulary):
+        refuse_unknown(vocabulary)
 
 
 def check_token_ids(token_ids: Iterable[object], vocab_size: int) -> list[int]:

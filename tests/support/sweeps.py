@@ -2,10 +2,10 @@
 
 import os
 
-_EVERYTHING = bool(os.environ.get("RUNTIME_CORE_TEST_EVERYTHING"))
+EVERYTHING = bool(os.environ.get("RUNTIME_CORE_TEST_EVERYTHING"))
 
 
 def sweep(cases, *, usually):
     cases = list(cases)
     assert set(usually) <= set(cases)
-    return cases if _EVERYTHING else usually
+    return cases if EVERYTHING else usually

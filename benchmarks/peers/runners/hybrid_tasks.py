@@ -18,6 +18,7 @@ def rollback(runtime_class, job):
     from runtime_core.drafts.drafters.ngram import NgramDrafter
 
     runtime = runtime_class(job | {"settings": {"draft": "ngram"}}, context=4096)
+    runtime.warm_up()
     prompt = _text(16)
     whole = prompt + runtime.llm.generate(prompt, max_tokens=23, num_assistant_tokens=0, **_GREEDY).token_ids
     NgramDrafter.guess = lambda self, sequences: {

@@ -19,6 +19,8 @@ class LlamaCpp:
         settings.kv_unified = True
         settings.n_threads = settings.n_threads_batch = job["threads"]
         settings.flash_attn_type = int(job.get("flash_attention", True))
+        if job.get("settings") == {"kv_type": "q8_0"}:
+            settings.type_k = settings.type_v = llama.GGML_TYPE_Q8_0
         self._context = llama.llama_init_from_model(model, settings)
         self._vocabulary = llama.llama_model_get_vocab(model)
         self._vocab_size = llama.llama_vocab_n_tokens(self._vocabulary)

@@ -22,6 +22,13 @@ class Ours:
     def first_token(self, text):
         self.llm.generate(text, max_tokens=1, temperature=0)
 
+    def warm_up(self):
+        self.llm.warm_up()
+
+    def kv_bytes(self, tokens):
+        program = self.llm._worker.post(lambda engine: engine.scheduler.runners[0].program).result()
+        return tokens * sum(program.block_bytes.values()) / program.block_size
+
     def text(self, prompt, count):
         return self.llm.generate(prompt, max_tokens=count, temperature=0).text
 

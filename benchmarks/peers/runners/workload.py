@@ -29,7 +29,9 @@ def _short(runtime_class, job):
     runtime = runtime_class(job, context=1024)
     runtime.first_token("The capital of France is")
     figures = {"first_token_seconds": time.monotonic() - job["spawned"], "start_megabytes": _peak_megabytes()}
-    _measure(runtime, SHORT_PROMPT, 2, sequences=8)  # warm-up
+    _measure(runtime, SHORT_PROMPT, 31)
+    figures["first_answer_seconds"] = time.monotonic() - job["spawned"]
+    _warm_up(runtime, sequences=8)
     figures |= _decode(runtime, SHORT_PROMPT, 128)
     figures |= _decode(runtime, 512, 32)
     figures["batch"] = _measure(runtime, SHORT_PROMPT, 32, sequences=8)[1]
@@ -53,9 +55,16 @@ def _peak_megabytes():
 
 
 def _long(runtime_class, job):
-    runtime = runtime_class(job, context=4352)
-    _measure(runtime, SHORT_PROMPT, 2)  # warm-up
-    return _decode(runtime, 4096, 32)
+    runtime = runtime_class(job, context=-(-(job["depth"] + 64) // 256) * 256)
+    _warm_up(runtime, sequences=1)
+    figures = _decode(runtime, job["depth"], 32)
+    return figures | ({"kv_bytes": runtime.kv_bytes(job["depth"])} if hasattr(runtime, "kv_bytes") else {})
+
+
+def _warm_up(runtime, sequences):
+    if hasattr(runtime, "warm_up"):
+        runtime.warm_up()
+    _measure(runtime, SHORT_PROMPT, 2, sequences)
 
 
 def _decode(runtime, prompt_length, steps):

@@ -13,14 +13,21 @@ typedef enum {
 // clang-format on
 typedef enum { SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP, SIGMOID } Function;
 
+// Instructions that only one kernel needs. An instruction set with them shares every other kernel with the one without.
+typedef enum { BF16_DOT = 1, AMX_TILES = 2 } Extension;
+
 typedef struct {
-  uint8_t* panels;          // the packed weights, which kernels/types.h describes
-  uint8_t* const* experts;  // in place of `panels`, those of each expert
-  const float* bias;        // may be null
+  uint8_t* panels;            // the packed weights, which kernels/types.h describes
+  uint8_t* stored;            // the rows in their file, which are read instead if the matrix is `mapped`
+  const int32_t* first_rows;  // the stored row that each panel starts with, or null if they are in order
+  uint8_t* const* experts;    // in place of `panels` or `stored`, those of each expert
+  const float* bias;          // may be null
+  const uint16_t* grid;       // only for the types of kernels/grids.h
   int type;
   int rows, columns;
-  int expanded;  // whether a quantised type is multiplied as float32
-  int mapped;    // whether the weights are not packed, but lie row by row as their file stores them
+  int expanded;    // whether it is multiplied as float32, whatever its type
+  int extensions;  // as in `Isa`
+  int mapped;      // 0, or how many stored rows apart those of a panel are
 } Matrix;
 
 typedef struct {
@@ -45,10 +52,12 @@ typedef struct {
   Band each[];
 } Bands;
 
+typedef enum { KV_Q16, KV_Q8, KV_F16, KV_F32 } KVType;
+
 typedef struct {
   int index;  // into `Step.caches`
   int heads, head_size;
-  int wide;      // whether it stores float32 in place of float16
+  KVType type;
   int windowed;  // whether its blocks are listed in `Step.window_tables` in place of `Step.block_tables`
 } Cache;
 

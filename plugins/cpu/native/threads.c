@@ -3,44 +3,38 @@
 // run.
 #include "threads.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
-enum { SPINS_BEFORE_YIELDING = 256, STACK_BYTES = 1 << 20 };
+#include "system.h"
+
+enum { SPINS_BEFORE_YIELDING = 256, STACK_BYTES = 1 << 20, LINE = 128 };
 static const double SECONDS_BEFORE_SLEEPING = 0.002;  // longer than Python takes between two steps
 
-struct Threads {
-  alignas(64) atomic_int unclaimed;  // the items that no thread has taken; zero or less between jobs
+typedef struct {
+  alignas(LINE) atomic_int unclaimed;  // the items that no thread has taken; zero or less between jobs
   atomic_int grain;
-  Work* work;  // `work`, `job` and `items` do not change until every item is done
+  Work* work;  // `work`, `job` and `end` do not change until every item is done
   const void* job;
-  int items;
-  alignas(64) atomic_int done;
-  alignas(64) atomic_int sleepers;
+  int end;
+} Share;
+
+struct Threads {
+  Share shares[MOST_SHARES];
+  alignas(LINE) atomic_int done;
+  int64_t jobs;
+  alignas(LINE) atomic_int sleepers;
   atomic_bool stopping;
-  pthread_mutex_t lock;
-  pthread_cond_t wake;
-  int count, started;
-  pthread_t handles[];
+  Monitor monitor;
+  const uint8_t* share_of_cpu;
+  int count, started, cpus, share_count, divisor;
+  void* allocation;
+  Thread handles[];
 };
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec + 1e-9 * time.tv_nsec;
-}
-
 static void relax(int spins) {
-  if (spins >= SPINS_BEFORE_YIELDING) {
-    sched_yield();
-    return;
-  }
+  if (spins >= SPINS_BEFORE_YIELDING) return yield_core();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -48,40 +42,52 @@ static void relax(int spins) {
 #endif
 }
 
-// Claims and does a range of items, or returns false if none is left. Ranges are long at first, for streaming through
-// memory, and short at the end, so that all threads finish together.
-static bool take_a_run(Threads* threads) {
-  const int seen = atomic_load_explicit(&threads->unclaimed, memory_order_relaxed);
-  if (seen <= 0) return false;
-  const int share = seen / (2 * threads->count - 1),
-            grain = atomic_load_explicit(&threads->grain, memory_order_relaxed);
-  const int wanted = share > grain ? share : grain, left = atomic_fetch_sub(&threads->unclaimed, wanted);
-  if (left <= 0) return false;
-  const int first = threads->items - left, taken = left < wanted ? left : wanted;
-  threads->work(threads->job, first, first + taken);
-  atomic_fetch_add_explicit(&threads->done, taken, memory_order_release);
-  return true;
+// Claims and does a range of items, and returns their number. Ranges are long at first, for streaming through memory,
+// and short at the end, so that all threads finish together however much their speeds differ.
+static int take_a_run(Share* share, int divisor) {
+  const int seen = atomic_load_explicit(&share->unclaimed, memory_order_relaxed);
+  if (seen <= 0) return 0;
+  const int grain = atomic_load_explicit(&share->grain, memory_order_relaxed);
+  const int wanted = seen / divisor > grain ? seen / divisor : grain,
+            left = atomic_fetch_sub(&share->unclaimed, wanted);
+  if (left <= 0) return 0;
+  const int first = share->end - left, taken = left < wanted ? left : wanted;
+  share->work(share->job, first, first + taken);
+  return taken;
+}
+
+// Works until every item is claimed, and returns whether there was any to do.
+static bool help(Threads* threads) {
+  const int cpu = threads->share_count > 1 ? current_cpu() : -1;
+  int done = 0, share = 0 <= cpu && cpu < threads->cpus ? threads->share_of_cpu[cpu] : 0;
+  for (int i = 0; i < threads->share_count; ++i, share = share + 1 < threads->share_count ? share + 1 : 0) {
+    for (int taken; (taken = take_a_run(&threads->shares[share], threads->divisor));) done += taken;
+  }
+  if (done) atomic_fetch_add_explicit(&threads->done, done, memory_order_release);
+  return done;
 }
 
 static void sleep_until_needed(Threads* threads) {
-  pthread_mutex_lock(&threads->lock);
+  lock(&threads->monitor);
   ++threads->sleepers;
-  if (threads->unclaimed <= 0 && !threads->stopping) pthread_cond_wait(&threads->wake, &threads->lock);
+  bool needed = threads->stopping;
+  for (int i = 0; i < threads->share_count; ++i) needed |= threads->shares[i].unclaimed > 0;
+  if (!needed) await(&threads->monitor);
   --threads->sleepers;
-  pthread_mutex_unlock(&threads->lock);
+  unlock(&threads->monitor);
 }
 
 static void wake_all(Threads* threads) {
-  pthread_mutex_lock(&threads->lock);
-  pthread_cond_broadcast(&threads->wake);
-  pthread_mutex_unlock(&threads->lock);
+  lock(&threads->monitor);
+  notify_all(&threads->monitor);
+  unlock(&threads->monitor);
 }
 
-static void* serve(void* pool) {
+static THREAD_RESULT serve(void* pool) {
   Threads* threads = pool;
   double idle_since = 0;
   for (int spins = 0; !threads->stopping; ++spins) {
-    if (take_a_run(threads)) {
+    if (help(threads)) {
       spins = 0;
     } else if (spins == SPINS_BEFORE_YIELDING) {
       idle_since = now();
@@ -92,25 +98,24 @@ static void* serve(void* pool) {
       relax(spins);
     }
   }
-  return NULL;
+  return 0;
 }
 
-Threads* threads_start(int count) {
-  const size_t bytes = (sizeof(Threads) + count * sizeof(pthread_t) + 63) / 64 * 64;
-  Threads* threads = aligned_alloc(64, bytes);
-  if (!threads) return NULL;
-  memset(threads, 0, bytes);
-  threads->count = count;
-  pthread_mutex_init(&threads->lock, NULL);
-  pthread_cond_init(&threads->wake, NULL);
-  pthread_attr_t settings;
-  pthread_attr_init(&settings);
-  pthread_attr_setstacksize(&settings, STACK_BYTES);
-  while (threads->started < count - 1 &&
-         !pthread_create(&threads->handles[threads->started], &settings, serve, threads)) {
-    ++threads->started;
+Threads* threads_start(int count, const uint8_t* share_of_cpu, int cpus) {
+  char* allocation = calloc(1, LINE + sizeof(Threads) + count * sizeof(Thread));
+  if (!allocation) return NULL;
+  Threads* threads = (Threads*)(allocation + -(uintptr_t)allocation % LINE);
+  threads->allocation = allocation, threads->count = count, threads->share_of_cpu = share_of_cpu, threads->cpus = cpus;
+  threads->share_count = 1;
+  for (int cpu = 0; cpu < cpus; ++cpu) {
+    if (share_of_cpu[cpu] >= threads->share_count) threads->share_count = share_of_cpu[cpu] + 1;
   }
-  pthread_attr_destroy(&settings);
+  // Among many threads, even one at a quarter of the others' speed finishes its first run in time.
+  const int in_share = count / threads->share_count;
+  threads->divisor = in_share > 2 ? 4 * in_share - 5 : 3;
+  open_monitor(&threads->monitor);
+  while (threads->started < count - 1 && start_thread(&threads->handles[threads->started], serve, threads, STACK_BYTES))
+    ++threads->started;
   if (threads->started == count - 1) return threads;
   threads_stop(threads);
   return NULL;
@@ -119,21 +124,38 @@ Threads* threads_start(int count) {
 void threads_stop(Threads* threads) {
   threads->stopping = true;
   wake_all(threads);
-  for (int i = 0; i < threads->started; ++i) pthread_join(threads->handles[i], NULL);
-  pthread_cond_destroy(&threads->wake);
-  pthread_mutex_destroy(&threads->lock);
-  free(threads);
+  for (int i = 0; i < threads->started; ++i) join_thread(threads->handles[i]);
+  close_monitor(&threads->monitor);
+  free(threads->allocation);
 }
 
 int threads_count(const Threads* threads) { return threads->count; }
 
+int64_t threads_jobs(const Threads* threads) { return threads->jobs; }
+
 void threads_run(Threads* threads, Work* work, const void* job, int items, int grain) {
   if (threads->count == 1 || items <= grain) return work(job, 0, items);
-  threads->work = work, threads->job = job, threads->items = items;
-  atomic_store_explicit(&threads->grain, grain, memory_order_relaxed);
+  ++threads->jobs;
   atomic_store_explicit(&threads->done, 0, memory_order_relaxed);
-  threads->unclaimed = items;
+  for (int i = 0, first = 0; i < threads->share_count; first = threads->shares[i++].end) {
+    Share* share = &threads->shares[i];
+    share->work = work, share->job = job, share->end = (int64_t)items * (i + 1) / threads->share_count;
+    atomic_store_explicit(&share->grain, grain, memory_order_relaxed);
+    share->unclaimed = share->end - first;
+  }
   if (threads->sleepers) wake_all(threads);
-  while (take_a_run(threads)) continue;
+  help(threads);
   for (int spins = 0; atomic_load_explicit(&threads->done, memory_order_acquire) < items; ++spins) relax(spins);
+}
+
+bool prefer_node(void* pages, size_t bytes, int node) {
+#if defined(__linux__)
+  enum { PREFERRED = 1, MOST_NODES = 1024, BITS = 8 * sizeof(long) };
+  unsigned long nodes[MOST_NODES / BITS] = {0};
+  if (node >= MOST_NODES) return false;
+  nodes[node / BITS] = 1ul << node % BITS;
+  return !syscall(SYS_mbind, pages, bytes, PREFERRED, nodes, MOST_NODES + 1, 0);
+#else
+  return false;
+#endif
 }

@@ -15,11 +15,13 @@ from runtime_core.backend import (
     rebind_if_changed,
 )
 from runtime_core.graph import Graph, Node, ops
-from runtime_core_cpu.library import Threads, instruction_sets
+from runtime_core_cpu.library import instruction_sets
 from runtime_core_cpu.plan import LARGEST_KEY, OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
+from runtime_core_cpu.structs import KV_TYPES
+from runtime_core_cpu.threads import Threads
 
 _LARGEST_HEAD = 512
 # Packed experts decode faster, but packing takes time and private memory. Those of a larger model stay in its file.
@@ -35,7 +37,8 @@ class CpuDevice:
         self._settings = Settings(
             isa=usable[options.choose("instructions", list(usable))],
             float_activations=options.choose("activations", ["int8", "f32"]) == "f32",
-            float_kv=options.choose("kv_type", ["f16", "f32"]) == "f32",
+            kv_type=options.choose("kv_type", KV_TYPES),
+            packs_later=options.choose("packing", ["background", "at_load"]) == "background",
             map_experts=options.choose("experts", ["packed", "mapped"], "packed" if is_small else "mapped") == "mapped",
         )
         self._pool = MemoryPool(host_allocator())
@@ -53,9 +56,8 @@ class CpuDevice:
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        if self._settings.maps(node):
-            return 0  # the system can drop a file's pages, and read them again
-        return sum(w.rows * self._settings.native_type(w.type).row_bytes(w.columns) for w in node.weights)
+        # The system can drop the pages of a mapped file, and read them again.
+        return 0 if self._settings.maps(node) else sum(weight.nbytes for weight in node.weights)
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:

@@ -55,7 +55,9 @@ class Plan:
         self._stages: list[list[dict[str, Any]]] = []  # for each stage, the fields of each of its operations
         self._planned_angles: set[_Temporary] = set()
         stages = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
-        storage.pack([weight for stage in stages for weight in self._packed_matrices(stage)])
+        jobs = [job for stage in stages for job in self._packed_matrices(stage)]
+        dense = {weight for node in graph.nodes if not isinstance(node, ops.Experts) for weight in node.weights}
+        storage.pack(jobs, may_wait=dense)  # one native matrix stands for all experts, so none can switch alone
         for stage in stages:
             self._stages.append([])
             if isinstance(stage, Projection):
@@ -241,7 +243,7 @@ class Plan:
             index=self.caches.index(node),
             heads=node.heads,
             head_size=node.head_size,
-            wide=self._settings.float_kv,
+            type=structs.KV_TYPES.index(self._settings.kv_type),
             windowed=node in self._graph.windows,
         )
 
@@ -250,9 +252,11 @@ class Plan:
         self.slot_bytes[node.name] = 4 * floats
         return structs.Recurrent(index=len(self.caches) + len(self.slot_bytes) - 1, slot_floats=floats, **sizes)
 
-    def _packed_matrices(self, stage: Node | Projection) -> list[Weight]:
+    def _packed_matrices(self, stage: Node | Projection) -> list[list[Weight]]:
+        """The stage's matrices, in lists whose rows threads share out together. A gate follows its product's rows."""
         if isinstance(stage, Projection):
-            return [linear.weight for product in stage.products for linear in (product.gate, product.linear) if linear]
+            gates = [[product.gate.weight] for product in stage.products if product.gate]
+            return [*gates, [product.linear.weight for product in stage.products]]
         if isinstance(stage, ops.Experts) and not self._settings.maps(stage):
-            return list(stage.weights)
-        return [stage.table] if isinstance(stage, ops.Embed) else []
+            return [list(stage.weights)]
+        return [[stage.table]] if isinstance(stage, ops.Embed) else []

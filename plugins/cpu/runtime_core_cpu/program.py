@@ -10,11 +10,12 @@ from runtime_core import backend
 from runtime_core.backend import Buffer, Limits, MemoryPool, State, host_view
 from runtime_core.graph import ONWARD, Graph, Node, Outputs, Step, ops
 from runtime_core_cpu import structs
-from runtime_core_cpu.library import Threads
+from runtime_core_cpu.packing import BackgroundPacker
 from runtime_core_cpu.plan import Plan
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.storage import Storage, address_of
+from runtime_core_cpu.threads import Threads
 
 
 class CpuProgram(backend.Program):
@@ -37,6 +38,7 @@ class CpuProgram(backend.Program):
         self._storage = Storage(settings, pool, threads)
         self._shared = shared
         self._borrowed: Buffer | None = None
+        self._packer: BackgroundPacker | None = None
         borrowed_bytes = 0
         try:
             plan = Plan(graph, limits, settings, self._storage)
@@ -48,7 +50,8 @@ class CpuProgram(backend.Program):
             raise
         # Packing released each weight's pages, but reading a later weight maps its neighbours' pages again.
         for weight in (weight for node in graph.nodes if not settings.maps(node) for weight in node.weights):
-            weight.release_pages()
+            if weight not in self._storage.unpacked:
+                weight.release_pages()
         self.nbytes = self._storage.nbytes + borrowed_bytes
         self._operations = plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
@@ -62,6 +65,13 @@ class CpuProgram(backend.Program):
 
         self._inputs = {node.name: view(node) for node in graph.find(ops.Input)}
         self._outputs = {name: (view(node), node.selected) for name, node in graph.outputs.items()}
+        if self._storage.unpacked:
+            self._packer = BackgroundPacker(self._storage.unpacked, self._operations, settings, threads)
+
+    def warm_up(self) -> None:
+        if self._packer:
+            self._threads.is_started_up = True
+            self._packer.finish()
 
     def run(self, step: Step, caches: int) -> Outputs:
         """Run a step. `caches` is the address of an array of the KV buffers' addresses.
@@ -75,7 +85,9 @@ class CpuProgram(backend.Program):
         sizes = (len(step.tokens), len(step.past_lengths), len(step.rows), step.block_tables.shape[1])
         slots = [array.ctypes.data for array in step.recurrence] if step.recurrence else [None] * 4
         native = structs.Step(*(array.ctypes.data for array in arrays), *slots, caches, *sizes)
-        self._run_native(self._threads.handle, self._operations, len(self._operations), native)
+        with self._threads.turn():
+            self._run_native(self._threads.handle, self._operations, len(self._operations), native)
+        self._threads.is_started_up = True
         outputs = {}
         for name in step.outputs:
             rows, selected = self._outputs[name]
@@ -83,6 +95,8 @@ class CpuProgram(backend.Program):
         return {name: rows.copy() for name, rows in outputs.items()} if self._borrowed else outputs
 
     def close(self) -> None:
+        if self._packer:
+            self._packer.stop()
         self._inputs = {}
         self._outputs = {}
         self._storage.close()

@@ -2,20 +2,19 @@
 
 import contextlib
 import mmap
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Container, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from runtime_core.backend import Buffer, MemoryPool, host_view, note_loaded
-from runtime_core.graph import Converted, Weight
-from runtime_core_cpu import structs
-from runtime_core_cpu.library import Threads
-from runtime_core_cpu.settings import FLOATS_IN_A_BLOCK, Settings
-
-_BYTES_AT_ONCE = 2**25  # a weight is packed in parts of about this size, since a part is in memory twice meanwhile
+from runtime_core.graph import Weight, WeightType
+from runtime_core_cpu import packing, structs
+from runtime_core_cpu.numa import Region
+from runtime_core_cpu.settings import Settings
+from runtime_core_cpu.threads import Threads
 
 
 def address_of(buffer: Buffer) -> int:
@@ -31,6 +30,7 @@ class Storage:
         self._threads = threads
         self._buffers: list[Buffer] = []
         self._addresses: dict[Weight | bytes, int] = {}
+        self.unpacked: dict[Weight, int] = {}  # those that `pack` left for later, with their addresses
 
     @property
     def nbytes(self) -> int:
@@ -40,33 +40,47 @@ class Storage:
         self._buffers.append(self._pool.allocate(nbytes))
         return self._buffers[-1]
 
-    def pack(self, weights: list[Weight]) -> None:
-        """Pack the weights end to end in one buffer, in the order of use.
+    def pack(self, jobs: Sequence[Sequence[Weight]], *, may_wait: Container[Weight]) -> None:
+        """Pack the weights end to end in one buffer, in the order of use. Threads share out each job's rows.
 
         Huge pages can then hold them, and a step reads through memory without a jump.
         """
+        weights = (weight for job in jobs for weight in job)
         sizes = {weight: self._settings.isa.packed_bytes(self._settings.describe(weight)) for weight in weights}
         buffer = self.allocate(sum(size + -size % 64 for size in sizes.values()))
         _ask_for_huge_pages(buffer)
         address = address_of(buffer)
         for weight, size in sizes.items():
             self._addresses[weight] = address
-            self._pack_weight(weight, address)
-            note_loaded(weight)
             address += size + -size % 64
+        self._threads.place([[Region(self._addresses[w], sizes[w], w.rows) for w in job] for job in jobs])
+        waits = self._settings.packs_later and buffer.nbytes > packing.BYTES_AT_ONCE
+        for weight in sizes:
+            if waits and weight in may_wait and self._settings.row_step(weight):
+                self.unpacked[weight] = self._addresses[weight]
+                weight.touch_pages()
+            else:
+                self._pack_now(weight)
+            note_loaded(weight)
 
     def matrix(self, weight: Weight, bias: Weight | None = None) -> structs.Matrix:
-        """The native struct of a weight that `pack` has packed."""
-        matrix = self._settings.describe(weight)
+        """The native struct of a weight that `pack` was given."""
+        matrix = self._describe(weight)
         matrix.panels = self._addresses[weight]
+        if weight in self.unpacked:
+            matrix.stored, matrix.mapped = packing.address_in_file(weight), self._settings.row_step(weight)
+            if weight.row_order is not None:
+                matrix.first_rows = self.constant(packing.first_rows_of(weight, self._settings), np.int32)
         matrix.bias = bias and self.constant(bias.to_float())
         return matrix
 
     def experts(self, weights: Sequence[Weight]) -> structs.Matrix:
         """The native struct of one projection of every expert. Those that `pack` was not given are left mapped."""
-        matrix = self._settings.describe(weights[0])
+        matrix = self._describe(weights[0])
         matrix.mapped = weights[0] not in self._addresses
-        addresses = [_address_in_file(weight) if matrix.mapped else self._addresses[weight] for weight in weights]
+        addresses = [
+            packing.address_in_file(weight) if matrix.mapped else self._addresses[weight] for weight in weights
+        ]
         matrix.experts = self.constant(np.array(addresses), np.uintp)
         return matrix
 
@@ -83,35 +97,26 @@ class Storage:
         while self._buffers:
             self._pool.free(self._buffers.pop())
 
-    def _pack_weight(self, weight: Weight, address: int) -> None:
-        isa = self._settings.isa
-        kind = self._settings.native_type(weight.type)
-        weight = weight if kind is weight.type else Converted.of(weight, kind)
-        rows_at_once = isa.lanes * (1 + _BYTES_AT_ONCE // (isa.lanes * kind.row_bytes(weight.columns)))
-        for first in range(0, weight.rows, rows_at_once):
-            part = self._settings.describe(weight)
-            part.panels = address
-            part.rows = min(rows_at_once, weight.rows - first)
-            stored = self._read_rows(weight, first, first + part.rows)
-            isa.pack(self._threads.handle, part, stored.ctypes.data)
-            address += isa.packed_bytes(part)
+    def _pack_now(self, weight: Weight) -> None:
+        for rows, address in packing.parts_of(weight, self._addresses[weight], self._settings):
+            with self._threads.turn():
+                packing.pack_part(weight, rows, address, self._settings, self._threads)
             weight.release_pages()
 
-    def _read_rows(self, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
-        """Return the stored bytes of these rows, padded with zeros to whole panels and whole blocks."""
-        if isinstance(weight, Converted):
-            with ThreadPoolExecutor(self._threads.count) as converters:
-                shares = np.array_split(np.arange(start, stop), min(self._threads.count, stop - start))
-                stored = np.vstack(list(converters.map(weight.stored, shares)))
-        else:
-            stored = weight.stored(slice(start, stop))
-        rows = -len(stored) % self._settings.isa.lanes
-        nbytes = weight.type.row_bytes(-weight.columns % FLOATS_IN_A_BLOCK)
-        return np.pad(stored, [(0, rows), (0, nbytes)]) if rows or nbytes else stored
+    def _describe(self, weight: Weight) -> structs.Matrix:
+        matrix = self._settings.describe(weight)
+        if weight.type.grid:
+            matrix.grid = self.constant(_narrow_grid(weight.type), np.uint16)
+        return matrix
 
 
-def _address_in_file(weight: Weight) -> int:
-    return int(weight.stored().ctypes.data)
+@cache
+def _narrow_grid(kind: WeightType) -> NDArray[np.intp]:
+    """The type's grid in the form that native/kernels/grids.h describes."""
+    assert kind.grid
+    runs = kind.grid()
+    ranks = np.searchsorted(np.unique(runs), runs)
+    return np.asarray((ranks << np.arange(0, 16, 16 // runs.shape[1])).sum(axis=1))
 
 
 def _ask_for_huge_pages(buffer: Buffer) -> None:

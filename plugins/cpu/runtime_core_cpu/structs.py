@@ -5,6 +5,8 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_si
 EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX = range(13)
 ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA = range(13, 21)
 
+KV_TYPES = ("q16", "q8_0", "f16", "f32")
+
 PLACE_BYTES = 16
 BAND_BYTES = 12
 
@@ -14,7 +16,10 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "panels experts bias"), *_fields(c_int, "type rows columns expanded mapped"))
+    _fields_ = (
+        *_fields(c_void_p, "panels stored first_rows experts bias grid"),
+        *_fields(c_int, "type rows columns expanded extensions mapped"),
+    )
 
 
 class Router(Structure):
@@ -22,7 +27,7 @@ class Router(Structure):
 
 
 class Cache(Structure):
-    _fields_ = _fields(c_int, "index heads head_size wide windowed")
+    _fields_ = _fields(c_int, "index heads head_size type windowed")
 
 
 class Recurrent(Structure):
@@ -59,10 +64,10 @@ class Step(Structure):
 class Isa(Structure):
     _fields_ = (
         ("name", c_char_p),
-        *_fields(c_int, "lanes block_tokens"),
+        *_fields(c_int, "lanes block_tokens extensions"),
         ("type_named", CFUNCTYPE(c_int, c_char_p)),
         ("packed_bytes", CFUNCTYPE(c_size_t, POINTER(Matrix))),
         ("prepared_bytes", CFUNCTYPE(c_size_t, POINTER(Matrix), c_int)),
-        ("pack", CFUNCTYPE(None, c_void_p, POINTER(Matrix), c_void_p)),
+        ("pack", CFUNCTYPE(None, c_void_p, POINTER(Matrix))),
         ("run", CFUNCTYPE(None, c_void_p, POINTER(Op), c_int, POINTER(Step))),
     )

@@ -45,7 +45,8 @@ class Remote(ArrayAllocator):
             assert self._libc.mmap(*self._span, protection, mmap.MAP_SHARED, file.fileno(), ctypes.c_long()) == _ADDRESS
         self._process = subprocess.Popen([*command, path, str(_ADDRESS)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._next = _ADDRESS
-        self.lanes, self.block_tokens = divmod(self._call(_DESCRIBE, name := self._put(bytes(16))), 2**16)
+        description = self._call(_DESCRIBE, name := self._put(bytes(16)))
+        self.extensions, self.lanes, self.block_tokens = description.to_bytes(3, "big")
         self.name = ctypes.string_at(name)
 
     def close(self):
@@ -66,8 +67,13 @@ class Remote(ArrayAllocator):
     def prepared_bytes(self, matrix, tokens):
         return self._call(_PREPARED_BYTES, self._put(bytes(matrix)), tokens)
 
-    def pack(self, _, matrix, stored):
-        self._call(_PACK, self._put(bytes(matrix)), self._put(ctypes.string_at(stored, self.packed_bytes(matrix))))
+    def pack(self, _, matrix):
+        matrix = structs.Matrix.from_buffer_copy(matrix)
+        if matrix.first_rows:  # then `stored` came from `copy_of`
+            matrix.first_rows = self._put(ctypes.string_at(matrix.first_rows, 4 * matrix.rows // self.lanes))
+        else:
+            matrix.stored = self._put(ctypes.string_at(matrix.stored, self.packed_bytes(matrix)))
+        self._call(_PACK, self._put(bytes(matrix)))
 
     def run(self, _, operations, count, step):
         tokens, sequences, step = step.token_count, step.sequence_count, structs.Step.from_buffer_copy(step)
@@ -83,7 +89,7 @@ class Remote(ArrayAllocator):
 
     def copy_of(self, weight):
         """The address of a copy of the weight, since the other process does not have the weight's file."""
-        return self._put(weight.stored().tobytes())
+        return self._put(weight.storage[weight.offset : weight.offset + weight._stored_bytes])
 
     def _put(self, content):
         place = self.allocate(len(content))

@@ -14,8 +14,13 @@ from runtime_core.testing.tiny import random_tokens, random_weight, write_tiny_m
 from runtime_core_cpu.library import instruction_sets
 from tests.support.shapes import attention, linear
 
+# Every kernel of avx512_vnni is also one of avx512_bf16, or is the plain product of floats.
+DISTINCT_SETS = [
+    name for name in instruction_sets() if name != "avx512_vnni" or "avx512_bf16" not in instruction_sets()
+]
 
-@pytest.fixture(params=instruction_sets())
+
+@pytest.fixture(params=DISTINCT_SETS)
 def options(request):
     return {"instructions": request.param}
 
@@ -52,27 +57,38 @@ def table(values):
     return ops.Embed(name="x", table=weight)
 
 
-WIDENED_BITS = {"IQ1_S": 5, "TQ1_0": 4.5, "TQ2_0": 4.5, "IQ3_S": 5.5, "MXFP4": 5.5, "IQ2_XXS": 8.5, "IQ3_XXS": 8.5}
-WIDENED_BITS |= dict.fromkeys(["IQ1_M", "IQ2_XS", "IQ2_S", "NVFP4"], 9)
-
-
-@pytest.mark.parametrize("type_name", WIDENED_BITS)
-def test_a_type_without_a_kernel_keeps_its_codes(type_name, options):
-    weight = random_weight("x", 48, 512, type_name=type_name)
-    with loaded(ops.Embed(name="x", table=weight), options) as (run, program):
-        expected = gguf.dequantize(weight.stored(), gguf.GGMLQuantizationType[type_name])
-        np.testing.assert_allclose(run(range(48)), expected, rtol=0.01 if weight.type.has_offsets else 2**-11)
-        assert 8 * (program.nbytes - 4 * 1024 * 512) / (48 * 512) == WIDENED_BITS[type_name]
-
-
-@pytest.mark.parametrize("type_name", [name for name in WEIGHT_TYPES if name not in WIDENED_BITS])
+@pytest.mark.parametrize("type_name", WEIGHT_TYPES)
 def test_packing_loses_nothing_and_adds_nothing(type_name, options, monkeypatch):
-    monkeypatch.setattr("runtime_core_cpu.storage._BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("runtime_core_cpu.packing.BYTES_AT_ONCE", 1000)
     weight = random_weight("x", 48, 512, type_name=type_name)
     with loaded(ops.Embed(name="x", table=weight), options) as (run, program):
         expected = gguf.dequantize(weight.stored(), gguf.GGMLQuantizationType[type_name])
         np.testing.assert_array_equal(run(range(48)), expected)
-        assert program.nbytes == weight.nbytes + 4 * 1024 * 512  # the output's scratch
+        grid = 2 * len(weight.type.grid()) if weight.type.grid else 0
+        assert program.nbytes == weight.nbytes + grid + 4 * 1024 * 512  # the last is the output's scratch
+
+
+@pytest.mark.parametrize("instructions", [name for name, isa in instruction_sets().items() if isa.extensions])
+def test_a_bf16_product_rounds_its_input_as_torch_does(instructions):
+    torch = pytest.importorskip("torch")
+    halves = np.arange(0x3000, 0x4000, dtype=np.uint32) << 16
+    x = table((halves[:, None] + np.uint32([0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32).reshape(-1, 16))
+    ones = (np.eye(16, dtype=np.uint16) * 0x3F80).tobytes()
+    identity = Weight(name="w", type=WEIGHT_TYPES["BF16"], shape=(16, 16), storage=ones)
+    with loaded(ops.Linear(name="y", x=x, weight=identity), {"instructions": instructions}) as (run, _):
+        np.testing.assert_array_equal(run(range(1024)), torch.from_numpy(x.table.to_float()).bfloat16().float())
+
+
+@pytest.mark.parametrize("type_name", [name for name, kind in WEIGHT_TYPES.items() if kind.bits])
+def test_a_product_is_exact_for_an_input_that_needs_no_rounding(type_name, options):
+    """Whole numbers up to 127 are their own codes, so only float32's rounding is left, for any count of tokens."""
+    values = np.random.default_rng(0).integers(-60, 60, (23, 512))
+    values[:, ::32], values[:, 1::32] = 127, 0
+    node = linear("y", table(values), 48, type_name)
+    expected = values @ gguf.dequantize(node.weight.stored(), gguf.GGMLQuantizationType[type_name]).T
+    with loaded(node, options) as (run, _):
+        for count in (1, 6, 23):
+            np.testing.assert_allclose(run(range(count)), expected[:count], atol=2e-5 * np.abs(expected).max())
 
 
 def test_kv_is_rounded_as_ieee_float16(options):
@@ -85,13 +101,15 @@ def test_kv_is_rounded_as_ieee_float16(options):
     x = table(values[: len(values) // 512 * 512].reshape(-1, 512))
     zero = ops.Embed(name="zero", table=table(np.zeros(x.table.shape)).table)
     cache = ops.KVWrite(name="kv", keys=zero, values=x, head_size=512)
-    with loaded(ops.Attention(name="y", queries=zero, cache=cache, scale=1, window=1), options) as (run, _):
+    with loaded(
+        ops.Attention(name="y", queries=zero, cache=cache, scale=1, window=1), options | {"kv_type": "f16"}
+    ) as (run, _):
         found = np.vstack([run([row]) for row in range(x.table.rows)])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(found, x.table.to_float().astype(np.float16))
 
 
-@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0", "Q5_K", "Q6_K", "IQ4_NL"])
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0", "Q5_K", "Q6_K", "IQ4_NL", "IQ2_S", "IQ3_XXS", "IQ3_S"])
 def test_the_largest_codes_overflow_no_sum(type_name, options):
     kind = WEIGHT_TYPES[type_name]
     blocks = np.full((16, 256 // kind.block_size, kind.block_bytes), 0x7F if type_name == "Q8_0" else 0xFF, np.uint8)
@@ -103,8 +121,8 @@ def test_the_largest_codes_overflow_no_sum(type_name, options):
         np.testing.assert_allclose(run([0, 1]), x.table.to_float() @ weight.to_float().T, rtol=0.01)
 
 
-@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_K", "Q6_K"])
-def test_rounding_to_eight_bits_hides_no_nan(type_name, options):
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_K", "Q6_K", "BF16"])
+def test_rounding_the_input_hides_no_nan(type_name, options):
     values = np.ones((4, 256))
     values[0, 3], values[1, 250], values[3] = np.nan, np.inf, 0
     with loaded(linear("y", table(values), 16, type_name), options) as (run, _):
@@ -112,7 +130,9 @@ def test_rounding_to_eight_bits_hides_no_nan(type_name, options):
 
 
 @pytest.mark.parametrize("window", [None, 300])
-def test_attention_does_not_depend_on_chunks_neighbours_or_threads(window, options):
+@pytest.mark.parametrize("kv_type", ["q16", "q8_0", "f16"])
+def test_attention_does_not_depend_on_chunks_neighbours_or_threads(kv_type, window, options):
+    options |= {"kv_type": kv_type}
     tokens, node, results = random_tokens(700), attention(40, 6, 2, window=window), set()
     for chunk, neighbour, threads in ((700, 0, 1), (1, 0, 2), (7, 1, 3), (250, 33, 64)):
         with loaded(node, options, threads) as (run, _):

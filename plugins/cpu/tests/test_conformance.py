@@ -4,15 +4,14 @@ from itertools import product
 
 import pytest
 
-from plugins.cpu.tests.test_arithmetic import WIDENED_BITS
+from plugins.cpu.tests.test_arithmetic import DISTINCT_SETS
 from runtime_core.testing import Subject
-from runtime_core_cpu.library import instruction_sets
 from tests.support.conformance import assert_passes, cases
-from tests.support.shapes import KERNEL_TYPES, SHAPES
+from tests.support.shapes import SHAPES
 
 pytestmark = pytest.mark.all_threads
 
-BEST = next(iter(instruction_sets()))
+BEST = DISTINCT_SETS[0]
 # Checks of the caches and of bookkeeping, which is Python that every instruction set shares.
 BOOKKEEPING = ("model: lookalikes", "stale buffers", "eviction", "keys", "leaks")
 
@@ -21,8 +20,6 @@ def repeats(name, setting):
     instructions, numbers = setting
     if not name.startswith(("operation", "weights")):
         return instructions != BEST and name.startswith(BOOKKEEPING)
-    if name.startswith("weights") and name.rpartition(" ")[2] not in KERNEL_TYPES and instructions != BEST:
-        return True  # Python converts such a type to one of `KERNEL_TYPES`
     if name.startswith("weights: Experts"):  # the products are `Linear`'s, and test_experts.py runs each type
         return instructions != BEST or numbers == "exact"
     # Only products round their input, and only KV is stored in 16 bits. The exact run of the rest is the stricter.
@@ -34,7 +31,7 @@ def has_a_tolerance(check, setting):
     return setting[1] == "rounded" or check.name.startswith(("operation", "weights"))
 
 
-CASES = cases(list(product(instruction_sets(), ["rounded", "exact"])), repeats=repeats)
+CASES = cases(list(product(DISTINCT_SETS, ["rounded", "exact"])), repeats=repeats)
 
 
 @pytest.mark.parametrize(
@@ -49,11 +46,10 @@ def test_conformance(check, instructions, numbers):
         assert_passes(check, "cpu", backend_options=options)
     else:
         options |= {"activations": "f32", "kv_type": "f32"}
-        rounds_scales = check.name.rpartition(" ")[2] in WIDENED_BITS
-        assert_passes(check, "cpu", backend_options=options, tolerance=2e-3 if rounds_scales else 1e-5)
+        assert_passes(check, "cpu", backend_options=options, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("instructions", instruction_sets())
+@pytest.mark.parametrize("instructions", DISTINCT_SETS)
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_shape(name, instructions):
     SHAPES[name](Subject("cpu", backend_options={"instructions": instructions}))

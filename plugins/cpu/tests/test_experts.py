@@ -13,7 +13,7 @@ from runtime_core.testing.experts import experts
 from runtime_core.testing.pair import paired
 from runtime_core.testing.tiny import random_tokens, random_weight
 from tests.support.families import MIXTURES
-from tests.support.shapes import KERNEL_TYPES, compare
+from tests.support.shapes import compare
 from tests.support.tiny import save_tiny
 
 TOKENS = random_tokens(90)
@@ -30,7 +30,7 @@ def compare_experts(subject, type_name):
             pair.advance(counts)
 
 
-@pytest.mark.parametrize("type_name", KERNEL_TYPES)
+@pytest.mark.parametrize("type_name", WEIGHT_TYPES)
 def test_mapped_experts_give_the_bits_of_packed_ones_and_take_no_memory(type_name, options):  # noqa: F811
     node, results, sizes = experts_in(type_name), set(), {}
     for kept in ("packed", "mapped"):
@@ -38,8 +38,7 @@ def test_mapped_experts_give_the_bits_of_packed_ones_and_take_no_memory(type_nam
             results.add(run(TOKENS[:1]).tobytes() + run(TOKENS[:6]).tobytes() + run(TOKENS[:60]).tobytes())
             sizes[kept] = program.nbytes
     assert len(results) == 1
-    is_widened = type_name == "IQ2_XS"
-    assert sizes["packed"] - sizes["mapped"] == (0 if is_widened else sum(weight.nbytes for weight in node.weights))
+    assert sizes["packed"] - sizes["mapped"] == sum(weight.nbytes + -weight.nbytes % 64 for weight in node.weights)
 
 
 @pytest.mark.parametrize("type_name", ["Q4_K", "Q5_0", "BF16"])

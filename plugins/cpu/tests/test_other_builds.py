@@ -6,26 +6,39 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from plugins.cpu.tests.remote import Remote
+from plugins.cpu.tests.test_arithmetic import loaded
 from plugins.cpu.tests.test_experts import compare_experts
+from runtime_core.graph import WEIGHT_TYPES
 from runtime_core.testing import CHECKS, Subject
 from runtime_core_cpu.library import instruction_sets
 from runtime_core_cpu.structs import Isa
 from tests.support.conformance import assert_passes
-from tests.support.shapes import KERNEL_TYPES, SHAPES
+from tests.support.shapes import SHAPES, embed, linear
+from tests.support.sweeps import EVERYTHING
 
 TESTS = Path(__file__).parent
 NATIVE = TESTS.parent / "native"
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="it needs Linux and GCC")
 
 
+slow = pytest.mark.skipif(not EVERYTHING, reason="it is slow, so only `nox -s other_cpus` runs it")
+
+
+def skip_if_native(name):
+    if name in instruction_sets():
+        pytest.skip("the other tests run it on this CPU")
+
+
 def build(compiler, output, *arguments):
     flags = [
         "-std=gnu11",
+        "-D_GNU_SOURCE",
         "-ffp-contract=off",
         "-fno-math-errno",
         "-fno-strict-aliasing",
@@ -42,7 +55,7 @@ def check_the_kernels():
     wanted = (
         "operation",
         "model: a type",
-        *(f"weights: {op} in {name}" for op in ("Embed", "Linear") for name in KERNEL_TYPES),
+        *(f"weights: {op} in {name}" for op in ("Embed", "Linear") for name in WEIGHT_TYPES),
     )
     for check in CHECKS:
         if check.name.startswith(wanted) and "long context" not in check.name:
@@ -50,35 +63,64 @@ def check_the_kernels():
     for name, compare in SHAPES.items():
         if "long context" not in name or "300" in name:
             compare(Subject("cpu"))
-    for type_name in KERNEL_TYPES:
+    for type_name in WEIGHT_TYPES:
         compare_experts(Subject("cpu", backend_options={"experts": "mapped"}), type_name)
+    for kv_type in ("q8_0", "f16"):
+        SHAPES["a head of 20"](Subject("cpu", backend_options={"kv_type": kv_type}))
     SHAPES["a gate in Q8_0"](Subject("cpu", backend_options={"activations": "f32"}, tolerance=1e-5))
     SHAPES["a head of 40"](Subject("cpu", backend_options={"activations": "f32", "kv_type": "f32"}, tolerance=1e-5))
 
 
-@pytest.mark.skipif("neon" in instruction_sets(), reason="the other tests run it on this CPU")
-def test_neon_under_qemu(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), pytest.param("neon_i8mm", "max", marks=slow)])
+def test_arm_under_qemu(name, cpu, tmp_path, monkeypatch):
+    skip_if_native(name)
     if not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))):
         pytest.skip("it needs the packages gcc-aarch64-linux-gnu and qemu-user")
-    sources = [TESTS / "serve.c", NATIVE / "library.c", NATIVE / "isa/neon.c", "-Dplain=neon"]
-    program = build("aarch64-linux-gnu-gcc", tmp_path / "serve", "-O2", "-static", *sources)
-    with contextlib.closing(Remote(["qemu-aarch64", "-cpu", "neoverse-n1", program], tmp_path / "memory")) as remote:
+    # The other sets are left out to save time. If detection preferred one of them, the program would crash.
+    others = [f"-Wl,--defsym={other}=0" for other in ("neon", "neon_i8mm", "plain") if other != name]
+    sources = [TESTS / "serve.c", NATIVE / "detection.c", NATIVE / f"isa/{name}.c", *others]
+    program = build("aarch64-linux-gnu-gcc", tmp_path / "serve", "-O1", "-static", *sources)
+    with contextlib.closing(Remote(["qemu-aarch64", "-cpu", cpu, program], tmp_path / "memory")) as remote:
         monkeypatch.setattr("runtime_core_cpu.device.instruction_sets", lambda: {remote.name.decode(): remote})
         monkeypatch.setattr("runtime_core_cpu.device.host_allocator", lambda: remote)
-        monkeypatch.setattr("runtime_core_cpu.storage._address_in_file", remote.copy_of)
-        assert remote.name == b"neon"
+        monkeypatch.setattr("runtime_core_cpu.packing.address_in_file", remote.copy_of)
+        assert remote.name.decode() == name
         check_the_kernels()
 
 
-@pytest.mark.skipif("avx512_vnni" in instruction_sets(), reason="the other tests run it on this CPU")
-@pytest.mark.skipif("avx2" not in instruction_sets(), reason="the emulation needs AVX2")
+def emulated(tmp_path, source, *headers):
+    """The library of one file in isa/, with plain C in place of the intrinsics that these headers define."""
+    if "avx2" not in instruction_sets():
+        pytest.skip("the emulation needs AVX2")
+    flags = ["-Og", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c"]
+    flags += [f"-include{TESTS}/emulated_{header}.h" for header in headers]
+    return ctypes.CDLL(build("gcc", tmp_path / "emulated.so", *flags, NATIVE / f"isa/{source}.c"))
+
+
+def use(monkeypatch, library, name):
+    monkeypatch.setattr("runtime_core_cpu.device.instruction_sets", lambda: {name: Isa.in_dll(library, name)})
+
+
+@slow
 @pytest.mark.all_threads
-def test_avx512_vnni_with_its_intrinsics_emulated(tmp_path, monkeypatch):
-    flags = ["-Og", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-include", TESTS / "avx512_on_avx2.h"]
-    library = ctypes.CDLL(build("gcc", tmp_path / "avx512.so", *flags, NATIVE / "isa/avx512_vnni.c"))
-    emulated = {"avx512_vnni": Isa.in_dll(library, "avx512_vnni")}
-    monkeypatch.setattr("runtime_core_cpu.device.instruction_sets", lambda: emulated)
+def test_avx_vnni_with_its_intrinsics_emulated(tmp_path, monkeypatch):
+    use(monkeypatch, emulated(tmp_path, "avx_vnni", "avx_vnni"), "avx_vnni")
     check_the_kernels()
+
+
+@slow
+@pytest.mark.all_threads
+def test_avx512_and_amx_with_their_intrinsics_emulated(tmp_path, monkeypatch):
+    library = emulated(tmp_path, "avx512_vnni", "avx512", "amx")
+    use(monkeypatch, library, "amx")
+    check_the_kernels()
+    for type_name, count in product(["Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "IQ3_S"], [9, 16, 17, 32, 57]):
+        results = set()
+        for name in ("amx", "avx512_vnni"):
+            use(monkeypatch, library, name)
+            with loaded(linear("y", embed(512), 7 * 16, type_name), {}) as (run, _):
+                results.add(run(range(count)).tobytes())
+        assert len(results) == 1
 
 
 _SANITIZED = """
@@ -95,8 +137,9 @@ test_other_builds.check_the_kernels()
 
 def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     name = next(iter(instruction_sets()))
+    source = "avx512_vnni" if name == "avx512_bf16" else name
     flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = build("gcc", tmp_path / "sanitized.so", *flags, NATIVE / f"isa/{name}.c")
+    library = build("gcc", tmp_path / "sanitized.so", *flags, NATIVE / f"isa/{source}.c")
     preloaded = [
         subprocess.check_output(["gcc", f"-print-file-name=lib{each}.so"], text=True) for each in ("asan", "stdc++")
     ]

@@ -35,6 +35,10 @@ class HubFolder(FolderCheckpoint):
             raise self._lacks(missing)
         super().__init__(folder)
 
+    @property
+    def is_downloaded(self) -> bool:
+        return self._has_weights()
+
     def with_weights(self) -> Checkpoint:
         revision = self.path.name  # the cache names a snapshot's folder by its commit
         if not self._has_weights():

@@ -160,16 +160,23 @@ def _nvfp4(blocks: Bytes) -> Unpacked:
 
 
 _codebook_type = partial(WeightType, is_codebook=True)
+
+
+def _grid_type(name: str, block_size: int, block_bytes: int, **fields: Any) -> WeightType:
+    grid = partial(_grid, "IQ1_S" if name == "IQ1_M" else name)
+    return _codebook_type(name, block_size, block_bytes, grid=grid, **fields)
+
+
 CODEBOOK_TYPES = (
     _codebook_type("IQ4_NL", 32, 18, bits=8, group_size=32, zero=128, unpack_blocks=_iq4_nl),
     _codebook_type("IQ4_XS", 256, 136, bits=8, group_size=32, zero=128, unpack_blocks=_iq4_xs),
-    _codebook_type("IQ2_XS", 256, 74, bits=8, group_size=16, zero=128, unpack_blocks=_iq2_xs),
-    _codebook_type("IQ2_XXS", 256, 66, bits=8, group_size=32, zero=128, unpack_blocks=_iq2_xxs),
-    _codebook_type("IQ2_S", 256, 82, bits=8, group_size=16, zero=128, unpack_blocks=_iq2_s),
-    _codebook_type("IQ3_XXS", 256, 98, bits=6, group_size=32, zero=32, unpack_blocks=_iq3_xxs),
-    _codebook_type("IQ3_S", 256, 110, bits=5, group_size=32, zero=16, unpack_blocks=_iq3_s),
-    _codebook_type("IQ1_S", 256, 50, bits=2, group_size=32, has_offsets=True, unpack_blocks=_iq1_s),
-    _codebook_type("IQ1_M", 256, 56, bits=5, group_size=16, zero=16, unpack_blocks=_iq1_m),
+    _grid_type("IQ2_XS", 256, 74, bits=8, group_size=16, zero=128, unpack_blocks=_iq2_xs),
+    _grid_type("IQ2_XXS", 256, 66, bits=8, group_size=32, zero=128, unpack_blocks=_iq2_xxs),
+    _grid_type("IQ2_S", 256, 82, bits=8, group_size=16, zero=128, unpack_blocks=_iq2_s),
+    _grid_type("IQ3_XXS", 256, 98, bits=6, group_size=32, zero=32, unpack_blocks=_iq3_xxs),
+    _grid_type("IQ3_S", 256, 110, bits=5, group_size=32, zero=16, unpack_blocks=_iq3_s),
+    _grid_type("IQ1_S", 256, 50, bits=2, group_size=32, has_offsets=True, unpack_blocks=_iq1_s),
+    _grid_type("IQ1_M", 256, 56, bits=5, group_size=16, zero=16, unpack_blocks=_iq1_m),
     _codebook_type("TQ1_0", 256, 54, bits=2, group_size=32, zero=1, unpack_blocks=_tq1_0),
     _codebook_type("TQ2_0", 256, 66, bits=2, group_size=32, zero=1, unpack_blocks=_tq2_0),
     _codebook_type("MXFP4", 32, 17, bits=5, group_size=32, zero=16, unpack_blocks=_mxfp4),

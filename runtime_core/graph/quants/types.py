@@ -43,6 +43,7 @@ class WeightType:
     has_offsets: bool = False
     is_codebook: bool = False  # whether its codes are stored as indexes, and so grow as they are unpacked
     unpack_blocks: Callable[[Bytes], Unpacked] | None = None
+    grid: Callable[[], NDArray[np.int8]] | None = None  # gives the runs of integers that IQ1 to IQ3 store indexes of
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes

@@ -3,36 +3,16 @@
 
 #include "../isa.h"
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+BEGIN_TARGET("avx2,fma,f16c")
 
-#define ISA avx2
-enum { LANES = 8, REGISTERS = 16, SIGNED_CODES = false, SATURATES = true, COPIES = LANES };
-#include "../kernels/vector.h"
-
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-INLINE Floats load_halves(const void* halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
-
-INLINE void store_halves(void* halves, Floats values) { _mm_storeu_si128(halves, _mm256_cvtps_ph(values, 0)); }
-
-INLINE Words load_quads(const uint8_t* place, size_t stride) {
-  return (Words)_mm256_loadu2_m128i((const void*)(place + stride), (const void*)place);
-}
-
-INLINE Words look_up(const void* table, Words indexes) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)indexes);
-}
+enum { SATURATES = true, COPIES = 8, TILE_PANELS = 1, TILE_TOKENS = 1 };
+#include "avx2.h"
 
 #define INTRINSIC(name) _mm256_##name
 #include "dot_in_shorts.h"
 
 #include "../kernels/all.h"
+DEFINE_ISA(avx2, 0);
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

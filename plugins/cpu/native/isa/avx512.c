@@ -3,22 +3,16 @@
 
 #include "../isa.h"
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512bw,fma,f16c")
-#endif
+BEGIN_TARGET("avx512f,avx512bw,fma,f16c")
 
-#define ISA avx512
-enum { SATURATES = true };
+enum { SATURATES = true, EXTENSIONS = 0, TILE_PANELS = 1, TILE_TOKENS = 1 };
 #include "avx512.h"
 
 #define INTRINSIC(name) _mm512_##name
 #include "dot_in_shorts.h"
 
 #include "../kernels/all.h"
+DEFINE_ISA(avx512, 0);
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -1,30 +1,46 @@
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 
 #include "../isa.h"
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vnni,fma,f16c"))), apply_to = function)
-#elif !defined(__AVX512VNNI__)
-#pragma GCC target("avx512f,avx512bw,avx512vnni,fma,f16c")
-#endif
+static bool is_amd;
 
-#define ISA avx512_vnni
-enum { SATURATES = false };
-#include "avx512.h"
-
-// Two separate sums let the instructions overlap, since each one waits for the last result in its own sum.
-INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
-  __m512i sums[2] = {_mm512_setzero_si512(), _mm512_setzero_si512()};
-  UNROLL for (int i = 0; i < count; ++i) {
-    sums[i / 4] = _mm512_dpbusd_epi32(sums[i / 4], (__m512i)codes[i], (__m512i)input(x, i));
-  }
-  return (Ints)sums[0] + (Ints)sums[1];
+static __attribute__((constructor)) void find_vendor(void) {
+  unsigned vendor = 0;
+  __get_cpuid_max(0, &vendor);
+  is_amd = vendor == signature_AMD_ebx;
 }
 
-#include "../kernels/all.h"
+BEGIN_TARGET("avx512f,avx512bw,avx512vnni,avx512bf16,amx-tile,amx-int8,fma,f16c")
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+enum { SATURATES = false, EXTENSIONS = BF16_DOT | AMX_TILES, TILE_PANELS = 2, TILE_TOKENS = 4 };
+#include "avx512.h"
+
+INLINE Ints add_dot(Ints sums, Words codes, Words x) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+}
+
+INLINE Ints add_pairs(Ints sums, Words a, const void* b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)broadcast_word(b));
+}
+
+#define HAS_AMX
+#define HAS_BF16_DOT
+INLINE Floats add_bf16_pairs(Floats sums, Words a, Words b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+
+// Zen 5 reads two long streams a tenth faster than four, while Intel's cores want more.
+#define HAS_STREAMS
+INLINE int streams_for(int tokens) { return is_amd ? 2 : 4; }
+
+INLINE int prefetch_bytes(int tokens) { return tokens > 8 ? 384 : is_amd ? 2048 : 1024; }
+
+#include "tile_of_dots.h"
+
+#include "../kernels/all.h"
+DEFINE_ISA(avx512_vnni, 0);
+DEFINE_ISA(avx512_bf16, BF16_DOT);
+DEFINE_ISA(amx, BF16_DOT | AMX_TILES);
+
+END_TARGET
 #endif

@@ -1,4 +1,5 @@
-// `dot` for x86 without VNNI. The including file defines INTRINSIC(name), which picks an intrinsic of its own width.
+// The integer products of x86 without VNNI. The including file defines INTRINSIC(name), which picks an intrinsic of its
+// own width.
 
 typedef long long Integers __attribute__((vector_size(4 * LANES)));  // the type that the intrinsics take
 
@@ -15,4 +16,8 @@ INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
     total += (Ints)INTRINSIC(madd_epi16)(sum, INTRINSIC(set1_epi16)(1));
   }
   return total;
+}
+
+INLINE Ints add_pairs(Ints sums, Words a, const void* b) {
+  return sums + (Ints)INTRINSIC(madd_epi16)((Integers)a, (Integers)broadcast_word(b));
 }

@@ -7,46 +7,16 @@
 #include "../isa.h"
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
-#elif !defined(__ARM_FEATURE_DOTPROD)
-#pragma GCC target("arch=armv8.2-a+dotprod")
+BEGIN_TARGET("dotprod")
+#else
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
-#define ISA neon
-enum { LANES = 4, REGISTERS = 32, SIGNED_CODES = true, SATURATES = false, COPIES = 1 };
-#include "../kernels/vector.h"
-
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-}
-
-INLINE Floats load_halves(const void* halves) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(halves))); }
-
-INLINE void store_halves(void* halves, Floats values) {
-  vst1_u8(halves, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)values)));
-}
-
-INLINE Words load_quads(const uint8_t* place, size_t stride) { return (Words)load(place); }
-
-INLINE Words look_up(const void* table, Words indexes) {
-  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
-}
-
-INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
-  Ints total = {0};
-  UNROLL for (int i = 0; i < count; i += 4) {
-    const int8x16_t sixteen = vld1q_s8((const int8_t*)(x + i));
-    int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), (int8x16_t)codes[i], sixteen, 0);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)codes[i + 1], sixteen, 1);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)codes[i + 2], sixteen, 2);
-    total += (Ints)vdotq_laneq_s32(sum, (int8x16_t)codes[i + 3], sixteen, 3);
-  }
-  return total;
-}
+enum { EXTENSIONS = 0, TILE_PANELS = 1, TILE_TOKENS = 1 };
+#include "neon.h"
 
 #include "../kernels/all.h"
+DEFINE_ISA(neon, 0);
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

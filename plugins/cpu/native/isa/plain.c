@@ -1,13 +1,16 @@
 // The fallback for any little-endian CPU. It uses the compiler's generic vectors and no intrinsics.
 #include "../isa.h"
 
-#define ISA plain
+#define IS_TUNED false
+enum { EXTENSIONS = 0, TILE_PANELS = 1, TILE_TOKENS = 1 };
 enum { LANES = 4, REGISTERS = 16, SIGNED_CODES = true, SATURATES = false, COPIES = LANES };
 #include "../kernels/vector.h"
 
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 
 // A float16's bits, shifted into a float32's places, give a value that is 2^112 times too small, even for a subnormal.
 INLINE Floats load_halves(const void* halves) {
@@ -29,9 +32,20 @@ INLINE void store_halves(void* halves, Floats values) {
   memcpy(halves, &stored, sizeof stored);
 }
 
+INLINE Words load_bytes(const void* bytes) {
+  int8_t stored __attribute__((vector_size(2 * LANES)));
+  memcpy(&stored, bytes, sizeof stored);
+  return (Words) __builtin_convertvector(stored, Shorts);
+}
+
+INLINE Ints add_pairs(Ints sums, Words a, const void* b) {
+  const Words given = broadcast_word(b);
+  return sums + ((Ints)(a << 16) >> 16) * ((Ints)(given << 16) >> 16) + ((Ints)a >> 16) * ((Ints)given >> 16);
+}
+
 INLINE Words load_quads(const uint8_t* place, size_t stride) { return (Words)load(place); }
 
-INLINE Words look_up(const uint8_t* table, Words indexes) {
+static NOINLINE Words look_up(const uint8_t* table, Words indexes) {
   uint8_t bytes[sizeof indexes];
   memcpy(bytes, &indexes, sizeof bytes);
   for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = table[bytes[i]];
@@ -40,7 +54,6 @@ INLINE Words look_up(const uint8_t* table, Words indexes) {
 
 // Multiplies in 16 bits, which hold the product of two bytes and are fast on every CPU.
 INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
-  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
   Ints total = {0};
   for (int i = 0; i < count; ++i) {
     const Words given = input(x, i);
@@ -52,3 +65,4 @@ INLINE Ints dot(const Words* codes, int count, const uint32_t* x, int bits) {
 }
 
 #include "../kernels/all.h"
+DEFINE_ISA(plain, 0);

@@ -8,12 +8,20 @@ typedef struct {
 } Job;
 
 // clang-format off
+#include "../isa/defaults.h"
 #include "formulas.h"
 #include "types.h"
+#include "grids.h"
+#include "unpack.h"
 #include "pack.h"
 #include "prepare.h"
+#include "bundles.h"
+#if defined(HAS_AMX)
+#include "amx.h"
+#endif
 #include "products.h"
 #include "cache.h"
+#include "segments.h"
 #include "attention.h"
 #include "router.h"
 #include "rowwise.h"
@@ -26,7 +34,6 @@ enum { VALUES_IN_A_RUN = 8192 };  // the least work that is worth handing to ano
 static Work* work_by_rows(Kind kind) {
   switch (kind) {
     case PREPARE: return prepare_rows;
-    case STORE_KV: return store_kv_rows;
     case CONVOLVE: return convolve_rows;
     case PREPARE_DELTA: return prepare_delta_rows;
     default: return run_rows;
@@ -41,6 +48,8 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
       op->bands ? multiply_experts(threads, &job) : multiply(threads, &job);
     } else if (op->kind == ATTEND) {
       attend(threads, &job);
+    } else if (op->kind == STORE_KV) {
+      threads_run(threads, store_kv_items, &job, job.rows * op->cache.heads, VALUES_IN_A_RUN / op->cache.head_size);
     } else if (op->kind == DELTA) {
       threads_run(threads, run_delta_tiles, &job, step->sequence_count * delta_tiles(&op->recurrent), 1);
     } else if (op->kind == GROUP) {
@@ -53,7 +62,5 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
   }
 }
 
-#define QUOTED(name) #name
-#define NAME_OF(isa) QUOTED(isa)
-
-const Isa ISA = {NAME_OF(ISA), LANES, BLOCK_TOKENS, type_named, packed_bytes, prepared_bytes, pack, run};
+#define DEFINE_ISA(name, extensions) \
+  const Isa name = {#name, LANES, BLOCK_TOKENS, extensions, type_named, packed_bytes, prepared_bytes, pack, run}

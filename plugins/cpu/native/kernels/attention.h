@@ -4,19 +4,11 @@
 // The context is cut into segments at fixed positions. Each segment gives a row a partial softmax, and these are merged
 // in order, so the result is the same whether one thread takes all the segments or many threads share them.
 
-enum { TILE_ROWS = 24, SEGMENT = 256, LARGEST_HEAD = 512, ROWS_AT_ONCE = REGISTERS == 16 ? 3 : 6 };
-
 typedef struct {
   int sequence, head;
   int first_row, rows;  // counted among the sequence's rows for this KV head
   int begin, end;       // the range of keys that at least one of its rows attends to
 } Tile;
-
-// A row's partial softmax is an array of floats: the highest score, the total of the weights, and, from index SUMS on,
-// the weighted sum of the values.
-enum { HIGHEST, TOTAL, SUMS = LANES };
-
-INLINE int partial_floats(const Op* op) { return SUMS + padded_head(&op->cache); }
 
 // The number of query heads that share one KV head.
 INLINE int group_of(const Op* op) { return op->width / (op->cache.heads * op->cache.head_size); }
@@ -53,113 +45,46 @@ INLINE size_t head_start(const Job* job, const Tile* tile, int row) {
   return token * job->op->width + (tile->head * group + own % group) * job->op->cache.head_size;
 }
 
-// The operands of `out += left * right`, where `right` lies in the KV cache. `upcoming` is prefetched meanwhile.
-typedef struct {
-  const float* left;
-  const uint8_t *right, *upcoming;
-  float* out;
-  int left_stride, right_stride, out_stride, depth;
-} Patch;
-
-INLINE void add_patch(const Patch* patch, int row, int rows, int vector, int vectors, bool wide) {
-  const int size = wide ? 4 : 2;
-  const float* left = patch->left + row * patch->left_stride;
-  float* out = patch->out + row * patch->out_stride + vector * LANES;
-  Floats sums[ROWS_AT_ONCE][BLOCK_VECTORS];
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = load(out + r * patch->out_stride + v * LANES);
-  }
-  for (int k = 0, at = vector * LANES * size; k < patch->depth; ++k, at += patch->right_stride * size) {
-    UNROLL for (int line = 0; line < vectors * LANES * size; line += 64)
-        __builtin_prefetch(patch->upcoming + at + line);
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const uint8_t* place = patch->right + at + v * LANES * size;
-      const Floats right = wide ? load(place) : load_halves(place);
-      UNROLL for (int r = 0; r < rows; ++r) {
-        sums[r][v] = multiply_add(splat(left[r * patch->left_stride + k]), right, sums[r][v]);
-      }
-    }
-  }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) store(out + r * patch->out_stride + v * LANES, sums[r][v]);
-  }
-}
-
-INLINE void add_columns(const Patch* patch, int rows, int vector, int vectors, bool wide) {
-  int row = 0;
-  for (; row + ROWS_AT_ONCE <= rows; row += ROWS_AT_ONCE) add_patch(patch, row, ROWS_AT_ONCE, vector, vectors, wide);
-  for (; row + 2 <= rows; row += 2) add_patch(patch, row, 2, vector, vectors, wide);
-  if (row < rows) add_patch(patch, row, 1, vector, vectors, wide);
-}
-
-static void add_product(Patch patch, int rows, int vectors, bool wide) {
-  int v = 0;
-  for (; !wide && v + BLOCK_VECTORS <= vectors; v += BLOCK_VECTORS) add_columns(&patch, rows, v, BLOCK_VECTORS, false);
-  for (; v < vectors; ++v) wide ? add_columns(&patch, rows, v, 1, true) : add_columns(&patch, rows, v, 1, false);
-}
-
-// Turns the scores from `from` to `to` into softmax weights, and records their highest score and total in `partial`. A
-// score outside `begin` to `end` gets the weight zero, whatever it held.
-INLINE void weigh(float* scores, int from, int to, int begin, int end, float scale, float* partial) {
-  Floats highest = splat(-1e30f), total = {0};
-  for (int i = from; i < to; i += LANES) {
-    const Ints keys = i + lane_numbers();
-    const Floats masked = choose((keys >= begin) & (keys < end), load(scores + i) * scale, splat(-INFINITY));
-    store(scores + i, masked);
-    highest = larger(masked, highest);
-  }
-  const float level = largest_of(highest);
-  for (int i = from; i < to; i += LANES) {
-    const Floats weights = exponential(load(scores + i) - level);
-    store(scores + i, weights);
-    total += weights;
-  }
-  partial[HIGHEST] = level, partial[TOTAL] = sum_of(total);
-}
-
-// Writes to `partials` the partial softmax of each of the tile's rows over one segment.
-static void attend_to_segment(const Job* job, const Tile* tile, int segment, float* partials) {
-  const Op* op = job->op;
-  const Cache* cache = &op->cache;
-  const int origin = segment * SEGMENT, begin = most(tile->begin, origin), end = least(tile->end, origin + SEGMENT);
-  const int first = begin / BLOCK_TOKENS, last = (end - 1) / BLOCK_TOKENS, padded = padded_head(cache);
-  const int from = first * BLOCK_TOKENS - origin, to = (last + 1) * BLOCK_TOKENS - origin, stride = partial_floats(op);
-  alignas(64) float queries[TILE_ROWS * LARGEST_HEAD], scores[TILE_ROWS][SEGMENT];
+static void load_queries(const Job* job, const Tile* tile, Queries* queries) {
+  const Cache* cache = &job->op->cache;
+  const int padded = padded_head(cache);
+  queries->rows = tile->rows;
   for (int r = 0; r < tile->rows; ++r) {
-    memcpy(queries + r * cache->head_size, op->x + head_start(job, tile, r), cache->head_size * sizeof(float));
-    memset(scores[r] + from, 0, (to - from) * sizeof(float));
-    memset(partials + r * stride, 0, stride * sizeof(float));
+    keys_seen(job, tile->sequence, tile->first_row + r, &queries->begins[r], &queries->ends[r]);
+    queries->scales[r] = job->op->constant * 1.44269504f;
+    Floats head[LARGEST_HEAD / LANES], *row = (Floats*)(queries->words + r * padded);
+    load_head(cache, job->op->x + head_start(job, tile, r), has_scales(cache->type) ? head : row);
+    if (has_scales(cache->type)) queries->scales[r] *= round_head(head, padded / LANES, 0, (Halves*)row);
   }
-#define SIDE(index, values) cached(cache, job->step, tile->sequence, index, tile->head, values)
-  for (int b = first; b <= last; ++b) {
-    const uint8_t* upcoming = b < last ? SIDE(b + 1, false) : SIDE(first, true);
-    float* out = scores[0] + b * BLOCK_TOKENS - origin;
-    add_product(
-        (Patch){queries, SIDE(b, false), upcoming, out, cache->head_size, BLOCK_TOKENS, SEGMENT, cache->head_size},
-        tile->rows, BLOCK_VECTORS, cache->wide);
+}
+
+// Writes to `partials` the partial softmax of each of the tile's rows over the segment number `index`.
+static void attend_in_tile(const Job* job, const Tile* tile, const Queries* queries, int index, float* partials) {
+  const Cache* cache = &job->op->cache;
+  const int origin = index * SEGMENT;
+  Segment segment = {origin, most(0, tile->begin - origin), least(SEGMENT, tile->end - origin)};
+  int block = (origin + segment.begin) / BLOCK_TOKENS;
+  for (; block * BLOCK_TOKENS < origin + segment.end; ++block) {
+    segment.keys[block % SEGMENT_BLOCKS] = cached(cache, job->step, tile->sequence, block, tile->head, false);
+    segment.values[block % SEGMENT_BLOCKS] = cached(cache, job->step, tile->sequence, block, tile->head, true);
   }
-  for (int r = 0, own_begin, own_end; r < tile->rows; ++r) {
-    keys_seen(job, tile->sequence, tile->first_row + r, &own_begin, &own_end);
-    weigh(scores[r], from, to, own_begin - origin, own_end - origin, op->constant, partials + r * stride);
-  }
-  // Only the slots from `begin` to `end` are read. The others may hold NaN, which a weight of zero would not hide.
-  for (int b = first; b <= last; ++b) {
-    const int start = most(begin, b * BLOCK_TOKENS), count = least(end, (b + 1) * BLOCK_TOKENS) - start;
-    const uint8_t* values = SIDE(b, true) + start % BLOCK_TOKENS * padded * item_bytes(cache);
-    const uint8_t* upcoming = b < last ? SIDE(b + 1, true) : SIDE(end < tile->end ? b + 1 : b, false);
-    add_product((Patch){scores[0] + start - origin, values, upcoming, partials + SUMS, SEGMENT, padded, stride, count},
-                tile->rows, padded / LANES, cache->wide);
-  }
-#undef SIDE
+  // After a tile's last segment, it is usually the next head's turn.
+  const bool is_last = block * BLOCK_TOKENS >= tile->end;
+  const int head = least(tile->head + is_last, cache->heads - 1);
+  segment.upcoming =
+      cached(cache, job->step, tile->sequence, is_last ? tile->begin / BLOCK_TOKENS : block, head, false);
+  attend_to_segment(cache, queries, &segment, partials);
 }
 
 // Merges each row's partial softmax in `other` into the one in `into`.
-static void merge(const Op* op, int rows, float* into, const float* other) {
-  for (int r = 0, stride = partial_floats(op); r < rows; ++r, into += stride, other += stride) {
-    const float level = fmaxf(into[HIGHEST], other[HIGHEST]);
-    const Floats ours = exponential(splat(into[HIGHEST] - level)), theirs = exponential(splat(other[HIGHEST] - level));
+static void merge(const Cache* cache, int rows, float* into, const float* other) {
+  for (int r = 0, stride = partial_floats(cache); r < rows; ++r, into += stride, other += stride) {
+    const float level = into[HIGHEST] > other[HIGHEST] ? into[HIGHEST] : other[HIGHEST];
+    const Floats factors =
+        power_of_two(choose(lane_numbers() == 0, splat(into[HIGHEST]), splat(other[HIGHEST])) - level);
+    const float ours = factors[0], theirs = factors[1];
     for (int i = SUMS; i < stride; i += LANES) store(into + i, load(into + i) * ours + load(other + i) * theirs);
-    into[HIGHEST] = level, into[TOTAL] = into[TOTAL] * ours[0] + other[TOTAL] * theirs[0];
+    into[HIGHEST] = level, into[TOTAL] = into[TOTAL] * ours + other[TOTAL] * theirs;
   }
 }
 
@@ -171,17 +96,21 @@ typedef struct {
 
 INLINE float* stored_partials(const Attending* attending, int tile, int segment) {
   const Op* op = attending->job.op;
-  return op->partials + ((size_t)tile * attending->segments + segment) * attending->rows * partial_floats(op);
+  return op->partials + ((size_t)tile * attending->segments + segment) * attending->rows * partial_floats(&op->cache);
 }
 
 static void attend_to_segments(const void* given, int first, int end) {
   const Attending* attending = given;
-  for (int item = first; item < end; ++item) {
-    const int index = item / attending->segments, own = item % attending->segments;
+  Queries queries;
+  for (int item = first; item < end;) {
+    const int index = item / attending->segments;
     const Tile tile = find_tile(&attending->job, index);
-    const int segment = tile.begin / SEGMENT + own;
-    if (segment * SEGMENT < tile.end)
-      attend_to_segment(&attending->job, &tile, segment, stored_partials(attending, index, own));
+    load_queries(&attending->job, &tile, &queries);
+    for (; item < least(end, (index + 1) * attending->segments); ++item) {
+      const int own = item % attending->segments, segment = tile.begin / SEGMENT + own;
+      if (segment * SEGMENT < tile.end)
+        attend_in_tile(&attending->job, &tile, &queries, segment, stored_partials(attending, index, own));
+    }
   }
 }
 
@@ -189,19 +118,23 @@ static void attend_to_segments(const void* given, int first, int end) {
 static void finish_tiles(const void* given, int first, int end) {
   const Attending* attending = given;
   const Job* job = &attending->job;
-  const int size = job->op->cache.head_size;
+  const Cache* cache = &job->op->cache;
+  Queries queries;
   alignas(64) float own[2][TILE_ROWS * (SUMS + LARGEST_HEAD)];
   for (int index = first; index < end; ++index) {
     const Tile tile = find_tile(job, index);
+    if (!attending->segments) load_queries(job, &tile, &queries);
     float* merged = NULL;
     for (int segment = tile.begin / SEGMENT, i = 0; segment * SEGMENT < tile.end; ++segment, ++i) {
       float* partials = attending->segments ? stored_partials(attending, index, i) : own[i > 0];
-      if (!attending->segments) attend_to_segment(job, &tile, segment, partials);
-      i ? merge(job->op, tile.rows, merged, partials) : (void)(merged = partials);
+      if (!attending->segments) attend_in_tile(job, &tile, &queries, segment, partials);
+      i ? merge(cache, tile.rows, merged, partials) : (void)(merged = partials);
     }
-    for (int r = 0; r < tile.rows; ++r, merged += partial_floats(job->op)) {
+    for (int r = 0; r < tile.rows; ++r, merged += partial_floats(cache)) {
+      if (cache->type == KV_Q8) spread_outliers((Floats*)(merged + SUMS), padded_head(cache) / LANES);
       float* out = job->op->out + head_start(job, &tile, r);
-      for (int i = 0; i < size; i += LANES) store_some(out + i, load(merged + SUMS + i) / merged[TOTAL], size - i);
+      for (int i = 0, size = cache->head_size; i < size; i += LANES)
+        store_some(out + i, load(merged + SUMS + i) / merged[TOTAL], size - i);
     }
   }
 }
@@ -218,7 +151,8 @@ static void attend(Threads* threads, const Job* job) {
     attending.rows = most(attending.rows, least(rows, TILE_ROWS));
     attending.segments = most(attending.segments, ceil_div(past + tokens, SEGMENT) - begin / SEGMENT);
   }
-  const bool fits = (size_t)tiles * attending.segments * attending.rows * partial_floats(op) <= (size_t)op->size;
+  const bool fits =
+      (size_t)tiles * attending.segments * attending.rows * partial_floats(&op->cache) <= (size_t)op->size;
   if (attending.segments > 1 && fits && tiles < 8 * threads_count(threads)) {
     threads_run(threads, attend_to_segments, &attending, tiles * attending.segments, 1);
   } else {

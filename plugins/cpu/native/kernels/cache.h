@@ -1,40 +1,123 @@
 // The paged KV cache. For each head, a block holds its keys as [dimension, token] and then its values as [token,
 // dimension], with heads padded to whole vectors. Both of attention's products can then read contiguous rows.
+//
+// The integer types are multiplied two terms at a time, so they interleave each two rows: keys are [dimension / 2,
+// token, 2], and values [token / 2, dimension, 2]. Each side ends with a float32 scale for each token.
 
-enum { BLOCK_VECTORS = 4, BLOCK_TOKENS = BLOCK_VECTORS * LANES };
+enum { BLOCK_VECTORS = 4, BLOCK_TOKENS = BLOCK_VECTORS * LANES, LARGEST_HEAD = 512 };
+
+// These bounds keep attention's sums within 32 bits. A key and a query are each at most LONGEST long. A segment's
+// weights make WEIGHT_SUMS sums of at most LONGEST, and no value exceeds LARGEST_VALUE.
+enum { LONGEST = 32700, WEIGHT_SUMS = 16, LARGEST_VALUE = 4095 };
 
 INLINE int padded_head(const Cache* cache) { return ceil_div(cache->head_size, LANES) * LANES; }
 
-INLINE int item_bytes(const Cache* cache) { return cache->wide ? 4 : 2; }
+INLINE int item_bytes(KVType type) { return type == KV_F32 ? 4 : type == KV_Q8 ? 1 : 2; }
+
+// The terms of a sum that one lane multiplies at once.
+INLINE int terms_in_lane(KVType type) { return type == KV_Q16 || type == KV_Q8 ? 2 : 1; }
+
+INLINE bool has_scales(KVType type) { return terms_in_lane(type) == 2; }
+
+INLINE size_t scales_at(const Cache* cache) { return BLOCK_TOKENS * padded_head(cache) * item_bytes(cache->type); }
 
 // The address of one head's keys, or of its values, in block number `index` of a sequence's table.
 INLINE uint8_t* cached(const Cache* cache, const Step* step, int sequence, int index, int head, bool values) {
   const int32_t* tables = cache->windowed ? step->window_tables : step->block_tables;
   const size_t block = tables[sequence * step->table_width + index];
   const size_t side = (block * cache->heads + head) * 2 + values;
-  return step->caches[cache->index] + side * BLOCK_TOKENS * padded_head(cache) * item_bytes(cache);
+  return step->caches[cache->index] + side * (scales_at(cache) + has_scales(cache->type) * BLOCK_TOKENS * 4);
 }
 
-static void store_kv_rows(const void* given, int first, int end) {
+// An orthonormal Hadamard transform, which is its own inverse. It spreads a head's few large values over all of its
+// dimensions, so that 8 bits lose less.
+static void spread_outliers(Floats* head, int vectors) {
+  const int mixed = vectors & -vectors;  // the largest power of two that divides them
+  const float factor = 1 / sqrtf(mixed * LANES);
+  for (int v = 0; v < vectors; ++v) {
+    UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+      head[v] = exchanged(head[v], bit) + choose((lane_numbers() & bit) == 0, head[v], -head[v]);
+    }
+    head[v] *= factor;
+  }
+  for (int bit = 1; bit < mixed; bit *= 2) {
+    for (int v = 0; v < vectors; ++v) {
+      if (v & bit) continue;
+      const Floats sum = head[v] + head[v + bit];
+      head[v + bit] = head[v] - head[v + bit];
+      head[v] = sum;
+    }
+  }
+}
+
+// Loads one head of queries, keys or values in the cache's basis, padded with zeros.
+INLINE void load_head(const Cache* cache, const float* x, Floats* head) {
+  const int vectors = padded_head(cache) / LANES;
+  for (int v = 0; v < vectors; ++v) head[v] = load_some(x + v * LANES, cache->head_size - v * LANES);
+  if (cache->type == KV_Q8) spread_outliers(head, vectors);
+}
+
+INLINE Halves to_int16(Floats values) { return __builtin_convertvector((Words)(values + ROUNDER), Halves); }
+
+// Rounds a head to integers of at most `largest`, or if that is 0, to a length of LONGEST. Returns their scale, which
+// is NaN if a value is not finite.
+INLINE float round_head(const Floats* head, int vectors, int largest, Halves* codes) {
+  Floats sizes = {0}, squares = {0};
+  for (int v = 0; v < vectors; ++v) {
+    sizes = larger(sizes, magnitude(head[v]));
+    squares = multiply_add(head[v], head[v], squares);
+  }
+  const float length = sqrtf(sum_of(squares)), scale = largest ? largest_of(sizes) / largest : length / LONGEST;
+  const float inverse = length > 1e-17f ? 1 / scale : 0;  // below that, the squares have lost their precision
+  for (int v = 0; v < vectors; ++v) codes[v] = to_int16(head[v] * inverse);
+  return scale + length * 0.0f;
+}
+
+INLINE void store_head(KVType type, const Cache* cache, const float* x, bool is_values, uint8_t* side, int slot) {
+  const int padded = padded_head(cache), vectors = padded / LANES, size = item_bytes(type);
+  Floats head[LARGEST_HEAD / LANES];
+  Halves narrow[LARGEST_HEAD / LANES];
+  load_head(cache, x, head);
+  if (has_scales(type)) {
+    const int largest = type == KV_Q8 ? 127 : is_values ? LARGEST_VALUE : 0;
+    ((float*)(side + scales_at(cache)))[slot] = round_head(head, vectors, largest, narrow);
+  }
+  for (int v = 0; type == KV_F16 && v < vectors; ++v) store_halves(narrow + v, head[v]);
+
+  const uint8_t* items = type == KV_F32 ? (uint8_t*)head : (uint8_t*)narrow;
+  if (is_values && has_scales(type)) {
+    uint8_t* place = side + (slot / 2 * 2 * padded + slot % 2) * size;
+    UNROLL_BY(8) for (int i = 0; i < padded; ++i) memcpy(place + 2 * i * size, items + 2 * i, size);
+  } else if (is_values) {
+    memcpy(side + slot * padded * size, items, padded * size);
+  } else {
+    const int terms = terms_in_lane(type);
+    for (int i = 0; i < padded; i += terms) {
+      uint8_t* place = side + (i * BLOCK_TOKENS + slot * terms) * size;
+      if (type == KV_Q8) place[0] = items[2 * i], place[1] = items[2 * i + 2];
+      if (type != KV_Q8) memcpy(place, items + i * size, terms * size);
+    }
+  }
+}
+
+// A work item is one head of one token. They are ordered by head, since neighbouring tokens share cache lines.
+static void store_kv_items(const void* given, int first, int end) {
   const Job* job = given;
   const Step* step = job->step;
   const Cache* cache = &job->op->cache;
-  for (int token = first, sequence = 0; token < end; ++token) {
+  const bool is_values = job->op->is_values;
+  for (int item = first, sequence = 0; item < end; ++item) {
+    const int head = item / job->rows, token = item % job->rows;
+    if (!token) sequence = 0;
     while (token >= step->starts[sequence + 1]) ++sequence;
     const int at = step->past_lengths[sequence] + token - step->starts[sequence], slot = at % BLOCK_TOKENS;
-    for (int head = 0; head < cache->heads; ++head) {
-      const float* x = job->op->x + ((size_t)token * cache->heads + head) * cache->head_size;
-      uint8_t* side = cached(cache, step, sequence, at / BLOCK_TOKENS, head, job->op->is_values);
-      for (int start = 0, size = item_bytes(cache); start < cache->head_size; start += LANES) {
-        const Floats values = load_some(x + start, cache->head_size - start);
-        uint8_t keys[sizeof values];
-        uint8_t* items = job->op->is_values ? side + (slot * padded_head(cache) + start) * size : keys;
-        cache->wide ? store(items, values) : store_halves(items, values);
-        for (int i = 0; items == keys && i < LANES; ++i) {
-          uint8_t* place = side + ((start + i) * BLOCK_TOKENS + slot) * size;
-          cache->wide ? memcpy(place, keys + 4 * i, 4) : memcpy(place, keys + 2 * i, 2);
-        }
-      }
+    const float* x = job->op->x + ((size_t)token * cache->heads + head) * cache->head_size;
+    uint8_t* side = cached(cache, step, sequence, at / BLOCK_TOKENS, head, is_values);
+    switch (cache->type) {
+      case KV_Q16: store_head(KV_Q16, cache, x, is_values, side, slot); break;
+      case KV_Q8: store_head(KV_Q8, cache, x, is_values, side, slot); break;
+      case KV_F16: store_head(KV_F16, cache, x, is_values, side, slot); break;
+      default: store_head(KV_F32, cache, x, is_values, side, slot);
     }
   }
 }

@@ -54,7 +54,8 @@ static void scatter(const Op* op, const float* x, const Place* places) {
     const float* source = first_record(op, places);
     float* target = first_record(op, place);
     for (int i = 0; i < records; ++i, source += places->band_rows * words, target += place->band_rows * words) {
-      memcpy(target, source, 8 * sizeof(float));  // two copies of a fixed size, which may overlap, need no call
+      // Copies of a fixed size, which may overlap, need no call.
+      if (words > 4) memcpy(target, source, 8 * sizeof(float));
       memcpy(target + words - 4, source + words - 4, 4 * sizeof(float));
     }
   }
@@ -94,8 +95,8 @@ static void multiply_expert_items(const void* given, int first, int end) {
   for (const int panels = ceil_div(op.width, LANES); first < end;) {
     const Band* band = &op.bands->each[first / panels];
     const int panel = first % panels, count = least(end - first, panels - panel);
-    op.matrix.panels = op.matrix.experts[band->expert];
-    op.gate.panels = op.gate.experts ? op.gate.experts[band->expert] : NULL;
+    op.matrix.panels = op.matrix.stored = op.matrix.experts[band->expert];
+    op.gate.panels = op.gate.stored = op.gate.experts ? op.gate.experts[band->expert] : NULL;
     multiply_panels(&op, panel, panel + count, band->start, band->rows);
     first += count;
   }

@@ -4,7 +4,7 @@ static const float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest whole n
 
 // exp(x). The result is zero for x below -60, since a subnormal product would be a hundred times slower.
 INLINE Floats exponential(Floats x) {
-  const Floats bounded = choose(x > 88.0f, splat(88.0f), x);
+  const Floats bounded = -larger(splat(-88.0f), -x);
   const Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
   const Floats rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), bounded));
   Floats series = splat(1.0f / 720);
@@ -12,6 +12,15 @@ INLINE Floats exponential(Floats x) {
     series = multiply_add(series, rest, splat(1.0f / factorial));
   }
   return choose(x < -60.0f, splat(0), series * (Floats)(((Words)shifted + 127) << 23));
+}
+
+// 2^x for an x of at most zero, to within 3 parts in 10^7. The result is zero below -86, for the same reason.
+INLINE Floats power_of_two(Floats x) {
+  static const float FITTED[] = {1.326472e-3f, 9.671513e-3f, 5.550734e-2f, 2.4022242e-1f, 6.9314698e-1f, 1};
+  const Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
+  Floats series = splat(FITTED[0]);
+  UNROLL for (int i = 1; i < 6; ++i) series = multiply_add(series, rest, splat(FITTED[i]));
+  return choose(x < -86.0f, splat(0), series * (Floats)((Words)shifted << 23));
 }
 
 INLINE Floats apply(Function function, Floats x, Floats y, float constant) {

@@ -1,8 +1,8 @@
-// Interleaves a matrix's stored rows into panels, which types.h describes. Most matrices are packed whole at load.
-// A mapped one stays in its file, and products pack each block as they reach it.
+// Interleaves a matrix's stored rows into panels, which types.h describes. Most matrices are packed whole, once. A
+// mapped one stays in its file, and products pack each block as they reach it.
 
 static size_t packed_bytes(const Matrix* matrix) {
-  return (size_t)ceil_div(matrix->rows, LANES) * blocks_in_row(matrix) * LAYOUTS[matrix->type].bytes * LANES;
+  return ceil_div(matrix->rows, LANES) * LANES * bytes_in_row(matrix);
 }
 
 // Q5_0 and Q5_1 keep the fifth bit of code n in bit n of a word. This moves it to bit n / 4 of byte n % 4, the byte
@@ -38,7 +38,6 @@ INLINE void pack_words(uint8_t* out, const uint8_t* rows, size_t row_bytes, int 
 
 // Packs one block of LANES rows that are `row_bytes` apart. It reads nothing outside the block.
 INLINE void pack_block(Type type, uint8_t* restrict out, const uint8_t* rows, size_t row_bytes) {
-  typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
   const Layout layout = LAYOUTS[type];
   const int after_halves = layout.half_at + 2 * layout.halves, quad = least(layout.half_at, layout.bytes - 16);
   Words words[4];
@@ -47,39 +46,46 @@ INLINE void pack_block(Type type, uint8_t* restrict out, const uint8_t* rows, si
     const Halves halves = __builtin_convertvector(words[(at - quad) / 4] >> (at - quad) % 4 * 8, Halves);
     memcpy(out + at * LANES, &halves, sizeof halves);
   }
+  if (layout.bytes % 2) {
+    const Bytes bytes = __builtin_convertvector(__builtin_convertvector(words[0], Halves), Bytes);
+    memcpy(out, &bytes, sizeof bytes);
+  }
   pack_words(out, rows, row_bytes, 0, layout.half_at);
-  pack_words(out, rows, row_bytes, after_halves, layout.bytes);
+  pack_words(out, rows, row_bytes, after_halves + layout.bytes % 2, layout.bytes);
   if (type == Q5_0 || type == Q5_1)
     store(out + after_halves * LANES, (Floats)spread_fifth_bits(word(out, after_halves)));
 }
 
-#define AS_PACKER(name, ...)                                                                               \
-  static __attribute__((noinline)) void pack_##name(uint8_t* out, const uint8_t* rows, size_t row_bytes) { \
-    pack_block(name, out, rows, row_bytes);                                                                \
+#define AS_PACKER(name, ...)                                                              \
+  static NOINLINE void pack_##name(uint8_t* out, const uint8_t* rows, size_t row_bytes) { \
+    pack_block(name, out, rows, row_bytes);                                               \
   }
 #define AS_PACKER_ENTRY(name, ...) pack_##name,
 
 EACH_TYPE(AS_PACKER)
 static void (*const PACKERS[])(uint8_t*, const uint8_t*, size_t) = {EACH_TYPE(AS_PACKER_ENTRY)};
 
-typedef struct {
-  const Matrix* matrix;
-  const uint8_t* stored;
-} Packing;
+typedef uint8_t PackedBlock[LARGEST_BLOCK * LANES];
+
+// The panel's block that starts at byte `at` of each row. A mapped one is packed into `space`.
+INLINE const uint8_t* block_at(Type type, Panel panel, size_t at, uint8_t* space) {
+  if (!panel.row_stride) return panel.start + at * LANES;
+  PACKERS[type](space, panel.start + at, panel.row_stride);
+  return space;
+}
 
 static void pack_panels(const void* job, int first, int end) {
-  const Packing* packing = job;
-  const Matrix* matrix = packing->matrix;
-  const size_t block_bytes = LAYOUTS[matrix->type].bytes, row_bytes = blocks_in_row(matrix) * block_bytes;
+  const Matrix* matrix = job;
+  const size_t row_bytes = bytes_in_row(matrix);
   for (int panel = first; panel < end; ++panel) {
-    const uint8_t* rows = packing->stored + panel * LANES * row_bytes;
-    uint8_t* out = panel_at(matrix, panel);
-    for (size_t at = 0; at < row_bytes; at += block_bytes)
-      PACKERS[matrix->type](out + at * LANES, rows + at, row_bytes);
+    const Panel stored = panel_at(matrix, panel);
+    for (size_t at = 0; at < row_bytes; at += LAYOUTS[matrix->type].bytes)
+      block_at(matrix->type, stored, at, matrix->panels + (panel * row_bytes + at) * LANES);
   }
 }
 
-// `stored` must be padded to whole panels and whole blocks.
-static void pack(Threads* threads, const Matrix* matrix, const uint8_t* stored) {
-  threads_run(threads, pack_panels, &(Packing){matrix, stored}, ceil_div(matrix->rows, LANES), 4);
+// Fills the `panels` of a mapped matrix, which has whole panels and blocks. Without `threads`, the caller works alone.
+static void pack(Threads* threads, const Matrix* matrix) {
+  const int panels = ceil_div(matrix->rows, LANES);
+  threads ? threads_run(threads, pack_panels, matrix, panels, 4) : pack_panels(matrix, 0, panels);
 }

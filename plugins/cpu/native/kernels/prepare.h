@@ -6,17 +6,21 @@
 
 enum { BAND = 32 };
 
-// A float record is eight floats. A rounded record covers 32 columns: eight words of 8-bit codes, their scale, and the
-// sum of the values in each span (the columns whose weights share a scale). Unless the weight type has offsets, that
-// sum is already multiplied by minus its zero point.
-enum { SCALE_WORD = 8, SUM_WORDS = 9, MOST_RECORD_WORDS = 11 };
+// A float record is eight float32, or eight bfloat16 for the CPU's own products of those. A rounded record covers 32
+// columns: eight words of 8-bit codes, their scale, and the sum of the values in each span (the columns whose weights
+// share a scale). Unless the weight type has offsets, that sum is already multiplied by minus its zero point.
+enum { SCALE_WORD = 8, SUM_WORDS = 9, MOST_RECORD_WORDS = 11, BF16_RECORD_WORDS = 4 };
 
-INLINE int record_words(Layout layout) { return layout.bits ? SUM_WORDS + 32 / layout.span : 8; }
+INLINE int record_words(Layout layout) { return layout.bits ? SUM_WORDS + spans_in_group(layout) : 8; }
 
 INLINE bool takes_rounded(const Matrix* matrix) { return LAYOUTS[matrix->type].bits && !matrix->expanded; }
 
+INLINE bool takes_bf16(const Matrix* matrix) {
+  return matrix->type == BF16 && matrix->extensions & BF16_DOT && !matrix->expanded;
+}
+
 INLINE int words_in_record(const Matrix* matrix) {
-  return takes_rounded(matrix) ? record_words(LAYOUTS[matrix->type]) : 8;
+  return takes_rounded(matrix) ? record_words(LAYOUTS[matrix->type]) : takes_bf16(matrix) ? BF16_RECORD_WORDS : 8;
 }
 
 INLINE int records_in_row(const Matrix* matrix) {
@@ -30,8 +34,6 @@ static size_t prepared_bytes(const Matrix* matrix, int tokens) {
 // Rounds 32 values into one record. Where `dot` adds two products in 16 bits and the weights have 8 bits, the scale
 // also keeps the sum of two neighbouring codes within a byte's range.
 INLINE void round_group(float* record, const Floats values[32 / LANES], Layout layout) {
-  typedef int8_t Bytes __attribute__((vector_size(LANES)));
-  typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));  // GCC narrows well only to half the width
   enum { VECTORS = 32 / LANES };
   Floats largest = {0}, spoilt = {0}, sums[2] = {{0}};
   UNROLL for (int i = 0; i < VECTORS; ++i) {
@@ -42,7 +44,7 @@ INLINE void round_group(float* record, const Floats values[32 / LANES], Layout l
   const float scale = largest_of(largest) * (1.0f / 127), inverse = scale > 1e-36f ? 1 / scale : 0;
   UNROLL for (int i = 0; i < VECTORS; ++i) {
     const Floats shifted = values[i] * inverse + ROUNDER;
-    const Bytes codes = __builtin_convertvector(__builtin_convertvector((Ints)shifted, Shorts), Bytes);
+    const Bytes codes = __builtin_convertvector(__builtin_convertvector((Ints)shifted, Halves), Bytes);
     memcpy((int8_t*)record + i * LANES, &codes, sizeof codes);
     sums[2 * i / VECTORS] += shifted - ROUNDER;
   }
@@ -50,6 +52,22 @@ INLINE void round_group(float* record, const Floats values[32 / LANES], Layout l
   record[SCALE_WORD] = scale;
   record[SUM_WORDS] = factor * sum_of(spoilt + (layout.span == 32 ? sums[0] + sums[1] : sums[0]));
   if (layout.span < 32) record[SUM_WORDS + 1] = factor * sum_of(sums[1]);
+}
+
+// Puts a record's codes in the order of the weights' codes. types.h describes `stride`.
+static void reorder_codes(uint8_t* codes, int stride) {
+  static const uint8_t ORDERS[2][16] = {{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15},
+                                        {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}};
+  for (int start = 0; start < 32; start += 16) {
+    const Words ordered = look_up(codes + start, load_quads(ORDERS[stride / 4], 0));
+    memcpy(codes + start, &ordered, 16);
+  }
+}
+
+// Rounds to the nearest bfloat16, and a tie to the even one.
+INLINE Halves to_bf16(Floats values) {
+  const Words bits = (Words)values, nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((Words)choose(values == values, (Floats)nearest, splat(NAN)) >> 16, Halves);
 }
 
 // The first record of the row at `place`. Its next is as many records further on as its band has rows.
@@ -72,10 +90,17 @@ static void prepare_row(const Op* op, const float* x, const Place* place) {
     }
     if (takes_rounded(&op->matrix)) {
       round_group(records + start / 32 * stride, values, layout);
+      if (layout.stride > 1) reorder_codes((uint8_t*)(records + start / 32 * stride), layout.stride);
       continue;
     }
+    Halves narrow[32 / LANES];
+    UNROLL for (int i = 0; i < 32 / LANES; ++i) narrow[i] = to_bf16(values[i]);
     for (int run = start / 8; run < least(start / 8 + 4, ceil_div(columns, 8)); ++run) {
-      memcpy(records + run * stride, (float*)values + run % 4 * 8, 8 * sizeof(float));
+      if (takes_bf16(&op->matrix)) {
+        memcpy(records + run * stride, (uint16_t*)narrow + run % 4 * 8, 8 * sizeof(uint16_t));
+      } else {
+        memcpy(records + run * stride, (float*)values + run % 4 * 8, 8 * sizeof(float));
+      }
     }
   }
 }

@@ -2,11 +2,13 @@
 
 static void embed(const Matrix* table, int token, float* out) {
   const Layout layout = LAYOUTS[table->type];
-  const uint8_t* blocks = panel_at(table, token / LANES);
-  for (int run = 0, runs = layout.weights / 8; 8 * run < table->columns; ++run) {
-    Floats weights[8];
-    any_floats_of(table->type, blocks + run / runs * layout.bytes * LANES, run % runs, weights);
-    for (int i = 0; i < 8 && 8 * run + i < table->columns; ++i) out[8 * run + i] = weights[i][token % LANES];
+  const Panel panel = panel_at(table, token / LANES);
+  alignas(64) PackedBlock space;
+  for (int g = 0, column = 0, groups = groups_in_block(layout); column < table->columns; ++g) {
+    Floats weights[32];
+    const int count =
+        dequantise(table, block_at(table->type, panel, g / groups * layout.bytes, space), g % groups, weights);
+    for (int i = 0; i < count && column < table->columns; ++i) out[column++] = weights[i][token % LANES];
   }
 }
 

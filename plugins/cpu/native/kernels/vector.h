@@ -2,16 +2,23 @@
 //
 //   LANES, REGISTERS            floats in a vector, and how many vectors the CPU holds
 //   multiply_add(a, b, c)       a * b + c
+//   larger(a, b)                a > b ? a : b
+//   add_pairs(sums, a, b)       adds to each lane the product of its two int16 in `a` with the two in the word at `b`
 //   load_halves, store_halves   convert from and to float16
+//   load_bytes(place)           widens int8 to int16
 //   load_quads(place, stride)   fills a vector with 16 bytes from each of LANES / 4 places, `stride` bytes apart
 //   look_up(table, indexes)     replaces each byte of `indexes` by its entry in a table of sixteen bytes
+//   look_up_runs(table, size, indexes)  replaces each 16 bits of `indexes` by their entry in a table of `size`
 //   dot(codes, count, x, bits)  for each lane, the sum of its four codes in word i times the bytes of input(x, i)
+//   dot_tile                    `dot` for TILE_PANELS panels and TILE_TOKENS tokens at once, as in isa/tile_of_dots.h
 //   SIGNED_CODES, SATURATES     whether `dot` reads a code as signed, and whether it adds two products in 16 bits
 //   COPIES                      the copies kept of each input word: 1 if the CPU broadcasts for free, else LANES
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));  // GCC narrows and widens well only by a factor of two
+typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
@@ -55,7 +62,7 @@ INLINE void store_some(float* place, Floats values, int count) {
 
 INLINE Floats choose(Ints first, Floats a, Floats b) { return (Floats)(((Ints)a & first) | ((Ints)b & ~first)); }
 
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats larger(Floats a, Floats b);
 
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
 

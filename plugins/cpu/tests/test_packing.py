@@ -1,0 +1,77 @@
+"""A model runs from its file while its weights are packed in the background."""
+
+import threading
+
+import pytest
+
+from runtime_core import LLM
+from runtime_core.graph import WEIGHT_TYPES
+from runtime_core.testing.tiny import random_tokens, write_tiny_model
+from runtime_core_cpu import packing
+
+TOKENS = random_tokens(40)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A Llama, so the rows of its queries and keys are reordered."""
+    return write_tiny_model(tmp_path_factory.mktemp("packing") / "model.gguf", types=list(WEIGHT_TYPES)[::2])
+
+
+@pytest.fixture
+def allowance(monkeypatch):
+    """A semaphore of the weights that the packer may begin. Every weight has several parts."""
+    allowed, parts_of = threading.Semaphore(0), packing.parts_of
+
+    def held_back(*arguments):
+        assert threading.current_thread().name != "runtime-core packer" or allowed.acquire(timeout=60)
+        return parts_of(*arguments)
+
+    monkeypatch.setattr(packing, "BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr(packing, "parts_of", held_back)
+    return allowed
+
+
+def logits(llm):
+    return llm.logits(TOKENS).tobytes() + llm.logits(TOKENS[:1]).tobytes()
+
+
+def count_mapped(llm):
+    operations = llm._worker.post(lambda engine: engine.scheduler.runners[0].program._operations).result()
+    return len({matrix.panels for op in operations for matrix in (op.matrix, op.gate) if matrix.mapped})
+
+
+def test_results_are_the_same_before_during_and_after(model, allowance):
+    with LLM(model, device="cpu", threads=2, backend_options={"packing": "at_load"}) as llm:
+        assert count_mapped(llm) == 0
+        expected = logits(llm)
+    with LLM(model, device="cpu", threads=2) as llm:
+        assert count_mapped(llm) == 16
+        for _ in range(16):
+            assert logits(llm) == expected
+            allowance.release()
+        llm.warm_up()
+        assert count_mapped(llm) == 0
+        assert logits(llm) == expected
+
+
+def test_closing_stops_the_packer(model, monkeypatch):
+    begun, resumed, pack_part, parts = threading.Event(), threading.Event(), packing.pack_part, []
+
+    def slowly(*arguments):
+        parts.append(pack_part(*arguments))
+        begun.set()
+        assert resumed.wait(60)
+
+    def stop(packer, stop=packing.BackgroundPacker.stop):
+        packer._stopping = True
+        resumed.set()
+        stop(packer)
+
+    monkeypatch.setattr(packing, "BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr(packing, "pack_part", slowly)
+    monkeypatch.setattr(packing.BackgroundPacker, "stop", stop)
+    with LLM(model, device="cpu"):
+        assert begun.wait(60)
+    assert len(parts) == 1
+    assert "runtime-core packer" not in [thread.name for thread in threading.enumerate()]
