@@ -1,4 +1,4 @@
-// Prints the bytes a second at which the given number of threads read memory. It tries six ways of reading, takes the
+// Prints the bytes a second at which the given number of threads read memory. It tries nine ways of reading, takes the
 // median of five runs of each, and prints the best.
 #include <pthread.h>
 #include <stdio.h>
@@ -11,7 +11,7 @@ typedef long Line __attribute__((vector_size(16)));
 enum { BYTES = 1 << 30, REPEATS = 5 };
 
 static char* memory;
-static long threads, streams, ahead;
+static long threads, streams, ahead, far;
 
 static void* read_share(void* index) {
   const long length = (BYTES / threads / streams & -4096) - 4096 * 3 - 64;  // uneven, to spread over the cache's sets
@@ -21,6 +21,7 @@ static void* read_share(void* index) {
     for (long stream = 0; stream < streams; ++stream) {
       const char* line = start + stream * length + at;
       if (ahead) __builtin_prefetch(line + ahead);
+      if (far) __builtin_prefetch(line + far, 0, 2);
       sum += *(const Line*)line;
     }
   }
@@ -50,7 +51,8 @@ int main(int count, char** arguments) {
   memset(memory, 1, BYTES);
   double best = 0, rates[REPEATS];
   for (streams = 1; streams <= 4; streams *= 2) {
-    for (ahead = 0; ahead <= 2048; ahead += 2048) {
+    for (int stages = 0; stages <= 2; ++stages) {  // of prefetching: into the first-level cache, and the second
+      ahead = stages == 2 ? 512 : 2048 * stages, far = stages == 2 ? 8192 : 0;
       for (int i = 0; i < REPEATS; ++i) rates[i] = rate();
       qsort(rates, REPEATS, sizeof *rates, ascending);
       if (rates[REPEATS / 2] > best) best = rates[REPEATS / 2];

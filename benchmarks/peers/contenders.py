@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.fork import IK, short_task
+from benchmarks.peers.fork import IK, in_best_setting, short_task
 from benchmarks.peers.measure import OURS, Runs, fill_page_cache
 from benchmarks.prepare import DEFAULT_WORK, PEERS
 from runtime_core.backend.host import default_threads, host_device
@@ -84,7 +84,7 @@ def setting(results: Mapping[str, Result]) -> str:
 
 
 def series(result: Result, contender: str, figure: str) -> list[float]:
-    return [each[contender][figure] for each in result["rounds"] if figure in each[contender]]
+    return in_best_setting([each[contender][figure] for each in result["rounds"] if figure in each[contender]])
 
 
 def median(result: Result, contender: str, figure: str) -> str:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+from benchmarks.peers.fork import in_best_setting
 from benchmarks.peers.measure import OURS, RUNTIMES
 
 Result = dict[str, Any]  # of one file: "short" and "long" list each round's figures by runtime
@@ -12,7 +13,8 @@ Results = dict[str, Result]
 
 
 def series(result: Result, figure: str, runtime: str = OURS) -> list[float]:
-    return [each[runtime][figure] for each in result["short"] + result["long"] if figure in each.get(runtime, ())]
+    rounds = result["short"] + result["long"]
+    return in_best_setting([each[runtime][figure] for each in rounds if figure in each.get(runtime, ())])
 
 
 def median(result: Result, figure: str, runtime: str = OURS) -> float:

@@ -29,11 +29,13 @@ INLINE Ints add_pairs(Ints sums, Words a, const void* b) {
 #define HAS_BF16_DOT
 INLINE Floats add_bf16_pairs(Floats sums, Words a, Words b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
-// Zen 5 reads two long streams a tenth faster than four, while Intel's cores want more.
+// Zen 5 reads one stream, fetched in two stages, up to a third faster than four. Intel's cores want more streams.
 #define HAS_STREAMS
-INLINE int streams_for(int tokens) { return is_amd ? 2 : 4; }
+INLINE int streams_for(int tokens) { return is_amd ? least(tokens, TILE_PANELS) : 4; }
 
-INLINE int prefetch_bytes(int tokens) { return tokens > 8 ? 384 : is_amd ? 2048 : 1024; }
+INLINE int near_prefetch(int tokens) { return is_amd || tokens > 8 ? 512 : 1024; }
+
+INLINE int far_prefetch(int tokens) { return is_amd && tokens <= 8 ? 8192 : 0; }
 
 #include "tile_of_dots.h"
 

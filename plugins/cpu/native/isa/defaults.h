@@ -33,8 +33,11 @@ INLINE Floats add_bf16_pairs(Floats sums, Words a, Words b) {
 #endif
 
 #if !defined(HAS_STREAMS)
-// How a core reads memory fastest: in how many streams, for a product with few tokens, and how far ahead in each.
+// How a core reads memory fastest: in how many streams, for a product with few tokens, and how many bytes ahead each is
+// fetched into the first-level cache, and before that into the second.
 INLINE int streams_for(int tokens) { return tokens == 1 ? 4 : 8; }
 
-INLINE int prefetch_bytes(int tokens) { return 384; }
+INLINE int near_prefetch(int tokens) { return 384; }
+
+INLINE int far_prefetch(int tokens) { return 0; }
 #endif

@@ -72,7 +72,8 @@ INLINE void add_tiles(Layout layout, Span spans[BUNDLE][2], int part, const uint
 static void multiply_on_amx(Bundle* bundle) {
   const Type type = bundle->matrix->type;
   const Layout layout = LAYOUTS[type];
-  const int count = bundle->count + bundle->count % 2, distance = prefetch_distance(layout, bundle);
+  const int count = bundle->count + bundle->count % 2;
+  const Lead lead = lead_of(layout, bundle);
   const uint32_t* records = bundle->band;
   alignas(64) PackedBlock packed[BUNDLE];
   const uint8_t* blocks[BUNDLE];
@@ -82,7 +83,7 @@ static void multiply_on_amx(Bundle* bundle) {
     find_blocks(type, bundle, count, at, packed, blocks);
     for (int g = 0; g < groups_in_block(layout); ++g, records += bundle->tokens * record_words(layout)) {
       for (int p = 0; p < count; ++p) {
-        prefetch_group(layout, bundle->panels[p], at, distance, g);
+        prefetch_group(layout, bundle->panels[p], at, lead, g);
         UNPACKERS[type](blocks[p], bundle->matrix->grid, g, spans[p]);
       }
       expose(spans);

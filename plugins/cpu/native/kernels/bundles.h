@@ -100,17 +100,24 @@ INLINE void add_spans(Layout layout, const Span* spans, int panels, int part, co
   UNROLL for (int p = 0; p < panels; ++p) add_tokens(layout, &spans[p], part, band, t, tokens, sums[p]);
 }
 
-// Prefetches one group's share of the block that is `distance` past the one at byte `at` of the panel's rows.
-INLINE void prefetch_group(Layout layout, Panel panel, int at, int distance, int g) {
-  const uint8_t* ahead = panel.start + at * LANES + distance;
-  const int group_bytes = layout.bytes * LANES / groups_in_block(layout);
-  UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(ahead + g * group_bytes + line);
-}
+// How many bytes ahead a bundle's panels are fetched into the first-level cache, and into the second, if at all.
+typedef struct {
+  int near, far;
+} Lead;
 
 // A mapped panel is read in all its rows at once, so it is the next panel that is fetched meanwhile, in order.
-INLINE int prefetch_distance(Layout layout, const Bundle* bundle) {
-  return bundle->matrix->mapped ? bundle->blocks * layout.bytes * LANES
-                                : most(prefetch_bytes(bundle->tokens), layout.bytes * LANES);
+INLINE Lead lead_of(Layout layout, const Bundle* bundle) {
+  if (bundle->matrix->mapped) return (Lead){bundle->blocks * layout.bytes * LANES, 0};
+  return (Lead){most(near_prefetch(bundle->tokens), layout.bytes * LANES), far_prefetch(bundle->tokens)};
+}
+
+// Prefetches one group's share of what follows the block at byte `at` of the panel's rows.
+INLINE void prefetch_group(Layout layout, Panel panel, int at, Lead lead, int g) {
+  const int group_bytes = layout.bytes * LANES / groups_in_block(layout);
+  const uint8_t* group = panel.start + at * LANES + g * group_bytes;
+  UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(group + lead.near + line);
+  if (!lead.far) return;
+  UNROLL for (int line = 0; line < group_bytes; line += 64) __builtin_prefetch(group + lead.far + line, 0, 2);
 }
 
 // Points `blocks` at each panel's block that starts at byte `at` of its rows.
@@ -137,7 +144,8 @@ INLINE bool unrolls_groups(Type type) { return IS_TUNED && ((Q2_K <= type && typ
 
 INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens, int panels, bool in_bf16) {
   const Layout layout = LAYOUTS[type];
-  const int words = in_bf16 ? BF16_RECORD_WORDS : record_words(layout), distance = prefetch_distance(layout, bundle);
+  const int words = in_bf16 ? BF16_RECORD_WORDS : record_words(layout);
+  const Lead lead = lead_of(layout, bundle);
   const int count = ceil_div(bundle->count, panels) * panels;
   const bool unrolled = unrolls_groups(type) && (__builtin_constant_p(tokens) || SATURATES);
   const uint16_t* grid = bundle->matrix->grid;
@@ -147,14 +155,14 @@ INLINE void add_bundle(Type type, Bundle* restrict bundle, int tokens, int panel
   const uint8_t* blocks[BUNDLE];
   for (int at = 0, end = bundle->blocks * layout.bytes; at < end; at += layout.bytes) {
     find_blocks(type, bundle, count, at, packed, blocks);
-#define ADD_GROUP(g)                                                                                          \
-  do {                                                                                                        \
-    const uint32_t* band = spread(records, words, tokens, space);                                             \
-    for (int p = 0; p < count; p += panels) {                                                                 \
-      UNROLL for (int i = 0; i < panels; ++i) prefetch_group(layout, bundle->panels[p + i], at, distance, g); \
-      add_group(type, blocks + p, panels, grid, g, band, tokens, in_bf16, bundle->sums + p);                  \
-    }                                                                                                         \
-    records += words * tokens;                                                                                \
+#define ADD_GROUP(g)                                                                                      \
+  do {                                                                                                    \
+    const uint32_t* band = spread(records, words, tokens, space);                                         \
+    for (int p = 0; p < count; p += panels) {                                                             \
+      UNROLL for (int i = 0; i < panels; ++i) prefetch_group(layout, bundle->panels[p + i], at, lead, g); \
+      add_group(type, blocks + p, panels, grid, g, band, tokens, in_bf16, bundle->sums + p);              \
+    }                                                                                                     \
+    records += words * tokens;                                                                            \
   } while (0)
     if (unrolled) {
       UNROLL for (int g = 0; g < groups_in_block(layout); ++g) ADD_GROUP(g);
@@ -178,7 +186,7 @@ INLINE void add_mapped_blocks(Type type, Bundle* restrict bundle) {
       const uint8_t* block = block_at(type, bundle->panels[p], at, packed);
       UNROLL for (int g = 0; g < groups; ++g) {
         __asm__ volatile("" ::: "memory");  // or GCC moves work from group to group, and runs out of registers
-        prefetch_group(layout, bundle->panels[p], at, row_bytes * LANES, g);
+        prefetch_group(layout, bundle->panels[p], at, (Lead){row_bytes * LANES, 0}, g);
         const uint32_t* band = spread(records + g * words, words, 1, space);
         add_group(type, &block, 1, NULL, g, band, 1, false, bundle->sums + p);
       }

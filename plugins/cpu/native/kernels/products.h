@@ -3,12 +3,18 @@
 // The panels in a bundle. With more tokens, memory bandwidth matters less and sharing the input matters more.
 // Each row of a mapped panel is a stream of its own, so fewer of those fit the L1 cache.
 INLINE int bundle_size(const Matrix* matrix, int tokens) {
-  return tokens > 8 ? BUNDLE : most(2, streams_for(tokens) / (matrix->mapped ? 2 : 1));
+  return tokens > 8 ? BUNDLE : matrix->mapped ? most(2, streams_for(tokens) / 2) : streams_for(tokens);
+}
+
+// The panels of a product's own matrix in a bundle. A gate's panels take as many places again.
+INLINE int own_panels(const Op* op, int tokens) {
+  return most(1, bundle_size(&op->matrix, tokens) / (op->gate.panels ? 2 : 1));
 }
 
 static void multiply_by_type(Bundle* bundle) {
   const Matrix* matrix = bundle->matrix;
-  for (int p = bundle->count; p % TILE_PANELS; ++p) {  // a tile's spare places repeat a panel, and are not used
+  for (int p = bundle->count; bundle->tokens > 1 && p % TILE_PANELS;
+       ++p) {  // a tile's spare places repeat a panel, and are not used
     bundle->panels[p] = bundle->panels[0];
     memset(bundle->sums[p], 0, bundle->tokens * sizeof(Floats));
   }
@@ -18,6 +24,17 @@ static void multiply_by_type(Bundle* bundle) {
   if (matrix->extensions & AMX_TILES && takes_rounded(matrix) && bundle->tokens > 8) return multiply_on_amx(bundle);
 #endif
   MULTIPLIERS[matrix->type](bundle);
+}
+
+// Multiplies one token with a panel and then with its gate, for a core that reads a single stream fastest.
+static void multiply_in_turn(Bundle* bundle) {
+  bundle->count = 1;
+  multiply_by_type(bundle);
+  const Floats up = bundle->sums[0][0];
+  bundle->panels[0] = bundle->panels[1], bundle->sums[0][0] = bundle->sums[1][0];
+  multiply_by_type(bundle);
+  bundle->sums[1][0] = bundle->sums[0][0], bundle->sums[0][0] = up;
+  bundle->count = 2;
 }
 
 INLINE void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
@@ -47,7 +64,7 @@ INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int str
 // so that its results fill whole cache lines.
 static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens) {
   const Matrix* matrix = &op->matrix;
-  const int size = bundle_size(matrix, tokens) / (op->gate.panels ? 2 : 1), bundles = ceil_div(end - first, size);
+  const int size = own_panels(op, tokens), bundles = ceil_div(end - first, size);
   const bool streams = tokens <= 8;
   // An odd stride spreads the streams over the sets of the CPU's cache.
   const int stride = streams ? least(end - first, bundles > 4 ? bundles | 1 : bundles) : 1;
@@ -60,7 +77,7 @@ static void multiply_panels(const Op* op, int first, int end, int first_token, i
       add_panel(&bundle, matrix, panel);
       if (op->gate.panels) add_panel(&bundle, &op->gate, panel);
     }
-    multiply_by_type(&bundle);
+    bundle.count > bundle_size(matrix, tokens) ? multiply_in_turn(&bundle) : multiply_by_type(&bundle);
     finish_bundle(op, &bundle, start, stride, first_token);
   }
 }
@@ -87,6 +104,5 @@ static void multiply_items(const void* given, int first, int end) {
 
 static void multiply(Threads* threads, const Job* job) {
   const int items = panels_with_siblings(job->op) * ceil_div(job->rows, BAND);
-  threads_run(threads, multiply_items, job, items,
-              bundle_size(&job->op->matrix, job->rows) / (job->op->gate.panels ? 2 : 1));
+  threads_run(threads, multiply_items, job, items, own_panels(job->op, job->rows));
 }
