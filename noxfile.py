@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
@@ -30,6 +31,8 @@ ACCELERATORS = ("cann", "cuda")  # tested on stand-ins
 ON_THE_CPU = [plugin for plugin in PLUGINS if plugin not in ACCELERATORS]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 CUDA_13 = ["runtime-core-cuda[cuda13]", "cuda-toolkit==13.0.*"]  # the oldest NVRTC of 13
+ZIG = "ziglang==0.17.1"  # this and the next are as in plugins/cpu/setup.py
+WHEELS = ["manylinux_2_17_x86_64", "manylinux_2_17_aarch64", "macosx_11_0_x86_64", "macosx_11_0_arm64", "win_amd64"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -165,6 +168,46 @@ def matrix(session: nox.Session) -> None:
         session.error(f"tests failed with {' and with '.join(failed)}")
 
 
+@nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
+def other_cpus(session: nox.Session) -> None:
+    """The CPU plugin's kernels for the instruction sets that this CPU lacks, under qemu or with emulated intrinsics."""
+    session.install(*_group("pytest"), "--editable=.", _plugin(session, "cpu"), ZIG)
+    session.env["RUNTIME_CORE_TEST_EVERYTHING"] = "1"
+    _pytest(session, "plugins/cpu/tests/test_other_builds.py")
+
+
+@nox.session(default=False)
+@nox.parametrize("system", WHEELS, ids=WHEELS)
+def wheels(session: nox.Session, system: str) -> None:
+    """Compile the CPU plugin's wheel for one system, from any other, into dist/."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = _copy_source(ROOT / "plugins/cpu", scratch)
+        session.run("pip", "wheel", "--no-deps", "--wheel-dir=dist", copy, env={"RUNTIME_CORE_WHEEL": system})
+
+
+@nox.session(default=False, requires=["wheels(win_amd64)"])
+def windows(session: nox.Session) -> None:
+    """Under Wine, check the Windows wheel and run a real model on it. micromamba installs Python for Windows."""
+    session.install("uv", "huggingface_hub", ZIG)
+    folder = Path(session.create_tmp()).resolve()
+    python = folder / "python"
+    create = ["create", "-y", "-q", "-p", python, "--platform=win-64", "-c", "conda-forge", "python=3.12"]
+    session.run("micromamba", *create, external=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        target = ["--python-platform=windows", "--python-version=3.12", f"--target={python}/Lib/site-packages"]
+        session.run("uv", "pip", "install", *target, _copy_source(ROOT, scratch), *ROOT.glob("dist/*-win_amd64.whl"))
+    zig = ["python", "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-shared", "-ladvapi32"]
+    session.run(*zig, "plugins/cpu/tests/wine_random.c", "-o", python / "bcryptprimitives.dll")
+    session.run("hf", "download", MODEL, "--include=*.json", "--include=*.safetensors", f"--local-dir={folder}/model")
+    # Wine is not to fetch its .NET and its browser, and NumPy needs Microsoft's own C library.
+    session.env |= {"WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b", "WINEPREFIX": f"{folder}/wine"}
+    session.env["WINEDEBUG"] = "-all"
+    session.run("wine", "winecfg", "-v", "win10", external=True)
+    command = ["wine", python / "python.exe", "-I", "-m", "runtime_core"]
+    _ask(session, "cpu", command, f"Z:{folder}/model")
+    session.log(session.run(*command, "check", "--device", "cpu", external=True, silent=True))
+
+
 @nox.session(default=False)
 def llama_cpp(session: nox.Session) -> None:
     """Every family's logits and every pre-tokenizer's ids beside llama.cpp's, which pip compiles.
@@ -235,7 +278,7 @@ def record_heads(session: nox.Session) -> None:
 
 @nox.session(default=False, allow_parallel=False)
 def benchmark(session: nox.Session) -> None:
-    """Measure beside llama.cpp and OpenVINO GenAI, and write the figures into the docs."""
+    """Measure beside llama.cpp, ik_llama.cpp and OpenVINO GenAI, and write the figures into the docs."""
     session.install(*_group("benchmark"), *_editable(PLUGINS))
     session.run("python", "-m", "benchmarks.peers", *session.posargs)
 
@@ -252,6 +295,13 @@ def benchmark_hybrids(session: nox.Session) -> None:
     """The same for a model with recurrent layers."""
     session.install(*_group("reference"), *_editable(["cpu"]))
     session.run("python", "-m", "benchmarks.hybrids", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
+def benchmark_cores(session: nox.Session) -> None:
+    """Measure more threads than cores, simulate cores of unequal speeds, and write the figures into the docs."""
+    session.install(*_group("reference"), *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.cores", *session.posargs)
 
 
 @nox.session(default=False, allow_parallel=False)
@@ -323,16 +373,18 @@ def _ask_elsewhere(session: nox.Session) -> None:
     del session.env["RUNTIME_CORE_CACHE_DIR"]
 
 
-def _ask(session: nox.Session, device: str) -> None:
+def _ask(session: nox.Session, device: str, command: Sequence[object] = ("runtime-core",), model: str = MODEL) -> None:
     question = ["-p", "What is the capital of France?", "-n", "20", "--device", device]
-    answer = session.run("runtime-core", "run", MODEL, *question, env=QUIET_THREADS, silent=True)
+    answer = session.run(
+        *command, "run", model, *question, env=QUIET_THREADS, silent=True, external=command[0] == "wine"
+    )
     if "Paris" not in str(answer):
         session.error(f"{device} answered {answer!r}")
 
 
 def _copy_source(folder: Path, scratch: str) -> Path:
     """Copy a folder without the products of earlier builds, since a build writes into its tree."""
-    leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "*.so", "*.egg-info")
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.so", "*.dll", "*.egg-info")
     return shutil.copytree(folder, Path(scratch, "source"), ignore=leftovers)
 
 

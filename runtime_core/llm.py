@@ -85,7 +85,7 @@ class LLM:
         if checkpoint.draft_head or is_only_an_mtp_head(checkpoint):
             raise only_a_draft(checkpoint)
         config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
-        # The tokenizer is built while the weights load. What may be wrong with it is found before any long wait.
+        # The tokenizer is built while the weights load. Only a damaged vocabulary is found that late.
         tokenizer = functools.cache(lambda: Tokenizer(checkpoint, chat_template=chat_template))
         if chat_template is None and checkpoint.is_downloaded:
             check_vocabulary(checkpoint)
@@ -149,6 +149,8 @@ class LLM:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 log.warning("stopping as soon as the device has finished loading; Ctrl-C again does not wait")
+            elif futures.wait([self._worker.loaded], timeout=1).not_done:
+                log.warning("%s; stopping as soon as the device has finished loading", error)
             self.close()
             timeline.close()
             raise

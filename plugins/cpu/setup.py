@@ -1,11 +1,13 @@
 """Compiles native/ into a plain library for ctypes, so that one wheel serves every Python.
 
-The compiler is $CC, or else `cc`. If RUNTIME_CORE_WHEEL names one of `ZIG_TARGETS`, the `ziglang` package compiles for
-that system, from any other. It also compiles on Windows, where Microsoft's compiler lacks GCC's vector types.
+The compiler is $CC if that is set, and on Linux, `cc` if it is new enough. Otherwise pip fetches Zig's build of Clang, so
+a user needs no compiler. With RUNTIME_CORE_WHEEL set to one of `ZIG_TARGETS`, Zig compiles for that system.
 """
 
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,22 +24,50 @@ ZIG_TARGETS = {
     "macosx_11_0_arm64": "aarch64-macos.11.0",
     "win_amd64": "x86_64-windows-gnu",
 }
-WHEEL = os.environ.get("RUNTIME_CORE_WHEEL") or ("win_amd64" if sys.platform == "win32" else None)
+ZIG = "ziglang==0.17.1"
+PROBES = {
+    "x86_64": (["-mavxvnni", "-mamx-int8"], '__asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0; tilerelease");'),
+    "aarch64": (["-march=armv8.2-a+i8mm+bf16"], '__asm__("smmla v0.4s, v0.16b, v0.16b");'),
+}
 # The compiler must not fuse or reorder arithmetic, or a sequence's results would depend on its batch.
 FLAGS = "-std=gnu11 -O2 -g0 -D_GNU_SOURCE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fvisibility=hidden"
 
 
+def cc_is_new_enough() -> bool:
+    """Whether there is a `cc`, and both it and its assembler know the newest instructions that the kernels use."""
+    if not shutil.which("cc"):
+        return False
+    command = ["cc", "-x", "c", "-c", "-o", os.devnull, "-"]
+    flags, probe = PROBES.get(platform.machine(), ([], ""))
+    return not subprocess.run([*command, *flags], input=probe, text=True, capture_output=True).returncode
+
+
+def zig_wheel() -> str | None:
+    """The system that Zig is to compile for, or None if the machine's own compiler is used."""
+    if named := os.environ.get("RUNTIME_CORE_WHEEL"):
+        if named not in ZIG_TARGETS:
+            raise SystemExit(f"RUNTIME_CORE_WHEEL is {named!r}; choose from: {', '.join(ZIG_TARGETS)}")
+        return named
+    if "CC" in os.environ or (sys.platform == "linux" and cc_is_new_enough()):
+        return None
+    system = {"linux": "manylinux_2_17", "darwin": "macosx_11_0", "win32": "win"}.get(sys.platform)
+    own = f"{system}_{platform.machine().lower()}"
+    return own if own in ZIG_TARGETS else None
+
+
+WHEEL = zig_wheel()
+FOR_WINDOWS = (WHEEL or sys.platform).startswith("win")
+
+
 def compiler() -> list[str]:
-    if WHEEL is None:
-        return shlex.split(os.environ.get("CC", "cc"))
-    if WHEEL not in ZIG_TARGETS:
-        raise SystemExit(f"RUNTIME_CORE_WHEEL is {WHEEL!r}; choose from: {', '.join(ZIG_TARGETS)}")
-    return [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGETS[WHEEL]]
+    if WHEEL:
+        return [sys.executable, "-m", "ziglang", "cc", "-target", ZIG_TARGETS[WHEEL]]
+    return shlex.split(os.environ.get("CC", "cc"))
 
 
 class BuildLibrary(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + (".dll" if WHEEL == "win_amd64" else ".so")
+        return os.path.join(*fullname.split(".")) + (".dll" if FOR_WINDOWS else ".so")
 
     def run(self) -> None:
         """Compile the sources side by side, since each instruction set takes a while."""
@@ -50,7 +80,7 @@ class BuildLibrary(build_ext):
         commands = [[*compile_one, source, "-o", out] for source, out in zip(extension.sources, objects, strict=True)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(subprocess.check_call, commands))
-        linked = [*objects, *([] if WHEEL == "win_amd64" else ["-lm", "-lpthread"])]
+        linked = [*objects, *([] if FOR_WINDOWS else ["-lm", "-lpthread"])]
         self._link(linked, library)
         if self.inplace:
             self.copy_extensions_to_source()
@@ -71,5 +101,6 @@ setup(
     ext_modules=[
         Extension("runtime_core_cpu._kernels", sorted(path.as_posix() for path in Path("native").rglob("*.c")))
     ],
+    setup_requires=[ZIG] if WHEEL else [],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
 )

@@ -11,10 +11,7 @@ from runtime_core.options import checks
 
 log = logging.getLogger(__name__)
 
-FAST_BACKEND_HINT = (
-    "for speed, install a backend from the runtime-core repository: pip install ./plugins/cpu, "
-    "or without a C compiler pip install ./plugins/openvino"
-)
+FAST_BACKEND_HINT = "for speed, install a backend from the runtime-core repository: pip install ./plugins/cpu"
 
 
 @dataclass(frozen=True)

@@ -24,16 +24,6 @@ static unsigned saved_registers(void) {
   return low;
 }
 
-// Linux lets a process use AMX only once it has asked.
-static bool may_use_tiles(void) {
-#if defined(__linux__)
-  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-  return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
-#else
-  return true;
-#endif
-}
-
 static int find_vector_sets(const Isa** usable) {
   enum { YMM = 0x6, ZMM = 0xe6, TILES = 0x60000 };
   enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5, AMX_TILE_AND_INT8 = 3 << 24 };
@@ -45,8 +35,7 @@ static int find_vector_sets(const Isa** usable) {
   int count = 0;
   if (has_bf16) usable[count++] = &avx512_bf16;
   // AMX has not been timed on a real CPU, so it runs only when it is named.
-  if (has_bf16 && has_all(extended.edx, AMX_TILE_AND_INT8) && has_all(saved, TILES) && may_use_tiles())
-    usable[count++] = &amx;
+  if (has_bf16 && has_all(extended.edx, AMX_TILE_AND_INT8) && has_all(saved, TILES)) usable[count++] = &amx;
   if (has_vnni) usable[count++] = &avx512_vnni;
   if (has_avx512) usable[count++] = &avx512;
   if (has_avx2 && newer.eax & AVX_VNNI) usable[count++] = &avx_vnni;
@@ -100,4 +89,14 @@ EXPORT const Isa* usable_isa(int rank) {
   const Isa* usable[8] = {0};
   usable[find_vector_sets(usable)] = &plain;
   return rank < 8 ? usable[rank] : NULL;
+}
+
+// Linux lets a process use AMX only once it has asked. That enlarges its signal frames, so it asks only if need be.
+EXPORT bool ask_for_amx(void) {
+#if defined(__linux__) && defined(__x86_64__)
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+  return true;
+#endif
 }

@@ -14,8 +14,9 @@ from runtime_core.backend import (
     host_allocator,
     rebind_if_changed,
 )
+from runtime_core.errors import DeviceError
 from runtime_core.graph import Graph, Node, ops
-from runtime_core_cpu.library import instruction_sets
+from runtime_core_cpu.library import instruction_sets, library
 from runtime_core_cpu.plan import LARGEST_KEY, OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
 from runtime_core_cpu.scratch import SharedScratch
@@ -41,6 +42,8 @@ class CpuDevice:
             packs_later=options.choose("packing", ["background", "at_load"]) == "background",
             map_experts=options.choose("experts", ["packed", "mapped"], "packed" if is_small else "mapped") == "mapped",
         )
+        if self._settings.isa.name == b"amx" and not library().ask_for_amx():
+            raise DeviceError("the system does not let this process use AMX", remedy="choose other instructions")
         self._pool = MemoryPool(host_allocator())
         self._scratch = SharedScratch(self._pool)
         self._threads = Threads(options.threads)

@@ -12,6 +12,7 @@ from runtime_core_cpu.structs import Isa
 
 _SIGNATURES = {  # each function's result and then its arguments, as native/threads.h and native/detection.c have them
     "usable_isa": (ctypes.POINTER(Isa), c_int),
+    "ask_for_amx": (c_bool,),
     "threads_start": (c_void_p, c_int, c_char_p, c_int),
     "threads_stop": (None, c_void_p),
     "threads_jobs": (c_int64, c_void_p),

@@ -1,5 +1,6 @@
 """Copies matrices into the order that the kernels read fastest, at load or while the model already runs."""
 
+import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,17 @@ from runtime_core_cpu import structs
 from runtime_core_cpu.settings import FLOATS_IN_A_BLOCK, Settings
 from runtime_core_cpu.threads import Threads
 
+log = logging.getLogger(__name__)
+
 BYTES_AT_ONCE = 2**25  # of one part. A step may wait for a part, and a converted one is in memory twice meanwhile
+
+
+_bytes_left: dict["BackgroundPacker", int] = {}
+
+
+def bytes_still_to_pack() -> int:
+    """The memory that this process's models will take once they are packed, and that the system still counts as free."""
+    return sum(list(_bytes_left.values()))
 
 
 def address_in_file(weight: Weight) -> int:
@@ -80,15 +91,28 @@ class BackgroundPacker:
         for matrix in (matrix for op in operations for matrix in (op.matrix, op.gate) if matrix.mapped):
             self._matrices[matrix.panels].append(matrix)
         self._stopping = False
-        self._thread = threading.Thread(target=self._pack, name="runtime-core packer", daemon=True)
+        self._error: Exception | None = None
+        _bytes_left[self] = sum(weight.nbytes for weight in addresses)
+        self._thread = threading.Thread(target=self._main, name="runtime-core packer", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
         self._thread.join()
+        if self._error:
+            raise self._error
 
     def stop(self) -> None:
         self._stopping = True
         self._thread.join()
+
+    def _main(self) -> None:
+        try:
+            self._pack()
+        except Exception as error:
+            self._error = error
+            log.warning("packing the weights failed (%r), so the rest are read from their file, more slowly", error)
+        finally:
+            del _bytes_left[self]
 
     def _pack(self) -> None:
         threads = self._threads
@@ -100,6 +124,7 @@ class BackgroundPacker:
                     pack_part(weight, rows, address, self._settings, threads if threads.is_started_up else None)
                     for matrix in self._matrices[start] if rows.stop == weight.rows else ():
                         matrix.mapped = 0
+            _bytes_left[self] -= weight.nbytes
             weight.release_pages()
         for weight in self._addresses:  # reading a later weight mapped its neighbours' pages again
             weight.release_pages()

@@ -42,8 +42,9 @@ class Settings:
         """How many stored rows apart those of a panel are, or 0 if the kernels cannot read the weight in its file.
 
         They need whole panels and whole blocks, and rows that are evenly spaced, as they are when reordered for RoPE.
+        A subclass of `Weight` computes its rows, so they are in no file.
         """
-        if weight.origin is not weight or weight.rows % self.isa.lanes or weight.columns % FLOATS_IN_A_BLOCK:
+        if type(weight) is not Weight or weight.rows % self.isa.lanes or weight.columns % FLOATS_IN_A_BLOCK:
             return 0
         if weight.row_order is None:
             return 1

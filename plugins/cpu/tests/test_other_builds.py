@@ -17,6 +17,7 @@ from plugins.cpu.tests.test_experts import compare_experts
 from runtime_core.graph import WEIGHT_TYPES
 from runtime_core.testing import CHECKS, Subject
 from runtime_core_cpu.library import instruction_sets
+from runtime_core_cpu.library import library as native_library
 from runtime_core_cpu.structs import Isa
 from tests.support.conformance import assert_passes
 from tests.support.shapes import SHAPES, embed, linear
@@ -46,7 +47,7 @@ def build(compiler, output, *arguments):
         "-Werror",
         "-Wno-psabi",
     ]
-    subprocess.run([compiler, *flags, *arguments, NATIVE / "threads.c", "-lm", "-lpthread", "-o", output], check=True)
+    subprocess.run([*compiler, *flags, *arguments, NATIVE / "threads.c", "-lm", "-lpthread", "-o", output], check=True)
     return output
 
 
@@ -71,15 +72,27 @@ def check_the_kernels():
     SHAPES["a head of 40"](Subject("cpu", backend_options={"activations": "f32", "kv_type": "f32"}, tolerance=1e-5))
 
 
-@pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), pytest.param("neon_i8mm", "max", marks=slow)])
-def test_arm_under_qemu(name, cpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "cpu", "compiler"),
+    [
+        ("neon", "neoverse-n1", "gcc"),
+        pytest.param("neon_i8mm", "max", "gcc", marks=slow),
+        pytest.param("neon_i8mm", "max", "zig", marks=slow),  # which compiles the wheels for Apple's CPUs
+    ],
+)
+def test_arm_under_qemu(name, cpu, compiler, tmp_path, monkeypatch):
     skip_if_native(name)
     if not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))):
         pytest.skip("it needs the packages gcc-aarch64-linux-gnu and qemu-user")
-    # The other sets are left out to save time. If detection preferred one of them, the program would crash.
-    others = [f"-Wl,--defsym={other}=0" for other in ("neon", "neon_i8mm", "plain") if other != name]
-    sources = [TESTS / "serve.c", NATIVE / "detection.c", NATIVE / f"isa/{name}.c", *others]
-    program = build("aarch64-linux-gnu-gcc", tmp_path / "serve", "-O1", "-static", *sources)
+    command = ["aarch64-linux-gnu-gcc", "-O1", "-static"]
+    if compiler == "zig":
+        pytest.importorskip("ziglang")
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl", "-O2"]
+    # The other sets are left empty to save time. If detection preferred one of them, the program would crash.
+    others = "".join(f"const char {each}[64];" for each in ("neon", "neon_i8mm", "plain") if each != name)
+    (tmp_path / "others.c").write_text(others)
+    sources = [TESTS / "serve.c", NATIVE / "detection.c", NATIVE / f"isa/{name}.c", tmp_path / "others.c"]
+    program = build(command, tmp_path / "serve", *sources)
     with contextlib.closing(Remote(["qemu-aarch64", "-cpu", cpu, program], tmp_path / "memory")) as remote:
         monkeypatch.setattr("runtime_core_cpu.device.instruction_sets", lambda: {remote.name.decode(): remote})
         monkeypatch.setattr("runtime_core_cpu.device.host_allocator", lambda: remote)
@@ -94,7 +107,7 @@ def emulated(tmp_path, source, *headers):
         pytest.skip("the emulation needs AVX2")
     flags = ["-Og", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c"]
     flags += [f"-include{TESTS}/emulated_{header}.h" for header in headers]
-    return ctypes.CDLL(build("gcc", tmp_path / "emulated.so", *flags, NATIVE / f"isa/{source}.c"))
+    return ctypes.CDLL(build(["gcc"], tmp_path / "emulated.so", *flags, NATIVE / f"isa/{source}.c"))
 
 
 def use(monkeypatch, library, name):
@@ -113,6 +126,7 @@ def test_avx_vnni_with_its_intrinsics_emulated(tmp_path, monkeypatch):
 def test_avx512_and_amx_with_their_intrinsics_emulated(tmp_path, monkeypatch):
     library = emulated(tmp_path, "avx512_vnni", "avx512", "amx")
     use(monkeypatch, library, "amx")
+    monkeypatch.setattr(native_library(), "ask_for_amx", lambda: True)
     check_the_kernels()
     for type_name, count in product(["Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "IQ3_S"], [9, 16, 17, 32, 57]):
         results = set()
@@ -139,7 +153,7 @@ def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     name = next(iter(instruction_sets()))
     source = "avx512_vnni" if name == "avx512_bf16" else name
     flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = build("gcc", tmp_path / "sanitized.so", *flags, NATIVE / f"isa/{source}.c")
+    library = build(["gcc"], tmp_path / "sanitized.so", *flags, NATIVE / f"isa/{source}.c")
     preloaded = [
         subprocess.check_output(["gcc", f"-print-file-name=lib{each}.so"], text=True) for each in ("asan", "stdc++")
     ]

@@ -1,13 +1,17 @@
 """A model runs from its file while its weights are packed in the background."""
 
 import threading
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
-from runtime_core import LLM
-from runtime_core.graph import WEIGHT_TYPES
+from plugins.cpu.tests.test_arithmetic import loaded
+from runtime_core import LLM, DeviceError
+from runtime_core.backend import host_device
+from runtime_core.graph import WEIGHT_TYPES, Weight, ops
 from runtime_core.testing.tiny import random_tokens, write_tiny_model
-from runtime_core_cpu import packing
+from runtime_core_cpu import list_devices, packing
 
 TOKENS = random_tokens(40)
 
@@ -75,3 +79,38 @@ def test_closing_stops_the_packer(model, monkeypatch):
         assert begun.wait(60)
     assert len(parts) == 1
     assert "runtime-core packer" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_memory_that_packing_will_take_is_not_offered_to_another_model(model, allowance, monkeypatch):
+    host = host_device(priority=0)
+    monkeypatch.setattr("runtime_core_cpu.host_device", lambda priority: host)
+    with LLM(model, device="cpu") as llm:
+        promised = host.free_bytes - list_devices()[0].free_bytes
+        allowance.release(16)
+        llm.warm_up()
+        assert list_devices()[0].free_bytes == host.free_bytes
+    assert promised == pytest.approx(model.stat().st_size, rel=0.05)
+
+
+def test_a_failure_is_reported_and_the_model_goes_on_from_its_file(model, monkeypatch, caplog):
+    with LLM(model, device="cpu", backend_options={"packing": "at_load"}) as llm:
+        expected = logits(llm)
+    monkeypatch.setattr(packing, "BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr(packing, "pack_part", Mock(side_effect=OSError("no pages")))
+    with LLM(model, device="cpu") as llm:
+        with pytest.raises(DeviceError, match=r"failed to warm up.*no pages"):
+            llm.warm_up()
+        assert logits(llm) == expected
+    assert "packing the weights failed" in caplog.text
+
+
+def test_a_weight_that_computes_its_rows_is_not_looked_for_in_a_file():
+    values = np.arange(32 * 40, dtype=np.float32).reshape(32, 40)
+
+    class Computed(Weight):
+        def stored(self, rows=slice(None)):
+            return values[rows].view(np.uint8)
+
+    weight = Computed(name="x", type=WEIGHT_TYPES["F32"], shape=values.shape, storage=b"")
+    with loaded(ops.Embed(name="x", table=weight), {}) as (run, _):
+        np.testing.assert_array_equal(run(range(32)), values)
