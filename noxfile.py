@@ -200,8 +200,7 @@ def windows(session: nox.Session) -> None:
     session.run(*zig, "plugins/cpu/tests/wine_random.c", "-o", python / "bcryptprimitives.dll")
     session.run("hf", "download", MODEL, "--include=*.json", "--include=*.safetensors", f"--local-dir={folder}/model")
     # Wine is not to fetch its .NET and its browser, and NumPy needs Microsoft's own C library.
-    session.env |= {"WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b", "WINEPREFIX": f"{folder}/wine"}
-    session.env["WINEDEBUG"] = "-all"
+    session.env.update(WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b", WINEPREFIX=f"{folder}/wine", WINEDEBUG="-all")
     session.run("wine", "winecfg", "-v", "win10", external=True)
     command = ["wine", python / "python.exe", "-I", "-m", "runtime_core"]
     _ask(session, "cpu", command, f"Z:{folder}/model")

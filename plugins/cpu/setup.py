@@ -1,7 +1,7 @@
 """Compiles native/ into a plain library for ctypes, so that one wheel serves every Python.
 
-The compiler is $CC if that is set, and on Linux, `cc` if it is new enough. Otherwise pip fetches Zig's build of Clang, so
-a user needs no compiler. With RUNTIME_CORE_WHEEL set to one of `ZIG_TARGETS`, Zig compiles for that system.
+The compiler is $CC if that is set, and on Linux, `cc` if it is new enough. Otherwise pip fetches Zig's build of Clang,
+so a user needs no compiler. With RUNTIME_CORE_WHEEL set to one of `ZIG_TARGETS`, Zig compiles for that system.
 """
 
 import os

@@ -23,7 +23,7 @@ _bytes_left: dict["BackgroundPacker", int] = {}
 
 
 def bytes_still_to_pack() -> int:
-    """The memory that this process's models will take once they are packed, and that the system still counts as free."""
+    """The memory that this process's models will take once packed, which the system still counts as free."""
     return sum(list(_bytes_left.values()))
 
 

@@ -22,7 +22,7 @@ static int64_t answer(const Isa* isa, Threads* threads, int64_t call, void* firs
   }
 }
 
-int main(int, char** arguments) {
+int main(int count, char** arguments) {
   const int file = open(arguments[1], O_RDWR);
   void* address = (void*)atoll(arguments[2]);
   if (mmap(address, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) != address) return 1;
