@@ -63,7 +63,9 @@ def test_threads_sleep_when_idle_wake_for_work_and_end_with_the_model(model):
 
 
 @on_linux
-def test_the_files_pages_are_let_go(model):
+def test_the_files_pages_are_let_go(tmp_path):
+    """The file is its own, since the error of an earlier test's failed load may still hold a mapping of the other."""
+    model = write_tiny_model(tmp_path / "model.gguf", types=["Q8_0"])
     with LLM(model, device="cpu") as llm:
         llm.generate(random_tokens(40), **GREEDY)
         (mapped,) = [region for region in psutil.Process().memory_maps() if region.path == str(model)]
