@@ -1,7 +1,6 @@
 """Runs real exports of optimum-intel beside OpenVINO GenAI, and writes the figures into the docs."""
 
 import argparse
-import json
 import statistics
 import sys
 from pathlib import Path
@@ -25,7 +24,7 @@ differing = []
 
 
 def outcome(runtime: str, model: Path, task: str, **settings: object):
-    return json.loads(runs.run(runtime, model, task, **settings).splitlines()[-1])
+    return runs.figures(runtime, model, task, **settings)
 
 
 for weight_format in ("int8", "int4"):

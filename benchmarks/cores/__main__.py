@@ -1,7 +1,6 @@
 """Measures what can be known of many cores on a few, and writes the figures into the docs."""
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 
@@ -33,7 +32,7 @@ cores = default_threads()
 figures = {cores: [], 4 * cores: []}
 for number in range(arguments.rounds):
     for threads in sorted(figures, reverse=bool(number % 2)):
-        figures[threads].append(json.loads(runs.run(OURS, model, "short", threads=threads).splitlines()[-1]))
+        figures[threads].append(runs.figures(OURS, model, "short", threads=threads))
 rows = []
 for figure, title in {"decode_after_16": "Decode", "prefill_512": "Prefill", "batch": "Eight sequences"}.items():
     few, many = ([each[figure] for each in rounds] for rounds in figures.values())

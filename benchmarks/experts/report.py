@@ -3,9 +3,10 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.peers.contenders import COSTS, LLAMA, RATES, Result, best_peer, median, series, setting
+from benchmarks.peers.contenders import COSTS, LLAMA, Result, best_peer, median, series, setting
 from benchmarks.peers.fork import IK
 from benchmarks.peers.measure import OURS
+from benchmarks.peers.results import RATES
 from benchmarks.publish import publish, table
 from benchmarks.ratios import Ratio
 from runtime_core.formats import open_checkpoint

@@ -3,14 +3,14 @@
 from matplotlib.figure import Figure
 
 from benchmarks.peers.measure import RUNTIMES
-from benchmarks.peers.results import Results, median, number, series
+from benchmarks.peers.results import Results, median, number, runtimes_in
 
 _COLOURS = dict(zip(RUNTIMES, ("#0b6e99", "#c9772b", "#6a8f3c", "#9aa0a6"), strict=True))
 
 
 def chart(results: Results, panels: dict[str, str]) -> Figure:
     """`panels` has the title of each of six figures."""
-    runtimes = [each for each in RUNTIMES if any(series(result, "prefill_512", each) for result in results.values())]
+    runtimes = runtimes_in(results)
     width = 0.86 / len(runtimes)
     drawing = Figure(figsize=(13, 6.5), layout="constrained")
     for axes, (figure, title) in zip(drawing.subplots(2, 3).flat, panels.items(), strict=True):

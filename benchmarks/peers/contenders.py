@@ -20,7 +20,6 @@ Figures = dict[str, float]
 Result = dict[str, Any]  # of one file: "rounds" lists the figures by contender
 
 LLAMA = "llama.cpp"
-RATES = {"decode_after_16": "Decode", "prefill_512": "Prefill, 512 tokens", "batch": "Eight sequences"}
 COSTS = {"first_token_seconds": "Start to first token, s", "peak_megabytes": "Peak memory, MB"}
 
 
@@ -73,7 +72,7 @@ class Contenders:
         return {name: self._measures[name](model) for name in names[first:] + names[:first]}
 
     def _workload(self, runtime: str, model: Path, task: str = "short", **job: object) -> Figures:
-        figures = json.loads(self.runs.run(runtime, model, task, **job).splitlines()[-1])
+        figures = self.runs.figures(runtime, model, task, **job)
         return figures | ({"bandwidth": self.runs.bandwidth()} if runtime == OURS else {})
 
 

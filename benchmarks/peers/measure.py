@@ -57,19 +57,23 @@ class Runs:
             sys.exit(f"{runtime} failed on {model.name}:\n{finished.stderr[-2000:]}")
         return finished.stdout
 
+    def figures(self, runtime: str, model: Path, task: str, **settings: object) -> dict[str, float]:
+        """Run a task, and read the figures on the last line of its output."""
+        return json.loads(self.run(runtime, model, task, **settings).splitlines()[-1])
+
     def round(self, model: Path, task: str, number: int) -> dict[str, dict[str, float]]:
         """Measure each runtime once, and return the figures by runtime. The order rotates from round to round."""
         fill_page_cache(model)
         runtimes = [runtime for runtime in self._runtimes if self._takes_part(runtime, model, task)]
         first = number % len(runtimes)
-        return {runtime: self._figures(runtime, model, task) for runtime in runtimes[first:] + runtimes[:first]}
+        return {runtime: self._measure(runtime, model, task) for runtime in runtimes[first:] + runtimes[:first]}
 
     def _takes_part(self, runtime: str, model: Path, task: str) -> bool:
         if runtime == "GenAI":  # it opens no IQ type, nor the mix with Q5_0 that 360M's row length makes of Q4_K_M
             return "IQ" not in model.stem and model.stem != "360M-Q4_K_M"
         return not (runtime == "llama.cpp" and task == "long" and IK in self._runtimes)  # its fork is far faster there
 
-    def _figures(self, runtime: str, model: Path, task: str) -> dict[str, float]:
+    def _measure(self, runtime: str, model: Path, task: str) -> dict[str, float]:
         """Run a task with an empty disk cache. On OpenVINO, our short task is followed by a restart from that cache."""
         depth = DEPTHS[self._device]
         if runtime == IK:
@@ -78,9 +82,9 @@ class Runs:
             )
 
         def figures_of(task: str, **settings: object) -> dict[str, float]:
-            output = self.run(runtime, model, task, depth=depth, **settings)
+            found = self.figures(runtime, model, task, depth=depth, **settings)
             os.sync()  # so that no write-back runs beside the next process
-            return json.loads(output.splitlines()[-1])
+            return found
 
         shutil.rmtree(self._work / "cache", ignore_errors=True)
         figures = figures_of(task)

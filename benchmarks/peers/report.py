@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from benchmarks.peers.chart import chart
-from benchmarks.peers.measure import DEPTHS, OURS, RUNTIMES
-from benchmarks.peers.results import Result, Results, best_peer, median, number, series
+from benchmarks.peers.measure import DEPTHS, OURS
+from benchmarks.peers.results import RATES, Result, Results, best_peer, median, number, runtimes_in, series
 from benchmarks.publish import DOCS, publish, publish_row, table
 from benchmarks.ratios import Ratio
 from runtime_core.formats.gguf_file import read_gguf
 
 PAGES = {"cpu": "performance", "openvino": "performance-openvino"}
-_RATES = {"decode_after_16": "Decode", "prefill_512": "Prefill, 512 tokens", "batch": "Eight sequences"}
 _COSTS = {  # lower is better
     "first_token_seconds": "Start to first token, s",
     "first_answer_seconds": "And 32 more, s",
@@ -41,7 +40,7 @@ def write_report(results: Results, files: Mapping[str, Path], setting: str, devi
     python = [[name, *(_python_time(result, length) for length in lengths)] for name, result in results.items()]
     sections = {
         "setting": setting,
-        "rates": _comparison(results, _RATES | long_rates),
+        "rates": _comparison(results, RATES | long_rates),
         "costs": _comparison(results, _COSTS),
         "python": table(["File", *(f"After {length:,} tokens" for length in lengths)], python),
     }
@@ -50,18 +49,18 @@ def write_report(results: Results, files: Mapping[str, Path], setting: str, devi
         sections[section] = table(_TITLES[section], rows)
     for name, text in sections.items():
         publish(f"{PAGES[device]}.md", name, text)
-    panels = {figure: f"{title}, tokens/s" for figure, title in _RATES.items()}
+    panels = {figure: f"{title}, tokens/s" for figure, title in RATES.items()}
     panels |= {figure: f"{title} (lower is better)" for figure, title in _COSTS.items()}
     chart(_real(results), panels).savefig(DOCS / f"{PAGES[device]}.png", dpi=110)
 
 
 def write_summary(results: Results, cpu: str, device: str) -> None:
     """Write one CPU's row: its lowest and highest ratio to the best peer, over the files with real weights."""
-    real = _real(results).values()
-    peers = [peer for peer in RUNTIMES[1:] if any(series(result, "prefill_512", peer) for result in real)]
+    real = _real(results)
+    peers = runtimes_in(real)[1:]
     spans = []
-    for figure in (*_RATES, "first_token_seconds"):
-        ratios = [ratio.value for result in real if (ratio := _over_the_best(result, figure))]
+    for figure in (*RATES, "first_token_seconds"):
+        ratios = [ratio.value for result in real.values() if (ratio := _over_the_best(result, figure))]
         spans.append(f"{min(ratios):.2f} to {max(ratios):.2f}")
     publish_row(f"{PAGES[device]}.md", "cpus", [cpu, ", ".join(peers), *spans])
 
@@ -76,7 +75,7 @@ def _over_the_best(result: Result, figure: str) -> Ratio | None:
 
 
 def _comparison(results: Results, figures: dict[str, str]) -> str:
-    runtimes = [each for each in RUNTIMES if any(series(result, "prefill_512", each) for result in results.values())]
+    runtimes = runtimes_in(results)
     rows = []
     for figure, title in figures.items():
         for index, (name, result) in enumerate(entry for entry in results.items() if series(entry[1], figure)):

@@ -11,6 +11,8 @@ from benchmarks.peers.measure import OURS, RUNTIMES
 Result = dict[str, Any]  # of one file: "short" and "long" list each round's figures by runtime
 Results = dict[str, Result]
 
+RATES = {"decode_after_16": "Decode", "prefill_512": "Prefill, 512 tokens", "batch": "Eight sequences"}
+
 
 def series(result: Result, figure: str, runtime: str = OURS) -> list[float]:
     rounds = result["short"] + result["long"]
@@ -19,6 +21,11 @@ def series(result: Result, figure: str, runtime: str = OURS) -> list[float]:
 
 def median(result: Result, figure: str, runtime: str = OURS) -> float:
     return statistics.median(series(result, figure, runtime) or [math.nan])
+
+
+def runtimes_in(results: Results) -> list[str]:
+    """The runtimes that were measured on any file, ours first."""
+    return [each for each in RUNTIMES if any(series(result, "prefill_512", each) for result in results.values())]
 
 
 def best_peer(result: Result, figure: str, best: Callable[..., list[float]]) -> list[float]:
