@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _ROOT = Path(__file__).resolve().parent.parent
 DEFAULT_WORK = _ROOT / "build/benchmarks"
+REAL_MODELS = [f"{size}-{kind}" for size in ("360M", "1.7B") for kind in ("Q8_0", "Q4_K_M", "Q4_0")]
+LONG_MODELS = ["360M-Q8_0", "1.7B-Q4_0"]  # those of them that the slow measurements take
 PEERS = {
     "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
     "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from runtime_core.backend.host import default_threads
@@ -74,6 +74,25 @@ def piped(*command: object) -> Iterator[Callable[[dict], dict]]:
 
         answer()
         yield ask
+
+
+def take_turns(commands: Sequence[Sequence[object]], turns: int, number: int) -> list[list[dict[str, float]]]:
+    """Run round `number`: start each program afresh, ask them in rotating order, and return each one's answers.
+
+    A shared machine changes its speed within seconds, so short turns give far narrower intervals than whole runs.
+    """
+
+    def rotated(by: int) -> list[int]:
+        return [(by + index) % len(commands) for index in range(len(commands))]
+
+    answers: list[list[dict[str, float]]] = [[] for _ in commands]
+    with contextlib.ExitStack() as stack:
+        ask = {side: stack.enter_context(piped(*commands[side])) for side in rotated(number)}
+        for turn in range(turns):
+            for side in rotated(number + turn):
+                time.sleep(0.05)  # until the last one's threads have stopped spinning
+                answers[side].append(ask[side]({"seed": turn}))
+    return answers
 
 
 @contextlib.contextmanager

@@ -8,16 +8,14 @@ from pathlib import Path
 from benchmarks.peers.fork import IK
 from benchmarks.peers.measure import RUNTIMES, Runs
 from benchmarks.peers.report import PAGES, write_report, write_summary
-from benchmarks.prepare import DEFAULT_WORK, model_file
-
-REAL = [f"{size}-{kind}" for size in ("360M", "1.7B") for kind in ("Q8_0", "Q4_K_M", "Q4_0")]
+from benchmarks.prepare import DEFAULT_WORK, LONG_MODELS, REAL_MODELS, model_file
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
 parser.add_argument("--work", type=Path, default=DEFAULT_WORK, help="where models, peers and raw results are kept")
 parser.add_argument("--llama-bench", type=Path, help="ik_llama.cpp's, built for this machine")
 parser.add_argument("--peers", nargs="+", choices=RUNTIMES[1:], help="by default, all that are at hand")
-parser.add_argument("--models", nargs="+", default=[*REAL, "Random-IQ2_XS", "Random-IQ3_S"])
-parser.add_argument("--long-models", nargs="*", default=["360M-Q8_0", "1.7B-Q4_0"], help="those given a long prompt")
+parser.add_argument("--models", nargs="+", default=[*REAL_MODELS, "Random-IQ2_XS", "Random-IQ3_S"])
+parser.add_argument("--long-models", nargs="*", default=LONG_MODELS, help="those given a long prompt")
 parser.add_argument("--device", default="cpu", choices=PAGES)
 parser.add_argument("--rounds", type=int, default=6, choices=range(2, 100), metavar="N")
 parser.add_argument("--long-rounds", type=int, default=3, choices=range(100), metavar="N")

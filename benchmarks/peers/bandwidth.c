@@ -1,5 +1,5 @@
-// Prints the bytes a second at which the given number of threads read memory. It tries nine ways of reading, takes the
-// median of five runs of each, and prints the best.
+// Measures the bytes a second at which the given number of threads read memory. It finds the best of nine ways of
+// reading, and then answers each line of its input with a new measurement in that way, as JSON.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include <time.h>
 
 typedef long Line __attribute__((vector_size(16)));
-enum { BYTES = 1 << 30, REPEATS = 5 };
+enum { BYTES = 1 << 30, WAYS = 9, REPEATS = 5 };
 
 static char* memory;
 static long threads, streams, ahead, far;
@@ -34,7 +34,9 @@ static double now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-static double rate(void) {
+static double rate(int way) {
+  const int stages = way % 3;  // of prefetching: into the first-level cache, and the second
+  streams = 1 << way / 3, ahead = stages == 2 ? 512 : 2048 * stages, far = stages == 2 ? 8192 : 0;
   pthread_t handles[threads];
   const double started = now();
   for (long i = 0; i < threads; ++i) pthread_create(&handles[i], NULL, read_share, (void*)i);
@@ -42,21 +44,25 @@ static double rate(void) {
   return BYTES / (now() - started);
 }
 
-static int ascending(const void* a, const void* b) { return *(const double*)a > *(const double*)b ? 1 : -1; }
+static int best_way(void) {
+  double seconds[WAYS] = {0};
+  for (int i = 0; i < REPEATS * WAYS; ++i) seconds[i % WAYS] += 1 / rate(i % WAYS);
+  int best = 0;
+  for (int way = 1; way < WAYS; ++way) best = seconds[way] < seconds[best] ? way : best;
+  return best;
+}
 
 int main(int count, char** arguments) {
   threads = count > 1 ? atoi(arguments[1]) : 1;
   memory = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   madvise(memory, BYTES, MADV_HUGEPAGE);
   memset(memory, 1, BYTES);
-  double best = 0, rates[REPEATS];
-  for (streams = 1; streams <= 4; streams *= 2) {
-    for (int stages = 0; stages <= 2; ++stages) {  // of prefetching: into the first-level cache, and the second
-      ahead = stages == 2 ? 512 : 2048 * stages, far = stages == 2 ? 8192 : 0;
-      for (int i = 0; i < REPEATS; ++i) rates[i] = rate();
-      qsort(rates, REPEATS, sizeof *rates, ascending);
-      if (rates[REPEATS / 2] > best) best = rates[REPEATS / 2];
-    }
+  const int way = best_way();
+  setlinebuf(stdout);
+  puts("{}");
+  for (char line[256]; fgets(line, sizeof line, stdin);) {
+    double seconds = 0;
+    for (int i = 0; i < REPEATS; ++i) seconds += 1 / rate(way);
+    printf("{\"bandwidth\": %.0f}\n", REPEATS / seconds);
   }
-  printf("%.0f\n", best);
 }

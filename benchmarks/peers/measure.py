@@ -18,6 +18,7 @@ import numpy as np
 import runtime_core
 from benchmarks.peers.fork import IK, long_task, short_task
 from benchmarks.prepare import PEERS, peer_python
+from benchmarks.processes import piped
 from runtime_core import Tokenizer
 from runtime_core.backend.host import default_threads, host_device
 
@@ -45,14 +46,17 @@ class Runs:
         for package in (runtime_core, import_module(f"runtime_core_{device}")):  # pip did this for the peers
             compileall.compile_dir(package.__path__[0], quiet=1)
 
-    def run(self, runtime: str, model: Path, task: str, **settings: object) -> str:
+    def command(self, runtime: str, model: Path, task: str, **settings: object) -> list[object]:
         python = sys.executable if runtime == OURS else peer_python(self._work, runtime)
         job = {"model": str(model), "task": task, "device": self._device, "threads": default_threads(), **settings}
-        command = [python, Path(__file__).parent / "runners" / RUNNERS[runtime]]
+        job["spawned"] = time.monotonic()
+        return [python, Path(__file__).parent / "runners" / RUNNERS[runtime], json.dumps(job)]
+
+    def run(self, runtime: str, model: Path, task: str, **settings: object) -> str:
         environment = os.environ | {"CI": "true"}  # or GenAI's `import openvino` reports usage
         environment["RUNTIME_CORE_CACHE_DIR"] = str(self._work / "cache")
-        job["spawned"] = time.monotonic()
-        finished = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, env=environment)
+        command = self.command(runtime, model, task, **settings)
+        finished = subprocess.run(command, capture_output=True, text=True, env=environment)
         if finished.returncode:
             sys.exit(f"{runtime} failed on {model.name}:\n{finished.stderr[-2000:]}")
         return finished.stdout
@@ -93,19 +97,20 @@ class Runs:
         if self._device == "openvino":
             return figures | (figures_of("restart") if task == "short" else {})
         if task == "short":
-            return figures | {"bandwidth": self.bandwidth(), "arithmetic": self._measure_limit("arithmetic")}
-        figures["long_bandwidth"] = self.bandwidth()
-        in_q8_0 = figures_of(task, settings={"kv_type": "q8_0"}) | {"long_bandwidth": self.bandwidth()}
+            return figures | {"arithmetic": float(subprocess.check_output(self.limit_command("arithmetic")))}
+        in_q8_0 = figures_of(task, settings={"kv_type": "q8_0"})
         return figures | {f"{name}_q8_0": value for name, value in in_q8_0.items()}
 
     def bandwidth(self) -> float:
         """Measure the bytes a second at which the default number of threads read memory."""
-        return self._measure_limit("bandwidth")
+        with piped(*self.limit_command("bandwidth")) as ask:
+            return ask({})["bandwidth"]
 
-    def _measure_limit(self, name: str) -> float:
+    def limit_command(self, name: str) -> list[object]:
+        """Compile the program that measures one of the machine's limits, and return the command that runs it."""
         program, source = self._work / name, Path(__file__).with_name(f"{name}.c")
         subprocess.run(["cc", "-O2", "-march=native", source, "-pthread", "-o", program], check=True)
-        return float(subprocess.check_output([program, str(default_threads())]))
+        return [program, str(default_threads())]
 
     def divergence(self, model: Path, reference: object = None, *, kv_types: bool = False) -> dict[str, float]:
         """The mean KL divergence from float32 transformers on this file, or from the model `reference`, by runtime.

@@ -1,7 +1,6 @@
 """Turns the rounds into the tables of a page of the docs."""
 
 import math
-import statistics
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -19,9 +18,9 @@ _COSTS = {  # lower is better
     "peak_megabytes": "Peak memory, MB",
 }
 _TITLES = {
-    "limits": ["File", "Bandwidth, GB/s", "Decode's share", "Arithmetic, G/s", "Prefill's share"],
+    "limits": ["File", "Arithmetic, G/s", "Prefill's share"],
     "steps": ["File", "Step of 4 over 1", "Its share of arithmetic", "Step of 8 over 1", "Its share"],
-    "depth": ["File", "KV type", "KV, MB", "Prefill", "Decode", "Decode's share of bandwidth"],
+    "depth": ["File", "KV type", "KV, MB", "Prefill", "Decode"],
     "kv accuracy": ["File", "`f16` alone", "`q16` alone", "`q8_0` alone", "All, with `q8_0`", "llama.cpp with `q8_0`"],
     "restart": ["File", "First start, s", "Second, s", "Second over first", "First, MB", "Second, MB"],
     "accuracy": ["File", OURS, "llama.cpp", "Ratio"],
@@ -99,10 +98,7 @@ def _weights(file: Path, *, with_head: bool) -> int:
 
 
 def _limits(result: Result, file: Path) -> Iterable[list[object]]:
-    """These models tie their embeddings, so a decode step reads the whole file."""
     yield [
-        number(median(result, "bandwidth") / 1e9),
-        _share(series(result, "decode_after_16"), file.stat().st_size, series(result, "bandwidth")),
         number(median(result, "arithmetic") / 1e9),
         _share(series(result, "prefill_512"), _weights(file, with_head=False), series(result, "arithmetic")),
     ]
@@ -120,10 +116,10 @@ def _steps(result: Result, file: Path) -> Iterable[list[object]]:
 def _depth(result: Result, file: Path) -> Iterable[list[object]]:
     depth = DEPTHS["cpu"]
     for kv_type, suffix in (("`q16`", ""), ("`q8_0`", "_q8_0")) if result["long"] else ():
-        kv_bytes, decode = median(result, f"kv_bytes{suffix}"), series(result, f"decode_after_{depth}{suffix}")
-        figures = (kv_bytes / 1e6, median(result, f"prefill_{depth}{suffix}"), statistics.median(decode))
-        share = _share(decode, file.stat().st_size + kv_bytes, series(result, f"long_bandwidth{suffix}"))
-        yield [kv_type, *map(number, figures), share]
+        kv_bytes, *rates = (
+            median(result, name + suffix) for name in ("kv_bytes", f"prefill_{depth}", f"decode_after_{depth}")
+        )
+        yield [kv_type, *map(number, (kv_bytes / 1e6, *rates))]
 
 
 def _restart(result: Result, file: Path) -> Iterable[list[object]]:

@@ -1,14 +1,12 @@
 """Measures this checkout's decode and prefill over an earlier commit's, to show that a change has slowed nothing."""
 
 import argparse
-import contextlib
 import statistics
 import sys
-import time
 from pathlib import Path
 
 from benchmarks.prepare import DEFAULT_WORK, commit_python
-from benchmarks.processes import piped
+from benchmarks.processes import take_turns
 from benchmarks.publish import publish, table
 from benchmarks.ratios import Ratio
 from runtime_core.backend.host import default_threads, host_device
@@ -20,14 +18,7 @@ PHASES = ("decode", "prefill")
 
 def one_round(pythons: list[Path | str], device: str, turns: int, number: int) -> list[dict[str, float]]:
     """Start a fresh process of each Python, let them take turns, and return the median rates of each."""
-    sides = [0, 1] if number % 2 else [1, 0]
-    rates: list[list[dict[str, float]]] = [[], []]
-    with contextlib.ExitStack() as stack:
-        ask = {side: stack.enter_context(piped(pythons[side], RUNNER, MODEL, device)) for side in sides}
-        for turn in range(turns):
-            for side in sides if turn % 2 else sides[::-1]:
-                time.sleep(0.05)  # until the other side's threads have stopped spinning
-                rates[side].append(ask[side]({"seed": turn}))
+    rates = take_turns([(python, RUNNER, MODEL, device) for python in pythons], turns, number)
     return [{phase: statistics.median(turn[phase] for turn in side) for phase in PHASES} for side in rates]
 
 

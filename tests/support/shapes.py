@@ -9,7 +9,7 @@ from runtime_core.testing.pair import paired
 from runtime_core.testing.tiny import VOCAB_SIZE, random_weight
 
 STEPS = ([3], [1, 1], [11, 1, 2], [37])
-# Each other type takes the same kernels as one of these.
+# Every linear type, and one of the codebook types for each of their kernels.
 KERNEL_TYPES = [*(name for name, kind in WEIGHT_TYPES.items() if not kind.is_codebook), "IQ4_NL", "IQ4_XS", "IQ2_XS"]
 
 

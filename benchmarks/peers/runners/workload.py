@@ -20,7 +20,7 @@ def main(runtime_class, **own_tasks):
         import numpy as np
 
         return np.save(job["output"], runtime_class(job, context=1024).logits(job["tokens"]))
-    tasks = {"short": _short, "long": _long, "restart": _restart, "texts": _texts, **own_tasks}
+    tasks = {"short": _short, "long": _long, "restart": _restart, "texts": _texts, "turns": _turns, **own_tasks}
     figures = tasks[job["task"]](runtime_class, job)
     print("\n" + json.dumps(figures))
 
@@ -47,6 +47,19 @@ def _restart(runtime_class, job):
 def _texts(runtime_class, job):
     runtime = runtime_class(job, context=1024)
     return [runtime.text(prompt, 48) for prompt in job["prompts"]]
+
+
+def _turns(runtime_class, job):
+    """Answer each line of input with the rates of one request. With a `depth`, every request has the same prompt."""
+    length, steps = job.get("depth") or job["prompt"], job["steps"]
+    runtime = runtime_class(job, context=max(1024, length + 2 * steps))
+    _warm_up(runtime, sequences=1)
+    _measure(runtime, length, 1, seed=1)
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        prefill, decode = _measure(runtime, length, steps, seed=1 if job.get("depth") else None)
+        kv_bytes = runtime.kv_bytes(length) if hasattr(runtime, "kv_bytes") else 0
+        print(json.dumps({"prefill": prefill, "decode": decode, "kv_bytes": kv_bytes}), flush=True)
 
 
 def _peak_megabytes():
@@ -79,9 +92,10 @@ def _decode(runtime, prompt_length, steps):
 _random = random.Random(0)  # the same prompts for every runtime, and no two alike, so no prefix cache helps
 
 
-def _measure(runtime, prompt_length, steps, sequences=1):
+def _measure(runtime, prompt_length, steps, sequences=1, seed=None):
     """Return the prefill and decode rates. Prefill yields the first token, so `steps + 1` tokens are generated."""
-    prompts = [_random.choices(range(100, 40_000), k=prompt_length) for _ in range(sequences)]
+    source = _random if seed is None else random.Random(seed)
+    prompts = [source.choices(range(100, 40_000), k=prompt_length) for _ in range(sequences)]
     started = time.perf_counter()
     to_first = runtime.generate(prompts, steps + 1)
     after_first = time.perf_counter() - started - to_first

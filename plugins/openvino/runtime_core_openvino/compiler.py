@@ -18,7 +18,6 @@ from runtime_core.backend import DiskCache
 from runtime_core.errors import Error
 from runtime_core.graph import Graph, graph_digest
 from runtime_core_openvino.hardware import Hardware
-from runtime_core_openvino.overflow import overflows_float16
 from runtime_core_openvino.vendor import ov
 from runtime_core_openvino.weights import device_bytes
 
@@ -42,7 +41,7 @@ class Compiler:
     def __init__(self, source: Graph, hardware: Hardware) -> None:
         self.graph = source
         self.hardware = hardware
-        self.config = hardware.config_for(overflows_float16=overflows_float16(source))
+        self.config = hardware.config_for(source)
         self.disk = DiskCache()
         self.disk.trim()
         self.weight_bytes = sum(map(device_bytes, source.nodes))

@@ -4,7 +4,9 @@ import logging
 from typing import Any
 
 from runtime_core.backend import Device, DeviceKind, DeviceOptions, available_memory, host_device
+from runtime_core.graph import Graph
 from runtime_core_openvino import kernel_caches
+from runtime_core_openvino.precision import overflows_float16, tolerates_bfloat16
 from runtime_core_openvino.vendor import ov
 
 log = logging.getLogger("runtime_core.openvino")
@@ -61,13 +63,27 @@ class Hardware:
             self.config["CPU_RUNTIME_CACHE_CAPACITY"] = kernel_caches.KEPT_KERNELS
             kernel_caches.turn_off_process_wide_cache()
         self.core = ov.Core()
+        self._allows_bfloat16 = (
+            self.family == "CPU"
+            and options.choose("cpu_precision", ["auto", "f32"]) == "auto"
+            and "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            and bool(self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"])
+            and self.kv_type == "f16"
+            and not self.static
+        )
 
-    def config_for(self, *, overflows_float16: bool) -> dict[str, Any]:
+    def takes_bfloat16(self, graph: Graph) -> bool:
+        """Whether the CPU keeps this model's values in bfloat16 between its products, as OpenVINO does by default."""
+        return self._allows_bfloat16 and tolerates_bfloat16(graph)
+
+    def config_for(self, graph: Graph) -> dict[str, Any]:
         """The configuration for one model. A GPU takes float32 if the user asks, or if the model needs its range.
 
         ACTIVATIONS_SCALE_FACTOR would be faster, but only a model's activations could tell which factor is enough.
         """
-        if not (self._precision == "f32" or (self._precision == "auto" and overflows_float16)):
+        if self.takes_bfloat16(graph):
+            return self.config | {"INFERENCE_PRECISION_HINT": "bf16"}
+        if not (self._precision == "f32" or (self._precision == "auto" and overflows_float16(graph))):
             return self.config
         kv_type = "f32" if self._kv_follows_precision else self.kv_type
         log.info("openvino:%s computes this model in f32, with KV in %s", self.name, kv_type)

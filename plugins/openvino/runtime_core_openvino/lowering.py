@@ -78,7 +78,8 @@ class Lowering:
         }
         self._values: dict[Node, Any] = {}
         with ThreadPoolExecutor(hardware.threads) as workers:
-            self._products = Products(workers, in_bands=hardware.family == "CPU")
+            bfloat16 = hardware.takes_bfloat16(graph)
+            self._products = Products(workers, in_bands=hardware.family == "CPU" and not bfloat16, signed=not bfloat16)
             for node in graph.nodes:
                 if node not in self._values:
                     inputs = [*(self._values[x] for x in node.inputs), *(fed[feed] for feed in host.feeds_of(node))]

@@ -47,9 +47,10 @@ class Products:
     The constants share memory with this object's arrays and the model's file, so it must outlive the compiled model.
     """
 
-    def __init__(self, workers: Executor, *, in_bands: bool) -> None:
+    def __init__(self, workers: Executor, *, in_bands: bool, signed: bool) -> None:
         self._workers = workers
         self._in_bands = in_bands
+        self._signed = signed
         self._arrays: list[NDArray[Any]] = []
 
     def multiply(self, x: Any, weights: Sequence[Weight]) -> Any:
@@ -101,7 +102,7 @@ class Products:
         groups = weights[0].columns // kind.group_size
         middle = kind.zero or 2 ** (kind.bits - 1)
         spans = _band_groups(kind, groups) if self._in_bands else [slice(0, groups)]
-        bands = [_Band(kind, rows, span, self._allocate) for span in spans]
+        bands = [_Band(kind, rows, span, self._allocate, signed=self._signed) for span in spans]
         offsets = self._allocate((rows, groups, 1), np.float32) if kind.has_offsets else None
 
         def convert(weight: Weight, source: slice, target: slice) -> None:
@@ -143,10 +144,14 @@ class Products:
 class _Band:
     """A range of columns of a quantised matrix.
 
-    Its codes are stored signed, because a zero point would cost a sixth of decode's speed on AVX2.
+    Its codes are `signed`, because a zero point would cost a sixth of decode's speed on AVX2. In bfloat16 they are not,
+    because OpenVINO then has integer kernels only for unsigned codes.
     """
 
-    def __init__(self, kind: WeightType, rows: int, groups: slice, empty: Callable[..., NDArray[Any]]) -> None:
+    def __init__(
+        self, kind: WeightType, rows: int, groups: slice, empty: Callable[..., NDArray[Any]], *, signed: bool
+    ) -> None:
+        self._zero = 0 if signed else 8 if kind.bits <= 4 else 128
         self._groups = groups
         self._nibbles = kind.bits <= 4
         self._shape = (rows, groups.stop - groups.start, kind.group_size)
@@ -155,8 +160,8 @@ class _Band:
         self.columns = math.prod(self._shape[1:])
 
     def fill(self, rows: slice, unpacked: Groups, middle: int) -> None:
-        """Store this band's columns of some rows. `middle` is subtracted from the codes to make them signed."""
-        codes: NDArray[Any] = unpacked.codes[:, self._groups] - np.uint8(middle)
+        """Store this band's columns of some rows. `middle` is the code that stands for zero in `unpacked`."""
+        codes: NDArray[Any] = unpacked.codes[:, self._groups] + np.uint8((self._zero - middle) % 256)
         if self._nibbles:
             pairs = codes.view(np.uint16)
             pairs &= 0x0F0F
@@ -167,8 +172,11 @@ class _Band:
     def matrix(self, stack: tuple[int, ...]) -> Any:
         """The band's values, with its rows in the shape `stack`."""
         _, groups, group_size = self._shape
-        codes = _shared_constant(self._codes, (*stack, groups, group_size), ov.Type.i4 if self._nibbles else ov.Type.i8)
-        values = op.multiply(op.convert(codes, "f32"), _shared_constant(self._scales, (*stack, groups, 1), ov.Type.f32))
+        element = getattr(ov.Type, f"{'u' if self._zero else 'i'}{4 if self._nibbles else 8}")
+        codes = op.convert(_shared_constant(self._codes, (*stack, groups, group_size), element), "f32")
+        if self._zero:
+            codes = op.subtract(codes, op.convert(op.constant(self._zero, element), "f32"))
+        values = op.multiply(codes, _shared_constant(self._scales, (*stack, groups, 1), ov.Type.f32))
         return op.reshape(values, [*stack, self.columns], False)
 
 

@@ -21,7 +21,8 @@ def runtime_nodes(llm):
 @pytest.mark.parametrize(("stored", "element"), [("Q4_0", "i4"), ("Q8_0", "i8"), ("Q5_1", "i8"), ("F16", "f16")])
 def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_path):
     folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=512)
-    with LLM(write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored)), device="openvino:CPU") as llm:
+    file = write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored))
+    with LLM(file, device="openvino:CPU", backend_options={"cpu_precision": "f32"}) as llm:
         nodes = runtime_nodes(llm)
     products = [node.input(1) for kind, node in nodes if kind == "FullyConnected"]
     assert {weights.get_element_type().get_type_name() for weights in products if weights.get_shape()[1] >= 256} == {
@@ -29,6 +30,28 @@ def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_p
     }
     kinds = Counter(kind for kind, _ in nodes)
     assert (kinds["PagedAttention"], kinds["RoPE"], kinds["RMS"]) == (2, 4, 5)
+
+
+@pytest.mark.skipif(
+    "BF16" not in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"), reason="this CPU has no bfloat16"
+)
+@pytest.mark.parametrize(
+    ("stored", "options", "computed", "element"),
+    [
+        ("Q4_0", {}, "bf16", "u4"),
+        ("Q8_0", {}, "bf16", "u8"),
+        ("F16", {}, "f32", "f16"),
+        ("Q8_0", {"cpu_precision": "f32"}, "f32", "i8"),
+        ("Q8_0", {"activations": "f32"}, "f32", "i8"),
+        ("Q8_0", {"kv_type": "f32"}, "f32", "i8"),
+    ],
+)
+def test_only_a_model_that_is_rounded_anyway_takes_bfloat16(stored, options, computed, element, tmp_path):
+    folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=512)
+    file = write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored))
+    with LLM(file, device="openvino:CPU", backend_options=options) as llm:
+        product = next(node for kind, node in runtime_nodes(llm) if kind == "FullyConnected")
+    assert [product.input(i).get_element_type().get_type_name() for i in (0, 1)] == [computed, element]
 
 
 @pytest.mark.usefixtures("empty_cache")

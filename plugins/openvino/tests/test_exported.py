@@ -11,7 +11,7 @@ from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.graph import LOGITS, Graph, Step
 from runtime_core.scheduler import Scheduler, choose_device
 from runtime_core_openvino.exported.reader import read_export
-from runtime_core_openvino.overflow import overflows_float16
+from runtime_core_openvino.precision import overflows_float16
 from runtime_core_openvino.vendor import op, ov, parameter
 from tests.support.tiny import VOCAB_SIZE, random_tokens
 

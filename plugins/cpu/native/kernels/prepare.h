@@ -94,7 +94,9 @@ static void prepare_row(const Op* op, const float* x, const Place* place) {
       continue;
     }
     Halves narrow[32 / LANES];
-    UNROLL for (int i = 0; i < 32 / LANES; ++i) narrow[i] = to_bf16(values[i]);
+    if (takes_bf16(&op->matrix)) {
+      UNROLL for (int i = 0; i < 32 / LANES; ++i) narrow[i] = to_bf16(values[i]);
+    }
     for (int run = start / 8; run < least(start / 8 + 4, ceil_div(columns, 8)); ++run) {
       if (takes_bf16(&op->matrix)) {
         memcpy(records + run * stride, (uint16_t*)narrow + run % 4 * 8, 8 * sizeof(uint16_t));
