@@ -283,6 +283,13 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_turns(session: nox.Session) -> None:
+    """Measure decode beside the memory bandwidth, or `openvino` beside GenAI, in short turns."""
+    session.install(*_group("benchmark"), *_editable(PLUGINS))
+    session.run("python", "-m", "benchmarks.peers.turns", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_experts(session: nox.Session) -> None:
     """Measure mixtures of experts beside llama.cpp, and ik_llama.cpp's llama-bench, whose path is given after --."""
     session.install(*_group("reference"), *_editable(["cpu"]))

@@ -28,6 +28,8 @@ if IK in peers and not (arguments.llama_bench and arguments.llama_bench.is_file(
     parser.error(f"{IK} needs the path of its program, as --llama-bench")
 if arguments.summary and not arguments.cpu:
     parser.error("--summary needs --cpu")
+if arguments.cpu and arguments.device != "cpu":
+    parser.error("only the device cpu has a table of CPUs")
 
 arguments.work.mkdir(parents=True, exist_ok=True)
 runs = Runs(arguments.work, arguments.device, peers, arguments.llama_bench)
@@ -49,6 +51,6 @@ for name, file in files.items():
         results[name]["divergence"] = runs.divergence(file, kv_types=arguments.device == "cpu" and name in long_files)
         raw.write_text(json.dumps(kept | results))
 if arguments.cpu:
-    write_summary(results, arguments.cpu, arguments.device)
+    write_summary(results, arguments.cpu)
 if not arguments.summary:
     write_report(results, files, runs.setting(), arguments.device)

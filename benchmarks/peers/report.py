@@ -53,7 +53,7 @@ def write_report(results: Results, files: Mapping[str, Path], setting: str, devi
     chart(_real(results), panels).savefig(DOCS / f"{PAGES[device]}.png", dpi=110)
 
 
-def write_summary(results: Results, cpu: str, device: str) -> None:
+def write_summary(results: Results, cpu: str) -> None:
     """Write one CPU's row: its lowest and highest ratio to the best peer, over the files with real weights."""
     real = _real(results)
     peers = runtimes_in(real)[1:]
@@ -61,7 +61,7 @@ def write_summary(results: Results, cpu: str, device: str) -> None:
     for figure in (*RATES, "first_token_seconds"):
         ratios = [ratio.value for result in real.values() if (ratio := _over_the_best(result, figure))]
         spans.append(f"{min(ratios):.2f} to {max(ratios):.2f}")
-    publish_row(f"{PAGES[device]}.md", "cpus", [cpu, ", ".join(peers), *spans])
+    publish_row("performance.md", "cpus", [cpu, ", ".join(peers), *spans])
 
 
 def _real(results: Results) -> Results:

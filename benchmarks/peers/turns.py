@@ -46,12 +46,12 @@ def beside_genai(work: Path, rounds: int, turns: int) -> Iterator[list[object]]:
     for name in LONG_MODELS:
         fill_page_cache(file := model_file(work, name))
         job = {"prompt": 512, "steps": 8}
-        precisions = [{"backend_options": {"cpu_precision": each}} for each in ("auto", "f32")]
+        precisions = [{"backend_options": {"cpu_precision": each}} for each in ("f32", "bf16")]
         ours = [runs.command(OURS, file, "turns", **job, settings=each) for each in precisions]
         *sides, theirs = in_turns([*ours, runs.command("GenAI", file, "turns", **job)], rounds, turns)
         for phase in ("prefill", "decode"):
-            rates = [number(statistics.median(figures(side, phase))) for side in (sides[0], theirs)]
-            yield [name, phase, *rates, *(Ratio.of(figures(side, phase), figures(theirs, phase)) for side in sides)]
+            ratios = [Ratio.of(figures(side, phase), figures(theirs, phase)) for side in sides]
+            yield [name, phase, number(statistics.median(figures(theirs, phase))), *ratios]
 
 
 def main() -> None:
@@ -66,7 +66,7 @@ def main() -> None:
         titles = ["File", "Depth", "KV type", "Decode reads, GB/s", "Bandwidth, GB/s", "Share"]
         publish("performance.md", "bandwidth", table(titles, beside_bandwidth(*counts)))
     else:
-        titles = ["File", "Tokens a second", OURS, "GenAI", "Over GenAI", "With `cpu_precision=f32`"]
+        titles = ["File", "Phase", "GenAI, tokens a second", "Ours over GenAI", "With `cpu_precision=bf16`"]
         publish("performance-openvino.md", "turns", table(titles, beside_genai(*counts)))
 
 

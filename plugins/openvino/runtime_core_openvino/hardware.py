@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from runtime_core.backend import Device, DeviceKind, DeviceOptions, available_memory, host_device
+from runtime_core.errors import OptionError
 from runtime_core.graph import Graph
 from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.precision import overflows_float16, tolerates_bfloat16
@@ -63,18 +64,16 @@ class Hardware:
             self.config["CPU_RUNTIME_CACHE_CAPACITY"] = kernel_caches.KEPT_KERNELS
             kernel_caches.turn_off_process_wide_cache()
         self.core = ov.Core()
-        self._allows_bfloat16 = (
-            self.family == "CPU"
-            and options.choose("cpu_precision", ["auto", "f32"]) == "auto"
-            and "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-            and bool(self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"])
-            and self.kv_type == "f16"
-            and not self.static
-        )
+        self._wants_bfloat16 = self.family == "CPU" and options.choose("cpu_precision", ["f32", "bf16"]) == "bf16"
+        if self._wants_bfloat16:
+            self._check_bfloat16()
 
     def takes_bfloat16(self, graph: Graph) -> bool:
         """Whether the CPU keeps this model's values in bfloat16 between its products, as OpenVINO does by default."""
-        return self._allows_bfloat16 and tolerates_bfloat16(graph)
+        if self._wants_bfloat16 and not tolerates_bfloat16(graph):
+            cause = "cpu_precision=bf16 needs quantised weights, and no experts, recurrent layers or export"
+            raise OptionError(cause, remedy="leave it out")
+        return self._wants_bfloat16
 
     def config_for(self, graph: Graph) -> dict[str, Any]:
         """The configuration for one model. A GPU takes float32 if the user asks, or if the model needs its range.
@@ -98,6 +97,13 @@ class Hardware:
 
     def free_gpu_bytes(self) -> int:
         return _free_gpu_bytes(self.core, self.name)
+
+    def _check_bfloat16(self) -> None:
+        if "BF16" not in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise OptionError("cpu_precision is bf16, which this CPU lacks", remedy="leave it out")
+        if self.static or self.kv_type != "f16" or not self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"]:
+            cause = "cpu_precision=bf16 needs the defaults of activations, kv_type and shapes"
+            raise OptionError(cause, remedy="leave it out, or those")
 
 
 def _gpu(core: Any, name: str) -> Device:

@@ -6,6 +6,7 @@ import pytest
 
 from runtime_core import LLM, OptionError, OutOfMemory
 from runtime_core.testing import write_tiny_model
+from runtime_core.testing.subject import expect_close
 from runtime_core_openvino import kernel_caches
 from runtime_core_openvino.vendor import ov
 from tests.support.convert import quantised, write_gguf
@@ -22,7 +23,7 @@ def runtime_nodes(llm):
 def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_path):
     folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=512)
     file = write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored))
-    with LLM(file, device="openvino:CPU", backend_options={"cpu_precision": "f32"}) as llm:
+    with LLM(file, device="openvino:CPU") as llm:
         nodes = runtime_nodes(llm)
     products = [node.input(1) for kind, node in nodes if kind == "FullyConnected"]
     assert {weights.get_element_type().get_type_name() for weights in products if weights.get_shape()[1] >= 256} == {
@@ -32,26 +33,29 @@ def test_weights_stay_compressed_and_operations_are_fused(stored, element, tmp_p
     assert (kinds["PagedAttention"], kinds["RoPE"], kinds["RMS"]) == (2, 4, 5)
 
 
-@pytest.mark.skipif(
+needs_bfloat16 = pytest.mark.skipif(
     "BF16" not in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"), reason="this CPU has no bfloat16"
 )
-@pytest.mark.parametrize(
-    ("stored", "options", "computed", "element"),
-    [
-        ("Q4_0", {}, "bf16", "u4"),
-        ("Q8_0", {}, "bf16", "u8"),
-        ("F16", {}, "f32", "f16"),
-        ("Q8_0", {"cpu_precision": "f32"}, "f32", "i8"),
-        ("Q8_0", {"activations": "f32"}, "f32", "i8"),
-        ("Q8_0", {"kv_type": "f32"}, "f32", "i8"),
-    ],
-)
-def test_only_a_model_that_is_rounded_anyway_takes_bfloat16(stored, options, computed, element, tmp_path):
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("stored", "element"), [("Q4_0", "u4"), ("Q8_0", "u8"), ("Q4_1", "u4")])
+def test_bfloat16_keeps_the_weights_compressed_and_the_logits_close(stored, element, tmp_path):
     folder = save_tiny(tmp_path, hidden_size=256, intermediate_size=512)
-    file = write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored))
-    with LLM(file, device="openvino:CPU", backend_options=options) as llm:
-        product = next(node for kind, node in runtime_nodes(llm) if kind == "FullyConnected")
-    assert [product.input(i).get_element_type().get_type_name() for i in (0, 1)] == [computed, element]
+    file, tokens = write_gguf(folder, tmp_path / "model.gguf", encode=quantised(stored)), random_tokens(40)
+    with LLM(file, device="openvino:CPU", backend_options={"cpu_precision": "bf16"}) as llm:
+        products = [node for kind, node in runtime_nodes(llm) if kind == "FullyConnected"]
+        found = llm.logits(tokens)
+    assert ("bf16", element) in {tuple(x.input(i).get_element_type().get_type_name() for i in (0, 1)) for x in products}
+    with LLM(file, device="numpy") as llm:
+        expect_close(found, llm.logits(tokens), 0.08, "logits")
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("options", "cause"), [({}, "needs quantised"), ({"kv_type": "f32"}, "needs the defaults")])
+def test_bfloat16_is_refused_where_it_would_be_the_coarsest_rounding(options, cause, tiny):
+    with pytest.raises(OptionError, match=cause):
+        LLM(tiny, device="openvino:CPU", backend_options={"cpu_precision": "bf16"} | options)
 
 
 @pytest.mark.usefixtures("empty_cache")
