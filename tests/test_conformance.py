@@ -45,7 +45,11 @@ def test_every_operation_is_in_the_graph_of_an_operations_check(monkeypatch):
             with pytest.raises(Seen):
                 check(Subject("numpy"))
     declared = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Node)}
-    assert checked == set(OPERATIONS) == declared - {ops.Node, ops.Opaque, ops.Recurrent}
+    assert (
+        checked
+        == set(OPERATIONS)
+        == declared - {ops.Node, ops.Opaque, ops.Recurrent, ops.BaseAttention, ops.BaseExperts}
+    )
 
 
 def test_an_operation_that_plugins_need_not_run_natively_has_a_decomposition():
@@ -172,8 +176,8 @@ class SupportsNothing(Capturing):
 
 
 BROKEN = {
-    "ignores the window": (edits(ops.Attention, lambda _: {"window": None}), "with a window"),
-    "is one off in the window": (edits(ops.Attention, lambda _: {"window": 11}), "with a window"),
+    "ignores the window": (edits(ops.Attention, lambda _: {"window": None}), ": Attention with a window"),
+    "is one off in the window": (edits(ops.Attention, lambda _: {"window": 11}), ": Attention with a window"),
     "has its own epsilon": (edits(ops.RMSNorm, lambda _: {"epsilon": 1e-6}), "RMSNorm"),
     "drops the bias": (edits(ops.Linear, lambda _: {"bias": None}), "with a bias"),
     "ignores the row order": (edits(ops.Linear, lambda n: {"weight": replace(n.weight, row_order=None)}), "reordered"),

@@ -29,10 +29,14 @@ class KVLayout:
     def token_bytes(self, node: Node) -> int:
         """The bytes of one token's keys and values in this node's cache, or 0 if it has none."""
         if isinstance(node, ops.KVWrite):
-            head_bytes = round_up(node.head_size, self.head_alignment) * self.value_bytes + self.scale_bytes
-            return 2 * node.heads * head_bytes
+            return 2 * node.heads * self._head_bytes(node.head_size)
+        if isinstance(node, ops.LatentAttention):
+            return self._head_bytes(node.cached_width)
         return 2 * node.kv_width * self.value_bytes if isinstance(node, ops.Opaque) else 0
 
     def block_bytes(self, node: Node) -> int:
         """The bytes of one block's keys and values in this node's cache."""
         return self.block_size * self.token_bytes(node)
+
+    def _head_bytes(self, size: int) -> int:
+        return round_up(size, self.head_alignment) * self.value_bytes + self.scale_bytes

@@ -145,8 +145,8 @@ def expected_verify_cost(graph: Graph) -> float:
     if not graph.expert_stages:
         return DENSE_VERIFY_COST
     new_bytes = 0.0
-    for node in graph.find(ops.Experts):
-        chosen = node.active / len(node.gate)
+    for node in graph.find(ops.BaseExperts):
+        chosen = node.active / len(node.up)
         new_bytes += chosen * (1 - chosen) * sum(weight.origin.nbytes for weight in node.weights)
     return max(DENSE_VERIFY_COST, new_bytes / describe_active_weights(graph)["active_weight_bytes"])
 

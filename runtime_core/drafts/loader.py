@@ -135,7 +135,7 @@ class DraftLoader:
 
     def _expert_devices(self, target: Scheduler) -> Candidates:
         """Without a `draft_device`, a draft's experts join any that the target has on a CPU."""
-        holders = (runner.device.placement for runner in target.runners if runner.graph.find(ops.Experts))
+        holders = (runner.device.placement for runner in target.runners if runner.graph.find(ops.BaseExperts))
         cpu = next((placement for placement in holders if placement.is_cpu), None)
         return [(self._layers, [cpu])] if cpu and self._device is None else []
 

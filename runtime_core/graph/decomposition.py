@@ -26,8 +26,8 @@ def decompose_graph(graph: Graph, supports: Supports) -> Graph:
 
 
 def _simplest(node: Node, supports: Supports, host_inputs: dict[str, Node]) -> Node:
-    if isinstance(node, Input) and node.from_positions:  # every layer shares one, so it is computed and sent once
-        return host_inputs.setdefault(node.name, node)
+    if isinstance(node, Input) and (node.from_positions or node.from_tokens):
+        return host_inputs.setdefault(node.name, node)  # every layer shares one, so it is computed and sent once
     decomposition = None if supports(node) else node.decompose()
     if decomposition is None:
         return node

@@ -6,7 +6,7 @@ from itertools import pairwise
 from types import MappingProxyType
 from typing import TypeVar
 
-from runtime_core.graph.ops import GELU, Add, Attention, Experts, Input, KVWrite, Node, RMSNorm
+from runtime_core.graph.ops import GELU, Add, BaseAttention, BaseExperts, Input, KVWrite, Node, RMSNorm
 from runtime_core.graph.weight import Weight
 
 LOGITS = "logits"
@@ -20,7 +20,8 @@ N = TypeVar("N", bound=Node)
 class Graph:
     """Named `outputs`, and in `nodes` everything that they depend on, with each node after its inputs.
 
-    `cuts` are the nodes after which it may be split across devices. No node after a cut reads a node before it.
+    `cuts` are the nodes after which it may be split across devices. Few nodes after a cut read a node before it,
+    since each such value has to be sent from device to device.
     """
 
     def __init__(self, outputs: Mapping[str, Node], *, cuts: Sequence[Node] = ()) -> None:
@@ -66,7 +67,7 @@ class Graph:
     def expert_stages(self) -> frozenset[int]:
         """The indexes of the stages that are the second half of a layer with experts."""
         after_cuts = enumerate(self.stages[1:], start=1)
-        return frozenset(index for index, stage in after_cuts if any(isinstance(node, Experts) for node in stage))
+        return frozenset(index for index, stage in after_cuts if any(isinstance(node, BaseExperts) for node in stage))
 
     @property
     def layer_inputs(self) -> list[Node]:
@@ -74,23 +75,42 @@ class Graph:
         return [cut for stage, cut in enumerate(self.cuts[:-1], start=1) if stage not in self.expert_stages]
 
     def part(self, stages: range) -> "Graph":
-        """A graph of those stages alone. At a cut, it takes an `Input` or gives an output that is named ONWARD."""
-        copies: dict[Node, Node] = {}
-        if stages.start:
-            cut = self.cuts[stages.start - 1]
-            copies[cut] = Input(name=ONWARD, columns=cut.width, only_selected_rows=cut.selected)
+        """A graph of those stages alone. At a cut, it takes an `Input` or gives an output that is named ONWARD.
+
+        Any other value that crosses a cut does so under a name that begins with ONWARD. A cache cannot cross, so a part
+        that reads an earlier part's cache is given its keys and values, and keeps a cache of its own.
+        """
         own = [node for stage in self.stages[stages.start : stages.stop] for node in stage]
-        for node in own:
+        later = [node for stage in self.stages[stages.stop :] for node in stage]
+        first_cut = self.cuts[stages.start - 1] if stages.start else None
+        copies: dict[Node, Node] = {}
+        for node in _read_from_outside(own):
+            name = ONWARD if node is first_cut else f"{ONWARD}.{node.name}"
+            copies[node] = Input(name=name, columns=node.width, only_selected_rows=node.selected)
+        for node in in_order(own, given=list(copies)):
             copies[node] = node.with_inputs(copies)
-        outputs = {name: node for name, node in self.outputs.items() if node in own}
-        if stages.stop <= len(self.cuts):
-            outputs[ONWARD] = self.cuts[stages.stop - 1]
+        made_here = set(own)
+        outputs = {name: node for name, node in self.outputs.items() if node in made_here}
+        if later:
+            last_cut = outputs[ONWARD] = self.cuts[stages.stop - 1]
+            next_stage = set(self.stages[stages.stop])
+            distant = _read_from_outside([node for node in later if node not in next_stage])
+            crossing = [node for node in _read_from_outside(later) if node is not last_cut or node in distant]
+            outputs |= {f"{ONWARD}.{node.name}": node for node in crossing if node in made_here}
         return Graph({name: copies[node] for name, node in outputs.items()})
+
+
+def _read_from_outside(nodes: Sequence[Node]) -> list[Node]:
+    """The other nodes whose rows these read, directly or through a cache. An `Input` is left out: every part has it."""
+    inside = set(nodes)
+    outside = [source for node in nodes for source in node.inputs if source not in inside]
+    rows = (row for source in outside for row in (source.inputs if isinstance(source, KVWrite) else [source]))
+    return [node for node in dict.fromkeys(rows) if not isinstance(node, Input)]
 
 
 def windows_of(nodes: Iterable[Node]) -> dict[KVWrite, int]:
     """`Graph.windows` for any set of nodes."""
-    readers = [node for node in nodes if isinstance(node, Attention)]
+    readers = [node for node in nodes if isinstance(node, BaseAttention)]
     whole = {node.cache for node in readers if node.window is None}
     by_window = sorted((node for node in readers if node.cache not in whole), key=lambda node: node.window or 0)
     return {node.cache: node.window or 0 for node in by_window}

@@ -82,10 +82,10 @@ def describe_active_weights(graph: Graph) -> dict[str, int]:
     """Count a model's parameters and stored bytes without the experts that a token does not choose."""
     parameters = sum(weight.rows * weight.columns for weight in graph.weights)
     nbytes = sum(weight.origin.nbytes for weight in graph.weights)
-    for node in graph.find(ops.Experts):
-        for weight in (node.gate[0], node.up[0], node.down[0]):
-            parameters -= (len(node.gate) - node.active) * weight.rows * weight.columns
-            nbytes -= (len(node.gate) - node.active) * weight.origin.nbytes
+    for node in graph.find(ops.BaseExperts):
+        for weight, *_ in node.projections:
+            parameters -= (len(node.up) - node.active) * weight.rows * weight.columns
+            nbytes -= (len(node.up) - node.active) * weight.origin.nbytes
     return {"active_parameters": parameters, "active_weight_bytes": nbytes} if graph.expert_stages else {}
 
 
@@ -98,8 +98,8 @@ def only_a_draft(checkpoint: Checkpoint) -> UnsupportedError:
 def _matrices(graph: Graph) -> list[Weight]:
     """The matrices that `quantize` is meant for, which are all but the routers'."""
     routers = {node.logits for node in graph.nodes if isinstance(node, ops.SoftmaxRouter | ops.SigmoidRouter)}
-    routers |= {node.routing.x for node in graph.find(ops.Experts) if isinstance(node.routing, ops.Sigmoid)}
-    experts = [weight for node in graph.find(ops.Experts) for weight in node.weights]
+    routers |= {node.routing.x for node in graph.find(ops.BaseExperts) if isinstance(node.routing, ops.Sigmoid)}
+    experts = [weight for node in graph.find(ops.BaseExperts) for each in node.projections for weight in each]
     return [node.weight for node in graph.find(ops.Linear) if node not in routers] + experts
 
 

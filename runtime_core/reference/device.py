@@ -10,7 +10,8 @@ from runtime_core import backend
 from runtime_core.backend import Buffer, GraphCache, Limits, MemoryPool, Reuse, State, hookimpl, host_allocator
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, Outputs, Step, Weight, ops
 from runtime_core.graph.quants import Floats
-from runtime_core.reference.operations import OPERATIONS, Array, Pass
+from runtime_core.reference.current import Array, Pass
+from runtime_core.reference.operations import OPERATIONS
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ class NumpyProgram(backend.Program):
         self.graph = graph
         self.limits = limits
         self.threads = threads
-        self.block_bytes = {node.name: KV_LAYOUT.block_bytes(node) for node in graph.find(ops.KVWrite)}
+        self.block_bytes = {node.name: size for node in graph.nodes if (size := KV_LAYOUT.block_bytes(node))}
         self.windowed = [cache.name for cache in graph.windows]
         self.slot_bytes = {node.name: 4 * node.state_floats(limits.tentative) for node in graph.find(ops.Recurrent)}
         self._expanded: dict[Weight, Floats] = {}
         # Experts stay in the file, and a step converts only those that it chooses.
-        experts = {weight for node in graph.find(ops.Experts) for weight in node.weights}
+        experts = {weight for node in graph.find(ops.BaseExperts) for weight in node.weights}
         others = [weight for weight in graph.weights if weight not in experts]
         if sum(4 * weight.rows * weight.columns for weight in others) < backend.available_memory() / 2:
             for weight in others:
@@ -94,7 +95,7 @@ class NumpyDevice:
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        return 0 if isinstance(node, ops.Experts) else sum(weight.nbytes for weight in node.weights)
+        return 0 if isinstance(node, ops.BaseExperts) else sum(weight.nbytes for weight in node.weights)
 
     @hookimpl
     def kv_layout(self) -> backend.KVLayout:

@@ -1,14 +1,14 @@
-"""What the routers and `Experts` compute."""
+"""What the routers and the experts compute."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.graph import Weight, ops
+from runtime_core.reference.current import Array
 
-Array = NDArray[Any]
+Values = Callable[[Weight], Array]
 
 
 def softmax_router(node: ops.SoftmaxRouter, logits: Array) -> Array:
@@ -28,20 +28,40 @@ def sigmoid_router(node: ops.SigmoidRouter, logits: Array, bias: Array) -> Array
     return _spoil(weights, logits)
 
 
-def experts(
-    node: ops.Experts,
-    x: Array,
-    routing: Array,
-    values: Callable[[Weight], Array],
-    activation: Callable[[Array], Array],
+def gated_experts(
+    node: ops.Experts, x: Array, routing: Array, values: Values, activation: Callable[[Array], Array]
 ) -> Array:
+    def expert(e: int, rows: Array) -> Array:
+        hidden = activation(rows @ values(node.gate[e]).T) * (rows @ values(node.up[e]).T)
+        return np.asarray(hidden @ values(node.down[e]).T)
+
+    return _weighted_sum(node, x, routing, expert)
+
+
+def clamped_experts(node: ops.ClampedExperts, x: Array, routing: Array, values: Values) -> Array:
+    def expert(e: int, rows: Array) -> Array:
+        gate = np.minimum(rows @ values(node.gate[e]).T + values(node.gate_bias)[e], node.limit)
+        up = np.clip(rows @ values(node.up[e]).T + values(node.up_bias)[e], -node.limit, node.limit)
+        hidden = (up + 1) * gate / (1 + np.exp(-node.steepness * gate))
+        return np.asarray(hidden @ values(node.down[e]).T + values(node.down_bias)[e])
+
+    return _weighted_sum(node, x, routing, expert)
+
+
+def squared_relu_experts(node: ops.SquaredReLUExperts, x: Array, routing: Array, values: Values) -> Array:
+    def expert(e: int, rows: Array) -> Array:
+        return np.asarray(np.maximum(rows @ values(node.up[e]).T, 0) ** 2 @ values(node.down[e]).T)
+
+    return _weighted_sum(node, x, routing, expert)
+
+
+def _weighted_sum(node: ops.BaseExperts, x: Array, routing: Array, expert: Callable[[int, Array], Array]) -> Array:
     chosen = routing != 0
     chosen &= chosen.cumsum(axis=1) <= node.active
     result = np.zeros_like(x)
-    for expert in np.flatnonzero(chosen.any(axis=0)):
-        rows = chosen[:, expert]
-        hidden = activation(x[rows] @ values(node.gate[expert]).T) * (x[rows] @ values(node.up[expert]).T)
-        result[rows] += routing[rows, expert, None] * (hidden @ values(node.down[expert]).T)
+    for index in np.flatnonzero(chosen.any(axis=0)).tolist():
+        rows = chosen[:, index]
+        result[rows] += routing[rows, index, None] * expert(index, x[rows])
     return result
 
 

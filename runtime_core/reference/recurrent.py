@@ -1,6 +1,6 @@
 """The recurrent operations, token by token. `slots` is an operation's buffer, as float32 [slots, floats in a slot]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -35,25 +35,59 @@ def causal_conv(node: ops.CausalConv, step: Step, slots: Floats, x: Floats) -> F
 def gated_delta(node: ops.GatedDelta, step: Step, slots: Floats, qkv: Floats, a: Floats, b: Floats) -> Floats:
     """A slot holds every head's state, and then the k, v, a and b of each tentative token."""
     key_width = node.key_heads * node.key_size
-    size = node.key_size * node.width
     queries = _unit_heads(node, qkv[:, :key_width]) * node.key_size**-0.5
-    inputs = np.hstack([qkv[:, key_width:], a, b])
-    result = np.empty((len(qkv), node.value_heads, 1, node.value_size), np.float32)
+
+    def update(state: Floats, row: Floats) -> Floats:
+        k, v, decay, beta = (each[0] for each in _delta_inputs(node, row[None]))
+        state = decay * state
+        return np.asarray(state + k.swapaxes(1, 2) * (beta * (v - k @ state)))
+
+    return _scan(step, slots, queries, np.hstack([qkv[:, key_width:], a, b]), node.value_size, update)
+
+
+def mamba2(node: ops.Mamba2, step: Step, slots: Floats, xbc: Floats, dt: Floats) -> Floats:
+    """A slot holds every head's state, and then the x, b and dt of each tentative token."""
+    rate, bias, skip = (weight.to_float().reshape(-1, 1, 1) for weight in (node.rate, node.bias, node.skip))
+    group_of = np.arange(node.heads) // (node.heads // node.groups)
+    xb, c = np.hsplit(xbc, [node.width + node.groups * node.state_size])
+
+    def update(state: Floats, row: Floats) -> Floats:
+        x, b, own_dt = np.split(row, [node.width, xb.shape[1]])
+        size = np.logaddexp(0, own_dt[:, None, None] + bias)
+        added = b.reshape(node.groups, -1, 1)[group_of] * size * x.reshape(node.heads, 1, -1)
+        return np.asarray(np.exp(rate * size) * state + added)
+
+    queries = c.reshape(len(c), node.groups, 1, -1)[:, group_of]
+    scanned = _scan(step, slots, queries, np.hstack([xb, dt]), node.head_size, update)
+    return np.asarray(scanned + skip.repeat(node.head_size) * xbc[:, : node.width])
+
+
+def _scan(
+    step: Step,
+    slots: Floats,
+    queries: Floats,
+    inputs: Floats,
+    value_size: int,
+    update: Callable[[Floats, Floats], Floats],
+) -> Floats:
+    """Update the states with each row of `inputs`, and read them with its `queries`, [rows, heads, 1, their size]."""
+    _, heads, _, key_size = queries.shape
+    size = heads * key_size * value_size
+    result = np.empty((len(inputs), heads, 1, value_size), np.float32)
     for each in _sequences(step, slots):
         rows = np.vstack([each.source[size:].reshape(-1, inputs.shape[1])[: each.replayed], inputs[each.rows]])
-        state = each.source[:size].reshape(node.value_heads, node.key_size, node.value_size)
+        state = each.source[:size].reshape(heads, key_size, value_size)
         committed = len(rows) - each.tentative
         each.target[:size] = state.ravel()
-        for index, (k, v, decay, beta) in enumerate(zip(*_delta_inputs(node, rows), strict=True)):
-            state = decay * state
-            state += k.swapaxes(1, 2) * (beta * (v - k @ state))
+        for index, row in enumerate(rows):
+            state = update(state, row)
             if index == committed - 1:
                 each.target[:size] = state.ravel()
             if index >= each.replayed:
-                row = each.rows.start + index - each.replayed
-                result[row] = queries[row] @ state
+                place = each.rows.start + index - each.replayed
+                result[place] = queries[place] @ state
         each.target[size:][: rows[committed:].size] = rows[committed:].ravel()
-    return result.reshape(len(qkv), -1)
+    return result.reshape(len(inputs), -1)
 
 
 def sigmoid(x: Floats) -> Floats:

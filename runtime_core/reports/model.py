@@ -143,7 +143,7 @@ def _fit(
 def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     """Count the tokens of KV that fit beside so many copies of the weights, but one of experts that can be mapped."""
     host = Placement(Plugin(name="host", distribution=""), host_device(priority=0))
-    nodes = [node for node in graph.find(ops.Experts) if all(weight.origin is weight for weight in node.weights)]
+    nodes = [node for node in graph.find(ops.BaseExperts) if all(weight.origin is weight for weight in node.weights)]
     mapped = sum(weight.nbytes for node in nodes for weight in node.weights)
     budget = MemoryBudget()
     budget.charge(host, int(copies * (graph.nbytes - mapped)))

@@ -57,7 +57,7 @@ def scratch_bytes(nodes: Sequence[Node], limits: Limits) -> int:
     Experts add a hidden row and two rows of the model's width for each one that a token chooses.
     """
     widest_in_layers = max((node.width for node in nodes if not node.selected), default=0)
-    experts = [x.active * (x.hidden_width + 2 * x.width) for x in nodes if isinstance(x, ops.Experts)]
+    experts = [x.active * (x.hidden_width + 2 * x.width) for x in nodes if isinstance(x, ops.BaseExperts)]
     return 4 * limits.tokens * (max(node.width for node in nodes) + 4 * widest_in_layers + max(experts, default=0))
 
 

@@ -174,7 +174,7 @@ class PlacementPlan:
         self._weight_bytes.update(dict.fromkeys(memories_used_by(placement), weights))
         self._token_bytes.setdefault(device, Counter()).update(token_bytes)
         for node in nodes:
-            if isinstance(node, ops.Experts) and placement.is_cpu and not device.memory_needed([node]):
+            if isinstance(node, ops.BaseExperts) and placement.is_cpu and not device.memory_needed([node]):
                 self.mapped += [weight.origin for weight in node.weights]
         return True
 

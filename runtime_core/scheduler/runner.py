@@ -31,13 +31,13 @@ class ModelRunner:
         self.backend_seconds = 0.0
         self._serial = next(_serials)
         self._warned = False
-        self.inputs = [node for node in graph.find(ops.Input) if not node.from_positions]  # the caller gives these
+        self.inputs = [x for x in graph.find(ops.Input) if not (x.from_positions or x.from_tokens)]  # from the caller
         if refusal := device.refusal(self.inputs):
             raise DeviceError(
                 f"{refusal}, so it cannot take over from another device", remedy="put it first, or use it alone"
             )
         self.graph = device.graph_to_run(graph)
-        self._host_inputs = [(x, x.from_positions) for x in self.graph.find(ops.Input) if x.from_positions]
+        self._host_inputs = [(x, f) for x in self.graph.find(ops.Input) if (f := x.from_positions or x.from_tokens)]
         self._warn_of_widened_weights()
         started = time.perf_counter()
         with device.as_error("load the model"):
@@ -73,12 +73,13 @@ class ModelRunner:
 
     def _with_host_inputs(self, step: Step) -> Step:
         inputs = dict(step.inputs)
-        for node, from_positions in self._host_inputs:
-            inputs[node.name] = from_positions(step.positions[step.rows] if node.selected else step.positions)
+        for node, compute in self._host_inputs:
+            known = step.tokens if node.from_tokens else step.positions
+            inputs[node.name] = compute(known[step.rows] if node.selected else known)
         return replace(step, inputs=inputs)
 
     def _warn_of_widened_weights(self) -> None:
-        products = [node for node in self.graph.nodes if isinstance(node, ops.Linear | ops.Experts)]
+        products = [node for node in self.graph.nodes if isinstance(node, ops.Linear | ops.BaseExperts)]
         nodes = [node for node in products if any(weight.type.is_codebook for weight in node.weights)]
         needed = {node.weights: self.device.memory_needed([node]) for node in nodes}
         grown = {weights: size for weights, size in needed.items() if size > 1.1 * sum(w.nbytes for w in weights)}

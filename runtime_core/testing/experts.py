@@ -1,6 +1,7 @@
-"""The graphs that check the routers and `Experts`."""
+"""The graphs that check the routers and the experts."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ def experts(
     width: int = 256,
     hidden_width: int = 256,
     activation: Literal["silu", "gelu"] = "silu",
-) -> Node:
+) -> ops.Experts:
     """Experts whose gate, up and down have these types. The routing is a table, so that no router is needed."""
     random = np.random.default_rng(0)
     routing = np.zeros((VOCAB_SIZE, count))
@@ -46,6 +47,24 @@ def experts(
         down=matrices("down", types[2], width, hidden_width),
         activation=activation,
     )
+
+
+def _clamped_experts(type_name: str = "F16") -> Node:
+    """The limit is low enough to cut about a third of the values."""
+    plain = experts((type_name,) * 3, count=7, active=3, width=96, hidden_width=160)
+    shapes = {"gate_bias": plain.hidden_width, "up_bias": plain.hidden_width, "down_bias": plain.width}
+    biases: dict[str, Any] = {
+        name: random_weight(name, 7, size, type_name="F32", spread=0.5) for name, size in shapes.items()
+    }
+    return ops.ClampedExperts(**_shared_fields(plain), gate=plain.gate, **biases, limit=1.25, steepness=1.702)
+
+
+def _squared_relu_experts(type_name: str = "F16") -> Node:
+    return ops.SquaredReLUExperts(**_shared_fields(experts((type_name,) * 3, count=7, width=96, hidden_width=160)))
+
+
+def _shared_fields(node: ops.Experts) -> dict[str, Any]:
+    return {each.name: getattr(node, each.name) for each in fields(ops.BaseExperts)}
 
 
 def _softmax_router(*, renormalise: bool) -> Node:
@@ -84,4 +103,8 @@ EXPERT_OPERATIONS: dict[str, Callable[[], Node]] = {
     ),
     "Experts with a single one": partial(experts, count=1, active=1, width=64, hidden_width=32),
     "Experts whose gate, up and down differ in type": partial(experts, ("Q4_K", "Q8_0", "Q6_K")),
+    "ClampedExperts": _clamped_experts,
+    "ClampedExperts in MXFP4": partial(_clamped_experts, "MXFP4"),
+    "SquaredReLUExperts": _squared_relu_experts,
+    "SquaredReLUExperts in Q8_0": partial(_squared_relu_experts, "Q8_0"),
 }

@@ -41,7 +41,7 @@ def _norm(size: int) -> Node:
     return ops.RMSNorm(name="y", x=_embed(), gain=random_weight("gain", size, type_name="F32", mean=1), epsilon=0.3)
 
 
-def _attention(kv_heads: int = 2, *, causal: bool = True, window: int | None = None) -> Node:
+def _attention(kv_heads: int = 2, *, causal: bool = True, window: int | None = None) -> ops.Attention:
     keys, values = (_embed(name, width=kv_heads * _HEAD) for name in "kv")
     cache = ops.KVWrite(name="kv", keys=keys, values=values, head_size=_HEAD)
     return ops.Attention(name="y", queries=_embed(), cache=cache, scale=0.2, causal=causal, window=window)
@@ -61,6 +61,52 @@ def _between_norms() -> Node:
     cache = ops.KVWrite(name="kv", keys=keys, values=_embed("v", width=2 * _HEAD), head_size=_HEAD)
     attention = ops.Attention(name="attention", queries=queries, cache=cache, scale=0.1)
     return ops.Add(name="y", left=_embed(), right=normed(attention, _WIDTH))
+
+
+def _with_sinks(window: int | None = None) -> Node:
+    """The sinks are about as large as the largest scores, so that they take a good share of the softmax."""
+    plain = _attention()
+    sinks = random_weight("sinks", plain.heads, type_name="F32", mean=3, spread=1.5)
+    return ops.SinkAttention(name="y", queries=plain.queries, cache=plain.cache, scale=0.2, window=window, sinks=sinks)
+
+
+def _with_spans(window: int | None = None) -> Node:
+    plain = _attention()
+    two_way = ops.Input(name="two_way", columns=1, from_positions=_in_every_other_run)
+    return ops.SpanAttention(
+        name="y", queries=plain.queries, cache=plain.cache, scale=0.2, window=window, two_way=two_way
+    )
+
+
+def _in_every_other_run(positions: NDArray[np.int32]) -> NDArray[np.float32]:
+    """Mark every other run of consecutive positions. A sequence's tokens in a step are in one run."""
+    runs = np.cumsum(np.diff(positions, prepend=positions[0] - 1) != 1)
+    return np.asarray((runs + len(positions)) % 2, np.float32)[:, None]
+
+
+def _sharing_a_cache() -> Node:
+    """As in Gemma 4, whose later layers have no keys and values of their own."""
+    first = replace(_attention(), name="first")
+    return replace(first, name="y", queries=ops.Add(name="later", left=_embed("q"), right=first))
+
+
+def _latent(heads: int, rank: int, plain: int, rotated: int, value_size: int, type_name: str = "F16") -> Node:
+    return ops.LatentAttention(
+        name="y",
+        queries=_embed("q", width=heads * plain),
+        rotated_queries=_embed("rotated q", width=heads * rotated),
+        latent=_embed("latent", width=rank),
+        rotated_key=_embed("rotated k", width=rotated),
+        key_up=random_weight("key_up", heads * rank, plain, type_name=type_name, spread=rank**-0.5),
+        value_up=random_weight("value_up", heads * value_size, rank, type_name=type_name, spread=rank**-0.5),
+        scale=(plain + rotated) ** -0.5,
+    )
+
+
+def _layer_norm() -> Node:
+    x = ops.Embed(name="x", table=random_weight("x", VOCAB_SIZE, _WIDTH, mean=2))
+    gain, bias = (random_weight(name, _WIDTH, type_name="F32", mean=1) for name in ("gain", "bias"))
+    return ops.LayerNorm(name="y", x=x, gain=gain, bias=bias, epsilon=0.3)
 
 
 def _argmax() -> Node:
@@ -85,15 +131,29 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Linear with a few of its stored rows": partial(_reordered, 6),
     "RMSNorm": partial(_norm, _WIDTH),
     "RMSNorm per head": partial(_norm, _HEAD),
+    "LayerNorm": _layer_norm,
+    "Rotary": lambda: ops.Rotary(name="y", x=_embed(), turns=_embed("turns", width=_HEAD)),
     "RoPE": lambda: ops.RoPE(name="y", x=_embed(), frequencies=_ramp(1, 0.01, _HEAD // 2)),
     "Attention": partial(_attention, 4),
     "Attention with grouped heads": _attention,
     "Attention with a window": partial(_attention, window=10),
     "Attention that is not causal": partial(_attention, causal=False),
     "Attention between norms": _between_norms,
+    "Attention twice over one cache": _sharing_a_cache,
+    "SinkAttention": _with_sinks,
+    "SinkAttention with a window": partial(_with_sinks, 10),
+    "SpanAttention": _with_spans,
+    "SpanAttention with a window": partial(_with_spans, 10),
+    "LatentAttention": partial(_latent, 5, 96, 48, 16, 32),
+    "LatentAttention with values wider than its keys": partial(_latent, 2, 64, 16, 16, 64),
+    "LatentAttention in Q8_0, with a rank of 512": partial(_latent, 3, 512, 64, 64, 128, "Q8_0"),
     "SiLU": lambda: ops.SiLU(name="y", x=_embed()),
     "Sigmoid": lambda: ops.Sigmoid(name="y", x=_embed()),
     "GELU": lambda: ops.GELU(name="y", x=_embed()),
+    "ErfGELU": lambda: ops.ErfGELU(name="y", x=_embed()),
+    "ReLU": lambda: ops.ReLU(name="y", x=_embed()),
+    "Clamp": lambda: ops.Clamp(name="y", x=_embed(), low=-0.5, high=1.25),
+    "AddColumns": lambda: ops.AddColumns(name="y", x=_embed(), terms=_ramp(-2, 3, _WIDTH)),
     "Add": lambda: ops.Add(name="y", left=_embed(), right=_embed("z")),
     "Multiply": lambda: ops.Multiply(name="y", left=_embed(), right=_embed("z")),
     "Scale": lambda: ops.Scale(name="y", x=_embed(), factor=-2.5),
@@ -101,6 +161,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "ScaleByPosition": lambda: ops.ScaleByPosition(name="y", x=_embed(), beta=0.7, interval=6),
     "Softcap": lambda: ops.Softcap(name="y", x=_embed(), cap=1.5),
     "Concat": lambda: ops.Concat(name="y", left=_embed(), right=_embed("z", width=_HEAD)),
+    "GatherColumns": lambda: ops.GatherColumns(name="y", x=_embed(), columns=np.arange(96, dtype=np.int32) ** 2 % 251),
     "PreviousRow": lambda: ops.PreviousRow(name="y", x=ops.PreviousRow(name="once", x=_embed())),
     "SelectRows": lambda: ops.SelectRows(name="y", x=_embed()),
     "Argmax": _argmax,
@@ -113,12 +174,13 @@ def operation_checks() -> Iterator[tuple[str, Callable[[Subject], Support | None
     for name, build in _OPERATIONS.items():
         yield f"operation: {name}", partial(_compare, build)
     yield "operation: RoPE at large positions", _far_positions
-    yield "operation: Attention over a long context", _long_context
+    for name in ("Attention with grouped heads", "SinkAttention", "LatentAttention"):
+        yield f"operation: {name.split()[0]} over a long context", partial(_long_context, _OPERATIONS[name])
     for size in (32, 64, 96, 128):
         yield f"operation: Attention with many heads of {size}", partial(_many_heads, size)
     yield "operation: Attention in blocks that held NaN", _soiled_blocks
     yield "operation: Attention whose old blocks are freed, beside one whose are not", _sliding
-    for name in ("CausalConv", "GatedDelta"):
+    for name in ("CausalConv", "GatedDelta", "Mamba2"):
         yield f"operation: {name} with tentative tokens", partial(rolls_back, RECURRENT_OPERATIONS[name])
         yield f"operation: {name} in slots that held NaN", partial(starts_afresh, RECURRENT_OPERATIONS[name])
     for name in WEIGHT_TYPES:
@@ -135,11 +197,14 @@ def _far_positions(subject: Subject) -> None:
             pair.advance(counts)
 
 
-def _long_context(subject: Subject) -> None:
-    with paired(subject, Graph({"y": _attention()})) as pair:
+def _long_context(build: Callable[[], Node], subject: Subject) -> Support:
+    graph = Graph({"y": build()})
+    support = require_support(subject, graph)
+    with paired(subject, graph, leeway=_leeway(graph)) as pair:
         pair.reset(2200)
         for counts in ([2100], *_STEPS):
             pair.advance(counts)
+    return support
 
 
 def _many_heads(size: int, subject: Subject) -> Support:
@@ -156,7 +221,6 @@ def _many_heads(size: int, subject: Subject) -> Support:
 
 def _sliding(subject: Subject) -> Support:
     whole = _attention()
-    assert isinstance(whole, ops.Attention)
     windowed = replace(whole, name="near", cache=replace(whole.cache, name="near kv"), window=70)
     graph = Graph({"y": whole, "near": windowed})
     support = require_support(subject, graph)
@@ -187,8 +251,13 @@ def _embedded(type_name: str) -> Node:
 def _compare(build: Callable[[], Node], subject: Subject) -> Support:
     graph = Graph({"y": build()})
     support = require_support(subject, graph)
-    with paired(subject, graph, leeway=2 if graph.find(ops.Experts) else 1) as pair:  # those are two products in a row
+    with paired(subject, graph, leeway=_leeway(graph)) as pair:
         for counts in _STEPS:
             pair.advance(counts, rows=slice(None, None, 2))
         pair.advance([5], rows=slice(0))
     return support
+
+
+def _leeway(graph: Graph) -> int:
+    """Experts and latent attention are two products in a row."""
+    return 2 if any(isinstance(node, ops.BaseExperts | ops.LatentAttention) for node in graph.nodes) else 1

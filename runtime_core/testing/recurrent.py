@@ -39,12 +39,28 @@ def _delta(*, tiled: bool = False, key_size: int = 32, value_size: int = 48) -> 
     )
 
 
+def _mamba(*, heads: int = 6, head_size: int = 48, groups: int = 2, state_size: int = 32) -> Node:
+    """The bias makes the state fade slowly, and the skip is small enough not to hide it."""
+    return ops.Mamba2(
+        name="y",
+        xbc=_rows("xbc", heads * head_size + 2 * groups * state_size),
+        dt=_rows("dt", heads),
+        rate=random_weight("rate", heads, type_name="F32", mean=-0.5, spread=0.1),
+        bias=random_weight("bias", heads, type_name="F32", mean=-3),
+        skip=random_weight("skip", heads, type_name="F32", spread=0.3),
+        groups=groups,
+        state_size=state_size,
+    )
+
+
 RECURRENT_OPERATIONS: dict[str, Callable[[], Node]] = {
     "CausalConv": _convolution,
     "CausalConv with three taps": partial(_convolution, taps=3, width=64),
     "GatedDelta": _delta,
     "GatedDelta with tiled heads": partial(_delta, tiled=True, key_size=128, value_size=128),
     "GatedDelta with a key size of 256": partial(_delta, key_size=256, value_size=16),
+    "Mamba2": _mamba,
+    "Mamba2 with one group and a state size of 128": partial(_mamba, heads=4, head_size=80, groups=1, state_size=128),
 }
 
 

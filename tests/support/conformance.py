@@ -10,7 +10,7 @@ from runtime_core.graph import ops
 from runtime_core.testing import CHECKS, Subject
 from tests.support.sweeps import sweep
 
-# Every plugin has kernels for these. ScaleColumns and ScaleByPosition are decomposed everywhere but on NumPy.
+# Every plugin has kernels for these. A plugin's tests add the others that it must not decompose.
 NATIVE_OPERATIONS = (
     *(ops.Embed, ops.Input, ops.Linear, ops.RMSNorm, ops.RoPE, ops.KVWrite, ops.Attention),
     *(ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap),
@@ -19,7 +19,8 @@ NATIVE_OPERATIONS = (
 # These have no decomposition. A backend that lacks them leaves their layers to another device.
 EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
 RECURRENT_OPERATIONS = (ops.CausalConv, ops.GatedDelta)
-OPTIONAL_OPERATIONS = EXPERT_OPERATIONS + RECURRENT_OPERATIONS
+FAMILY_OPERATIONS = (ops.SinkAttention, ops.ClampedExperts, ops.SquaredReLUExperts, ops.Mamba2)  # of one family each
+OPTIONAL_OPERATIONS = EXPERT_OPERATIONS + RECURRENT_OPERATIONS + FAMILY_OPERATIONS
 
 
 def assert_passes(check, device, *, native=NATIVE_OPERATIONS + OPTIONAL_OPERATIONS, **settings):
@@ -28,7 +29,7 @@ def assert_passes(check, device, *, native=NATIVE_OPERATIONS + OPTIONAL_OPERATIO
     A check of an optional operation that is not in `native` must be refused, with the operation's name.
     """
     for lacking in (kind.__name__ for kind in OPTIONAL_OPERATIONS if kind not in native):
-        if lacking in check.name:
+        if lacking in check.name.split():
             with pytest.raises(SkipTest, match=rf"cannot run y \({lacking}"):
                 check(Subject(device, native=native, **settings))
             return
