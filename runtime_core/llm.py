@@ -21,6 +21,7 @@ from runtime_core.drafts.detection import is_only_an_mtp_head
 from runtime_core.drafts.loader import DraftLoader
 from runtime_core.engine import Chunk, Engine, Generation, Request, Result, Scoring, Worker
 from runtime_core.engine.sequence import Sequence as EngineSequence
+from runtime_core.engine.sequence import Span
 from runtime_core.errors import ClosedError, OptionError, PromptError, PromptTooLong
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.graph import LOGITS
@@ -29,8 +30,10 @@ from runtime_core.options import checks, defaults
 from runtime_core.options.generation import GenerationOptions, Options
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer, candidates_for_experts, step_tokens
 from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
+from runtime_core.text.images import take_images
 from runtime_core.text.tokenizer import check_token_ids, check_vocabulary
 from runtime_core.tracing.timeline import Timeline
+from runtime_core.vision import Vision
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -68,6 +71,7 @@ class LLM:
         draft: ModelSource | None = None,
         draft_device: str | None = None,
         draft_strategy: str | None = None,
+        mmproj: str | os.PathLike[str] | bool | None = None,
     ) -> None:
         if not isinstance(backend_options, Mapping | None):
             raise OptionError(f"backend_options is {backend_options!r:.60}", remedy="use a dict from names to values")
@@ -103,8 +107,9 @@ class LLM:
             tokenizer=tokenizer,
         )
         self.draft_strategy = draft_loader.strategy
+        self._vision = vision = Vision(checkpoint, mmproj, config.quantize)
         # The graph is built after every other check, since it may download the weights.
-        graph = draft_loader.build(config, checkpoint)
+        graph, for_images = vision.graphs(draft_loader.build(config, checkpoint))
         self._longest_draft = draft_loader.tentative
         limits = Limits(
             tokens=step_tokens(max_step_tokens, graph, candidates),
@@ -119,7 +124,14 @@ class LLM:
         def load() -> Engine:
             context = ctx_size or min(config.context, USUAL_CONTEXT)
             scheduler = Scheduler(
-                graph, candidates, options, limits, context=context, timeline=timeline, experts=experts
+                graph,
+                candidates,
+                options,
+                limits,
+                context=context,
+                timeline=timeline,
+                experts=experts,
+                extended=for_images,
             )
             try:
                 speculator = draft_loader.load(scheduler, options, vocab_size, prefix_cache_tokens)
@@ -133,6 +145,7 @@ class LLM:
                 trained_context=config.context,
                 kv_cache_bytes=kv_cache_bytes,
                 prefix_cache_tokens=prefix_cache_tokens,
+                images=vision.load(scheduler, options),
             )
 
         self._worker = Worker(load)
@@ -159,6 +172,11 @@ class LLM:
     def ctx_size(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
         return self._ctx_size
+
+    @property
+    def sees_images(self) -> bool:
+        """Whether a conversation may hold images."""
+        return self._vision.sees
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
         """Continue a text (with BOS added if the model wants one) or token ids (taken as they are)."""
@@ -196,7 +214,11 @@ class LLM:
 
     def apply_chat_template(self, messages: Conversation, **options: Unpack[GenerationOptions]) -> str:
         """Return the prompt that `chat` would run. Unlike `Tokenizer`'s, it describes tools if the template cannot."""
-        return self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))[0]
+        messages, images = take_images(messages)
+        prompt, _ = self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))
+        return (
+            self._vision.text(self._vision.parts(prompt, images, self._ctx_size), self.tokenizer) if images else prompt
+        )
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special=add_special)
@@ -261,8 +283,15 @@ class LLM:
             cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model or its draft is recurrent"
             raise OptionError(cause, remedy=f"ask for at most {self._longest_draft}")
         layout = None
+        spans: list[Span] = []
         if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping | Reply) for item in prompt[:1])):
-            prompt, layout = self._preprocessor.chat(prompt, options)
+            messages, images = take_images(prompt)
+            prompt, layout = self._preprocessor.chat(messages, options)
+            if images:
+                encode = functools.partial(self._tokenize_prompt, add_special=False)
+                prompt, spans = self._vision.tokens(
+                    self._vision.parts(prompt, images, self._ctx_size), self.tokenizer, encode
+                )
         elif options.tools or options.chat_template_kwargs or options.continue_final_message:
             cause = "continue_final_message, tools and chat_template_kwargs need the chat template"
             raise OptionError(cause, remedy="give a list of messages")
@@ -281,6 +310,7 @@ class LLM:
             vocab_size=self.vocab_size,
             cancel=self._cancel,
             candidates=self._candidates,
+            spans=spans,
             speculates=bool(self.draft_strategy),
             constraint=constraint,
             reader=ReplyReader(layout) if layout else None,

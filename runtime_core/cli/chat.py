@@ -2,21 +2,23 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import LoadingFlags, System, with_groups
-from runtime_core.cli.run import first_messages, write_answer
+from runtime_core.cli.options import Images, LoadingFlags, System, with_groups
+from runtime_core.cli.run import first_messages, read_images, user_message, write_answer
 from runtime_core.cli.sampling import SamplingFlags
 
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to go on below."
 
 
 @with_groups
-def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None) -> None:
+def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None, image: Images = None) -> None:
     """Hold a conversation in the terminal."""
     options = sampling.keywords()
+    images = read_images(image or [])  # for the next message
     with contextlib.suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401  (gives `input` line editing and history)
     with loading.load() as llm:
@@ -24,16 +26,18 @@ def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None) 
         trial = [*messages, {"role": "user", "content": "Hello"}]  # so that a bad template fails before any typing
         llm.tokenizer.apply_chat_template(trial, **options["chat_template_kwargs"] or {})
         if sys.stdin.isatty():
-            terminal.note(f"Running on {llm.device}. {_HELP}")
+            terminal.note(f"Running on {llm.device}. {_HELP}" + " /image FILE shows a picture." * llm.sees_images)
         while (line := _read_turn()) not in (None, "/exit"):
-            if line == "/clear":
-                messages = first_messages(system)
-            elif line:
-                try:
-                    asked = [*messages, {"role": "user", "content": line}]
+            try:
+                if line == "/clear":
+                    messages, images = first_messages(system), []
+                elif line.startswith("/image "):
+                    images += read_images([Path(line.removeprefix("/image ").strip(" '\""))])  # quoted if dropped in
+                elif line:
+                    asked, images = [*messages, user_message(line, images)], []
                     messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, options)}]
-                except runtime_core.PromptError as error:
-                    terminal.note(f"error: {error}; /clear starts afresh")
+            except runtime_core.PromptError as error:
+                terminal.note(f"error: {error}; /clear starts afresh")
 
 
 def _read_turn() -> str | None:
@@ -49,7 +53,7 @@ def _read_turn() -> str | None:
     return text.strip()
 
 
-def _answer(llm: "runtime_core.LLM", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+def _answer(llm: "runtime_core.LLM", messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
     """Stream an answer, and return the text that was shown. Ctrl-C ends it early."""
     pieces: list[str] = []
     with contextlib.suppress(KeyboardInterrupt):

@@ -20,6 +20,7 @@ Text = Annotated[str | None, Option("--prompt", "-p", help="The text.")]
 TextFile = Annotated[Path | None, Option("--file", "-f", help="Read the text from a file; - is standard input.")]
 BackendOptions = Annotated[list[str] | None, Option(help="May be repeated.", metavar="NAME=VALUE")]
 System = Annotated[str | None, Option(help="A system message.")]
+Images = Annotated[list[Path] | None, typer.Option("--image", help="A picture to show. Repeat it for more.")]
 
 _LONGER_STEP = defaults.MAX_STEP_TOKENS_WITH_EXPERTS
 _KV_TYPE_FLAGS = ("--kv-type", "-ctk", "-ctv")  # llama.cpp has one flag for keys and one for values
@@ -57,6 +58,12 @@ class LoadingFlags:
     threads: Annotated[int | None, _loading("--threads", "-t", help="By default, the cores that may be used.")] = None
     quantize: Annotated[str | None, _loading(help="Quantise float weights as they load.", metavar="q8_0|q4_0")] = None
     chat_template: Annotated[str | None, _loading(help="In place of the model's.", metavar="JINJA|FILE")] = None
+    mmproj: Annotated[
+        str | None, _loading("--mmproj", "-mm", help="A GGUF's vision tower, if it is not found.", metavar="FILE")
+    ] = None
+    mmproj_auto: Annotated[
+        bool | None, _loading("--mmproj-auto/--no-mmproj", help="Insist on taking images, or take none.")
+    ] = None
     kv_type: Annotated[
         list[str] | None,
         _loading(*_KV_TYPE_FLAGS, help="How KV is stored; q8_0 takes half the memory.", metavar="TYPE"),
@@ -85,9 +92,12 @@ class LoadingFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `LLM`."""
-        others = ("model", "n_cpu_moe", "backend_option", "verbose")
+        others = ("model", "n_cpu_moe", "mmproj_auto", "backend_option", "verbose")
         same = {name: value for name, value in vars(self).items() if name not in others}
+        if self.mmproj is not None and self.mmproj_auto is False:
+            raise typer.BadParameter("give only one of --mmproj and --no-mmproj")
         return same | {
+            "mmproj": self.mmproj_auto if self.mmproj is None else self.mmproj,
             "cpu_moe": cpu_moe_of(self.cpu_moe, self.n_cpu_moe),
             "kv_type": kv_type_of(self.kv_type),
             "backend_options": backend_options(self.backend_option),

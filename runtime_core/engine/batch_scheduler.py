@@ -16,9 +16,9 @@ _MOST_LONG_PROMPTS = 4  # that are prefilled at once
 class BatchScheduler:
     """Serves sequences oldest first, with chunked prefill and preemption.
 
-    Every running sequence advances in every step. A prompt that is longer than a step leaves half of the step to later
-    prompts. While any sequence is decoding, a step takes at most `prefill_beside_decode` further prompt tokens, so
-    that the answers keep flowing.
+    Every running sequence advances in every step, unless an image needs the room. A prompt that is longer than a step
+    leaves half of the step to later prompts. While any sequence is decoding, a step takes at most
+    `prefill_beside_decode` further prompt tokens, so that the answers keep flowing.
     """
 
     def __init__(self, limits: Limits, blocks: BlockManager, prefill_beside_decode: int | None = None) -> None:
@@ -47,7 +47,8 @@ class BatchScheduler:
             spare -= counts[sequence] - had
         if long_prompts:
             counts[long_prompts[0]] = min(long_prompts[0].ready, counts[long_prompts[0]] + spare)
-        return list(counts.items())
+        at_spans = [sequence for sequence in counts if sequence.spans and sequence.is_at_a_whole_span]
+        return self._with_whole_spans(counts, at_spans) if at_spans else list(counts.items())
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -58,6 +59,17 @@ class BatchScheduler:
         sequence = self.running.pop()
         self.blocks.release(sequence)
         self.waiting.appendleft(sequence)
+
+    def _with_whole_spans(self, counts: dict[Sequence, int], at_spans: list[Sequence]) -> Batch:
+        """Give each of these sequences all of its span or nothing. The others share the rest, the shortest first."""
+        batch = []
+        spare = self._limits.tokens
+        for sequence in dict.fromkeys([*at_spans, *sorted(counts, key=counts.__getitem__)]):
+            count = sequence.ready if sequence in at_spans else min(counts[sequence], spare)
+            if 0 < count <= spare:
+                batch.append((sequence, count))
+                spare -= count
+        return batch
 
     def _reserve_for_the_running(self) -> None:
         index = 0

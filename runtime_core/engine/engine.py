@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from runtime_core.backend import DeviceKind
 from runtime_core.engine.batch_scheduler import Batch, BatchScheduler
 from runtime_core.engine.kv.block_manager import BlockManager, reset_kv
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence
+from runtime_core.engine.span_inputs import SpanInputs
 from runtime_core.engine.speculation import Speculation
 from runtime_core.engine.steps import build_step
 from runtime_core.errors import Error, ModelError, OptionError, OutOfMemory, format_bytes
@@ -35,7 +37,9 @@ class Engine:
         trained_context: int,
         kv_cache_bytes: int | None,
         prefix_cache_tokens: int | None,
+        images: SpanInputs | None = None,
     ) -> None:
+        self._images = images
         self.scheduler = scheduler
         self._model = model
         self._speculator = speculator
@@ -106,6 +110,7 @@ class Engine:
             "requests": {"running": len(self._batches.running), "waiting": len(self._batches.waiting)},
             "steps": {"count": self.scheduler.steps, "backend_seconds": backend_seconds},
             **({"draft": self._speculator.stats()} if self._speculator else {}),
+            **({"images": self._images.stats()} if self._images else {}),
             "devices": {name: {**groups, "kv": dict(kv)} for name, groups in devices.items()},
         }
 
@@ -116,6 +121,8 @@ class Engine:
                 sequence.fail(reason)
         if self._speculator:
             self._speculator.close()
+        if self._images:
+            self._images.close()
         self.scheduler.close()
 
     def _new_batch_scheduler(self) -> BatchScheduler:
@@ -130,7 +137,9 @@ class Engine:
     def _run(self, batch: Batch) -> None:
         step, row_ends = build_step(batch, self._speculator.reads if self._speculator else ())
         try:
-            outputs = self.scheduler.run(step)
+            outputs = self.scheduler.run(
+                replace(step, inputs=self._images.inputs(batch, step)) if self._images else step
+            )
         except Error as error:
             return self._isolate_failure(batch, error)
 

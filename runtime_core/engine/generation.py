@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from runtime_core.answers import Constraint, Reply, ReplyReader
 from runtime_core.engine.request import Chunk, FinishReason, Request, Result, TokenLogprobs
 from runtime_core.engine.sampling import Sampler, token_logprobs
-from runtime_core.engine.sequence import NonFiniteLogits, Sequence
+from runtime_core.engine.sequence import NonFiniteLogits, Sequence, Span
 from runtime_core.errors import Error
 from runtime_core.graph import ARGMAX, CANDIDATES, LOGITS
 from runtime_core.options.generation import Options
@@ -31,6 +31,7 @@ class Generation(Sequence):
         end_tokens: frozenset[int],
         vocab_size: int,
         cancel: Callable[[Sequence], None],
+        spans: Iterable[Span] = (),
         speculates: bool = False,
         candidates: int = 0,
         constraint: Constraint | None = None,
@@ -45,6 +46,7 @@ class Generation(Sequence):
             )
         first_wanted = 0 if scores_prompt else len(prompt) - 1
         super().__init__(prompt, first_wanted=first_wanted, output=output)
+        self.spans = list(spans)
         self.request = Request(partial(cancel, self), len(prompt))
         self.options = options
         self.uses_cache = options.cache_prompt

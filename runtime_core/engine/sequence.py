@@ -18,6 +18,16 @@ class BlockTable:
         self.dropped = 0  # how many of the first blocks have been given back, and are 0 in `blocks`
 
 
+class Span(NamedTuple):
+    """Tokens that are placeholders for other rows, such as an image's."""
+
+    start: int
+    stop: int
+    digest: bytes  # of the content, since the tokens say nothing about it
+    whole: bool  # whether its rows see one another, so that they need a step of their own and no prefix may end inside
+    content: Any
+
+
 class SavedState(NamedTuple):
     """The recurrent state at `position`, which is the one in `slot` after `replayed` of its tentative tokens."""
 
@@ -47,6 +57,7 @@ class Sequence(ABC):
 
     def __init__(self, tokens: list[int], *, first_wanted: int, output: str) -> None:
         self.tokens = tokens
+        self.spans: list[Span] = []  # in order
         self.draft: list[int] = []  # guesses at the next tokens, which the next step verifies
         self.first_wanted = first_wanted  # the first position whose output is still wanted
         self.output = output  # the graph output that it wants
@@ -70,7 +81,10 @@ class Sequence(ABC):
 
     @property
     def ready(self) -> int:
-        """How many of the pending tokens one step may take, which is all of them unless a state is to be saved."""
+        """How many of the pending tokens one step may take: up to a state to be saved, or a whole span's edge."""
+        for span in self.spans:
+            if span.whole and span.stop > self.computed:
+                return (span.start if span.start > self.computed else span.stop) - self.computed
         for stop in self.state.stops if self.state else ():
             if stop > self.computed:
                 return stop - self.computed
@@ -80,6 +94,14 @@ class Sequence(ABC):
     def preamble(self) -> int:
         """The number of first tokens that other prompts are likely to share, such as a system prompt's."""
         return 0
+
+    @property
+    def is_at_a_whole_span(self) -> bool:
+        return any(span.whole and span.start == self.computed for span in self.spans)
+
+    def spans_within(self, start: int, stop: int) -> list[Span]:
+        """The spans that have a token among these. If there are none, those that a cut at `start` would divide."""
+        return [span for span in self.spans if span.start < stop and span.stop > start]
 
     def settled(self, end: int) -> int:
         """How many of the first `end` tokens are certain, and so not the draft's."""

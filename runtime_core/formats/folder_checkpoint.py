@@ -14,18 +14,28 @@ from runtime_core.graph import Weight
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# Multimodal models whose text part runs alone, and the `model_type` of that part if its settings leave it out.
+# Multimodal models, and the `model_type` of their text part if its settings leave it out.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 # The settings outside such a model's `text_config` that apply to its text part too.
 _OUTER_SETTINGS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
-_VISION = re.compile(r"(model\.)?(language_model\.)*(vision_tower|visual|multi_modal_projector)\.")
+# The modules that are no part of the text model. `tower_files` reads those for images, and audio is not supported.
+OUTSIDE_THE_TEXT = re.compile(
+    r"(model\.)?(language_model\.)*(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|audio_tower"
+    r"|embed_(vision|audio))\."
+)
 # Some releases of transformers repeat "language_model.", and some tools put "model." before Qwen's MTP head.
-_TEXT_PREFIX = re.compile(r"^language_model\.|^model\.(language_model\.)*(?=mtp\.)|(?<=^model\.)(language_model\.)+")
+_TEXT_PREFIX = re.compile(
+    r"^language_model\.|^model\.(language_model\.)*(?=mtp\.)|(?<=^model\.)((language|text)_model\.)+"
+)
 # What the files of Mixtral, Granite and LFM2 call some modules, with the usual name of each.
 _OTHER_SPELLINGS = {
     ".block_sparse_moe.": ".mlp.",
@@ -53,7 +63,7 @@ class FolderCheckpoint(Checkpoint):
 
     def __init__(self, folder: Path, weights: str | None = None) -> None:
         self.path = folder
-        self._named_file = weights
+        self.named_file = weights
         self.settings = Settings(folder / "config.json", read_json(folder / "config.json"))
         self.settings = self.settings.with_defaults({"model_type": self.settings.values.get("speculators_model_type")})
         text_type = _MULTIMODAL.get(self.settings.require("model_type", str))
@@ -64,19 +74,19 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> dict[str, Weight]:
-        return {weight.name: weight for weight in self._stored_tensors() if not _VISION.match(weight.name)}
+        return {weight.name: weight for weight in self._stored_tensors() if not OUTSIDE_THE_TEXT.match(weight.name)}
 
     def shard_names(self) -> list[str]:
         """List the safetensors files that hold the weights. They need not exist yet."""
         has_index = (self.path / WEIGHTS_INDEX).exists()
         has_single_file = (self.path / "model.safetensors").exists()
-        if self._named_file and not has_index:
-            return [self._named_file]
-        if self._named_file or (has_index and not has_single_file):
+        if self.named_file and not has_index:
+            return [self.named_file]
+        if self.named_file or (has_index and not has_single_file):
             names = self._optional_settings(WEIGHTS_INDEX).require("weight_map", dict).values()
             if not all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in names):
                 raise damaged(self.path / WEIGHTS_INDEX, "it names a shard outside its folder")
-            return [self._named_file] if self._named_file and self._named_file not in names else sorted(set(names))
+            return [self.named_file] if self.named_file and self.named_file not in names else sorted(set(names))
         if not has_single_file and any(self.path.glob("pytorch_model*.bin")):
             raise ModelError(
                 f"{self.path} has only pickled weights, which can run code", remedy="save them as safetensors"

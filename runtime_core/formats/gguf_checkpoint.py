@@ -72,6 +72,10 @@ class GGUFCheckpoint(Checkpoint):
         name = _ONE_EXPERT.sub(r"ffn_\2.\1", name)
         return _TENSOR_PATTERN.sub(lambda match: self._tensor_names[match[0]], name)
 
+    def fetch_mmproj(self) -> Path | None:
+        """Download the mmproj of a model that is being downloaded, if its repository has one."""
+        return None
+
     def vocabulary(self) -> GGUFVocabulary:
         tokens = self.settings.list_of("tokenizer.ggml.tokens", str)
         if not tokens:

@@ -27,6 +27,11 @@ def gguf_models(names: Iterable[str], *, with_heads: bool = False) -> dict[str, 
     return {name: [name] if name in files else files for name, files in models.items()}
 
 
+def mmproj_files(names: Iterable[str]) -> list[str]:
+    """The files among these that hold a vision tower."""
+    return [name for name in names if re.fullmatch(r"(?!\._).*mmproj.*\.gguf", Path(name).name, re.IGNORECASE)]
+
+
 def read_parts(path: Path, read: Callable[[Path], GGUF]) -> GGUF:
     """Read a GGUF file. If it is a part of a split model, read all the parts and merge their tensors."""
     given = read(path)

@@ -49,6 +49,12 @@ def candidates_by_layer(wanted: str, layers: int, n_gpu_layers: int | None = Non
     return [(layers - n_gpu_layers, cpus), (n_gpu_layers, preferred)]
 
 
+def with_cpus(wanted: str) -> list[Placement]:
+    """The named device as it is now, followed by the CPU backends, for a graph that may go wherever it can run."""
+    named = choose_device(wanted)
+    return [named, *(cpu for cpu in _cpus(_automatic()) if str(cpu) != str(named))]
+
+
 def candidates_for_experts(cpu_moe: bool | int, candidates: Candidates, *, expert_layers: Sequence[int]) -> Candidates:
     """Read `cpu_moe`, which gives the experts of every layer, or of the first so many, to the fastest CPU backend."""
     layers = sum(count for count, _ in candidates)

@@ -4,6 +4,7 @@ This is a scheduler in ggml's sense: it chooses devices. vLLM's scheduler, which
 `engine.batch_scheduler` here.
 """
 
+import contextlib
 import logging
 import math
 from collections import Counter
@@ -42,7 +43,7 @@ class Scheduler:
     """Has a `ModelRunner` for each part of the graph. One thread makes every call, from construction to `close`.
 
     Its KV block is a whole number of each runner's blocks. Where a method takes `blocks`, one number stands for
-    every KV group.
+    every KV group. An `extended` graph is loaded in place of `graph` if that costs no speed.
     """
 
     def __init__(
@@ -56,14 +57,16 @@ class Scheduler:
         timeline: Timeline | None = None,
         lent: Iterable[OpenedDevice] = (),
         experts: Candidates | None = None,
+        extended: Graph | None = None,
     ) -> None:
         self.timeline = timeline or Timeline()
         self.runners: list[ModelRunner] = []
         self._opened = OpenedDevices(replace(options, model_bytes=graph.nbytes), self.timeline, lent)
         self._planned_context = context
         experts = experts or []
-        place = partial(plan_placement, graph, open_device=self._opened.open, limits=limits, context=context)
         try:
+            self.graph = graph = extended if extended and self._has_kernels(extended, graph, candidates) else graph
+            place = partial(plan_placement, graph, open_device=self._opened.open, limits=limits, context=context)
             while failure := self._load(graph, place(candidates, experts=experts), options, limits):
                 candidates, experts = _without(failure, candidates), _without(failure, experts)
                 log.warning("%s, so the next device takes its place", cause_of(failure.error))
@@ -88,7 +91,7 @@ class Scheduler:
         self.context = 0
         self.blocks = self.max_blocks = self._by_group(0)
         table_sizes = [node.table.rows for node in graph.find(ops.Embed)]
-        self._vocab_size = min([*table_sizes, *(node.vocab_size for node in graph.find(ops.Opaque))])
+        self._vocab_size = min([*table_sizes, *(node.vocab_size for node in graph.find(ops.Opaque))], default=1)
 
     def attach_draft(self, draft: "Scheduler", *, shares_blocks: bool) -> None:
         """Count a draft's memory with the model's. If it `shares_blocks`, its KV follows the model's full tables."""
@@ -174,6 +177,18 @@ class Scheduler:
         self._unload()
         self.timeline.close()
 
+    def _has_kernels(self, extended: Graph, graph: Graph, candidates: Candidates) -> bool:
+        """Whether the preferred devices natively run every node that `extended` adds or changes."""
+        kinds = {node.name: type(node) for node in graph.nodes}
+        new = [node for node in extended.nodes if kinds.get(node.name) is not type(node)]
+        for placements in (placements for layers, placements in candidates if layers):
+            for placement in placements:
+                with contextlib.suppress(DeviceError):  # placement reports a device that fails to open
+                    if not all(map(self._opened.open(placement).supports, new)):
+                        return False
+                    break
+        return True
+
     def _load(self, graph: Graph, plan: PlacementPlan, options: DeviceOptions, limits: Limits) -> _Failure | None:
         """Load every part, or stop at the first device that fails."""
         self.name = str(plan)
@@ -221,19 +236,21 @@ class Scheduler:
 
     def _run_parts(self, step: Step) -> Outputs:
         """Run the parts one after another, handing each the rows that the one before gave."""
-        outputs: Outputs = dict(step.inputs)
+        outputs: Outputs = {}
+        onward = dict(step.inputs)
         for runner in self.runners:
-            inputs = {}
+            inputs = {node.name: onward[node.name] for node in runner.inputs}
             for node in runner.inputs:
-                inputs[node.name] = np.array(outputs.pop(node.name), np.float32, order="C")
                 if inputs[node.name].shape != (len(step.rows if node.selected else step.tokens), node.width):
                     raise DeviceError(
                         f"the device before {runner.device.name} gave rows of a wrong shape", remedy="try another"
                     )
             offered = [*runner.graph.outputs, CANDIDATES] if runner.program.candidates else runner.graph.outputs
-            wanted = tuple(name for name in (*step.outputs, ONWARD) if name in offered)
+            crossing = [name for name in offered if name.startswith(ONWARD)]
+            wanted = (*(name for name in step.outputs if name in offered), *crossing)
             tables = {group: _subdivide(each, self._ratio(runner)) for group, each in tables_in(step).items()}
             outputs |= runner.run(replace(step, inputs=inputs, outputs=wanted, **step_fields(tables)))
+            onward |= {name: np.array(outputs.pop(name), np.float32, order="C") for name in crossing}
         return outputs
 
     def _all_devices(self) -> Iterable[OpenedDevice]:

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import ipaddress
 import os
+import re
 from urllib.parse import urlsplit
 
 import anyio.to_thread
@@ -20,6 +21,8 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 100_000  # lists and objects; millions would hold the event loop for seconds
 MAX_MEMBERS = 300_000  # of all objects, for the same reason; enough for a bias on each token of any vocabulary
 BODY_SECONDS = 120
+_ROOM_WITH_IMAGES = 8  # times `max_body_bytes`
+_IMAGE_START = re.compile(rb';base64,|"data": ?"')  # in a data URL, and in Anthropic's form
 _LARGE_BYTES = 2**19
 _DISCARD_SECONDS = 10
 _OPEN_PATHS = ("/", "/health", "/v1/health")
@@ -93,15 +96,20 @@ class Guard:
             raise failure
 
     async def _read(self, request: Request) -> bytes:
+        """Images do not count against `max_body_bytes`, since they cost little to parse. They have a wider limit."""
         most = self._settings.max_body_bytes
-        too_large = Failure(413, f"the body has more than {most} bytes", remedy="send less, or raise --max-body-bytes")
-        if float(request.headers.get("content-length", 0)) > most:
+        cause = f"the body has more than {most} bytes, or with its images {_ROOM_WITH_IMAGES * most}"
+        too_large = Failure(413, cause, remedy="send less, or raise --max-body-bytes")
+        if float(request.headers.get("content-length", 0)) > _ROOM_WITH_IMAGES * most:
             raise too_large
         body = bytearray()
         async for piece in request.stream():
+            is_first_beyond = len(body) <= most < len(body) + len(piece)
             body += piece
-            if len(body) > most:
+            if len(body) > _ROOM_WITH_IMAGES * most or (is_first_beyond and not _IMAGE_START.search(body)):
                 raise too_large
+        if len(body) > most and await anyio.to_thread.run_sync(_bytes_beside_images, body) > most:
+            raise too_large
         return bytes(body).removeprefix(b"\xef\xbb\xbf")  # a byte-order mark, which Windows editors put in files
 
 
@@ -117,6 +125,14 @@ async def _refuse(failure: Failure, request: Request, send: Send) -> None:
         async for _ in request.stream():
             pass
     await send({"type": "http.response.body"})
+
+
+def _bytes_beside_images(body: bytearray) -> int:
+    total, end = len(body), 0
+    while start := _IMAGE_START.search(body, end):
+        end = max(start.end(), body.find(b'"', start.end()))
+        total -= end - start.end()
+    return total
 
 
 def _check_json(body: bytes) -> None:

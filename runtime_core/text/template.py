@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from runtime_core.errors import Error, OptionError, PromptError
 from runtime_core.formats import Checkpoint
 from runtime_core.formats.files import read_text
 from runtime_core.options.answers import Tools, check_template_kwargs, check_tools
+from runtime_core.text.images import IMAGE_MARK, as_parts, is_text
 
 if TYPE_CHECKING:
     import jinja2
@@ -45,7 +47,7 @@ class ChatTemplate:
         tools = None if tools is None else check_tools("tools", tools)
         variables: dict[str, Any] = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
         variables |= check_template_kwargs("chat_template_kwargs", arguments)
-        variables |= {"messages": check_messages(messages), "tools": tools}
+        variables |= {"messages": list(map(self._shaped, check_messages(messages))), "tools": tools}
         try:
             return self._template(self._name(with_tools=tools is not None)).render(variables)
         except Error:
@@ -57,6 +59,28 @@ class ChatTemplate:
 
     def source(self, *, with_tools: bool) -> str:
         return self._sources.get(self._name(with_tools=with_tools), "")
+
+    def _shaped(self, message: Message) -> Message:
+        """Give a multimodal template a list of parts, where the message has images or the template takes only lists."""
+        text = message.get("content")
+        if not isinstance(text, str) or "image" not in self.source(with_tools=False):
+            return message
+        shows_images = message["role"] == "user" and IMAGE_MARK.search(text) and self._shows(as_parts("qzzq"))
+        return {**message, "content": as_parts(text)} if shows_images or self._takes_only_parts else message
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        return not self._shows("qzzq") and self._shows(as_parts("qzzq"))
+
+    def _shows(self, content: object) -> bool:
+        """Whether the template shows the text "qzzq" of a user's message with this content, and not as a list."""
+        try:
+            shown = self._template("default").render(
+                self._special_tokens, messages=[{"role": "user", "content": content}]
+            )
+        except Exception:  # rendering the real messages will report it
+            return False
+        return "qzzq" in shown and "'qzzq'" not in shown
 
     def _name(self, *, with_tools: bool) -> str:
         return "tool_use" if with_tools and "tool_use" in self._sources else "default"
@@ -89,7 +113,7 @@ def check_messages(messages: object) -> list[Message]:
     plain: list[Message] = []
     for index, message in enumerate(messages):
         match message:
-            case {"role": str(), "content": list(parts)} if all(map(_is_text, parts)):
+            case {"role": str(), "content": list(parts)} if all(map(is_text, parts)):
                 message = {**message, "content": "\n".join(part["text"] for part in parts)}
         match message:
             case {"role": str(), "content": str()} if isinstance(message.get("tool_calls"), list | None):
@@ -101,7 +125,3 @@ def check_messages(messages: object) -> list[Message]:
                     f"message {index} is {message!r:.80}", remedy=f"give a role and text, such as {_EXAMPLE}"
                 )
     return plain
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

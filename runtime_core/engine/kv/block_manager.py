@@ -122,6 +122,8 @@ class BlockManager:
             if last_missing[FULL] >= 0:
                 break
             end = (index + 1) * self._block_size
+            if any(span.whole for span in sequence.spans_within(end, end)):
+                continue
             if all(last_missing[name] < pool.group.first_needed(end) for name, pool in self.pools.items()):
                 counts.append(index + 1)
         return counts

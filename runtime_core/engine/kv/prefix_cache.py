@@ -1,4 +1,4 @@
-"""The prefix cache: filled KV blocks that sequences share, each found by a hash of all tokens up to its end."""
+"""The prefix cache: filled KV blocks that sequences share, found by a hash of all tokens and images up to its end."""
 
 import hashlib
 from array import array
@@ -47,6 +47,8 @@ def block_key(sequence: Sequence, index: int, block_size: int, lookahead: int = 
     """
     keys = sequence.block_keys
     while len(keys) <= index:
-        tokens = sequence.tokens[len(keys) * block_size : (len(keys) + 1) * block_size + lookahead]
-        keys.append(hashlib.sha256(b"".join([*keys[-1:], array("i", tokens).tobytes()])).digest())
+        start, stop = len(keys) * block_size, (len(keys) + 1) * block_size + lookahead
+        spans = [array("i", [span.start]).tobytes() + span.digest for span in sequence.spans_within(start, stop)]
+        tokens = array("i", sequence.tokens[start:stop]).tobytes()
+        keys.append(hashlib.sha256(b"".join([*keys[-1:], tokens, *spans])).digest())
     return keys[index]

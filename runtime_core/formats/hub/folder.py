@@ -19,6 +19,7 @@ from runtime_core.graph import Weight
 _SMALL_FILES = [
     *("config.json", "tokenizer.json", "mask_embedding.pt"),
     *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", WEIGHTS_INDEX),
+    *("preprocessor_config.json", "processor_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
 ]
 

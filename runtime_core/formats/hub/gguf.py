@@ -9,7 +9,7 @@ from runtime_core.formats.checkpoint import Checkpoint
 from runtime_core.formats.files import zeros
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
 from runtime_core.formats.gguf_file import GGUF, HeaderCutOff, parse_gguf
-from runtime_core.formats.gguf_parts import gguf_models
+from runtime_core.formats.gguf_parts import gguf_models, mmproj_files
 from runtime_core.formats.hub import client
 
 _FIRST_READ_BYTES = 2**21
@@ -32,7 +32,8 @@ def open_gguf(repository: str, tag: str) -> Checkpoint:
     if not found:
         remedy = how_to_choose(repository, sizes) or f"it has none at all, so try {repository} alone"
         raise ModelError(f"{repository} has no GGUF file for {tag}", remedy=remedy)
-    return _RemoteGGUF(repository, {name: sizes[name] for name in found[0]})
+    mmproj = min(mmproj_files(sizes), key=sizes.__getitem__, default=None)
+    return _RemoteGGUF(repository, {name: sizes[name] for name in found[0]}, mmproj)
 
 
 def how_to_choose(repository: str, files: Iterable[str]) -> str | None:
@@ -46,7 +47,8 @@ class _RemoteGGUF(GGUFCheckpoint):
 
     has_only_headers = True
 
-    def __init__(self, repository: str, sizes: dict[str, int]) -> None:
+    def __init__(self, repository: str, sizes: dict[str, int], mmproj: str | None) -> None:
+        self._mmproj = mmproj
         self._repository = repository
         self._sizes = sizes
         super().__init__(Path(repository, next(iter(sizes))), self._read_header)
@@ -54,6 +56,9 @@ class _RemoteGGUF(GGUFCheckpoint):
     def with_weights(self) -> Checkpoint:
         files = list(self._sizes)
         return GGUFCheckpoint(client.download(self._repository, files) / files[0])
+
+    def fetch_mmproj(self) -> Path | None:
+        return client.download(self._repository, [self._mmproj]) / self._mmproj if self._mmproj else None
 
     def _read_header(self, path: Path) -> GGUF:
         """Fetch more and more of the file's start, until that holds the whole header."""

@@ -12,7 +12,15 @@ from runtime_core import Result
 from runtime_core.server.responses import GenerationResponse, Json
 from runtime_core.server.routes import ServiceDependency
 from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat, TranslatedBody
-from runtime_core.server.routes.parts import Part, PartsFormatter, as_chat, unreadable, warn_of_hosted_tool
+from runtime_core.server.routes.parts import (
+    Part,
+    PartsFormatter,
+    as_chat,
+    as_content,
+    image_part,
+    unreadable,
+    warn_of_hosted_tool,
+)
 from runtime_core.server.service import Service
 
 router = APIRouter()
@@ -69,7 +77,7 @@ class Messages(TranslatedBody):
 
     def as_chat(self) -> Chat:
         tools = _Tools(self.tools)
-        system = "\n".join(text for text in _texts(self.system, tools) if not text.startswith(_BILLING_HEADER))
+        system = as_content(part for part in _parts(self.system, tools) if not str(part).startswith(_BILLING_HEADER))
         messages = [message for turn in self.messages for message in _messages_of(turn, tools)]
         choice = self.tool_choice
         choices: Json = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
@@ -127,11 +135,15 @@ class _Tools:
         return f"This tool can now be called: {json.dumps(tool['function'], ensure_ascii=False)}"
 
 
-def _texts(content: object, tools: _Tools) -> Iterator[str]:
+def _parts(content: object, tools: _Tools) -> Iterator[str | Json]:
     for block in content if isinstance(content, list) else [content]:
         match block:
             case str(text) | {"type": "text", "text": str(text)}:
                 yield text
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                yield image_part(f"data:;base64,{data}")
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                yield image_part(url)
             case {"type": "tool_reference", "tool_name": name} | {"type": "tool_addition", "tool": {"name": name}}:
                 yield tools.load(name)
             case {"type": "tool_removal", "tool": {"name": name}}:
@@ -143,23 +155,25 @@ def _texts(content: object, tools: _Tools) -> Iterator[str]:
 def _messages_of(turn: Turn, tools: _Tools) -> list[Json]:
     """A turn as chat messages: one for each tool result in it, and one for the rest."""
     results, calls, thoughts = [], [], []
-    texts: list[str] = []
+    parts: list[str | Json] = []
     for block in turn.content if isinstance(turn.content, list) else [turn.content]:
         match block:
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
                 calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
             case {"type": "tool_result", "tool_use_id": call_id, **rest}:
-                text = "Error: " * (rest.get("is_error") is True) + "\n".join(_texts(rest.get("content") or "", tools))
-                results.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                result = list(_parts(rest.get("content") or "", tools))
+                if rest.get("is_error") is True:
+                    result[:1] = [f"Error: {result[0]}"] if isinstance(result[0], str) else ["Error:", result[0]]
+                results.append({"role": "tool", "tool_call_id": call_id, "content": as_content(result)})
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "redacted_thinking"}:
                 pass  # only Anthropic can decrypt it
             case _:
-                texts += _texts([block], tools)
+                parts += _parts([block], tools)
     optional = {"tool_calls": calls or None, "reasoning_content": "\n".join(thoughts) or None}
-    rest_of_turn = {"role": turn.role, "content": "\n".join(texts), **optional}
-    return results + [rest_of_turn] * bool(texts or calls or not results)
+    rest_of_turn = {"role": turn.role, "content": as_content(parts), **optional}
+    return results + [rest_of_turn] * bool(parts or calls or not results)
 
 
 class _Formatter(PartsFormatter):

@@ -204,6 +204,18 @@ class TextPart(Body):
     text: str
 
 
+class ImageURL(Body):
+    url: str
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageURL | str
+
+
+ContentPart = Annotated[TextPart | ImagePart, Field(discriminator="type")]  # no kind of part can name a file
+
+
 class Function(Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -217,7 +229,7 @@ class Call(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None

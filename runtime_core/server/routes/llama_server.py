@@ -96,7 +96,7 @@ async def props(service: ServiceDependency) -> Json:
         "default_generation_settings": {"params": _settings(llm, service.settings.defaults), "n_ctx": llm.ctx_size},
         "total_slots": llm.max_sequences,
         "model_alias": service.settings.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": service.llm.sees_images, "audio": False},
         "chat_template": llm.tokenizer.chat_template(),
     }
 

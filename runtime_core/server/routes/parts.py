@@ -102,10 +102,23 @@ def warn_of_hosted_tool(kind: str) -> None:
     log.warning("a tool of the type %.60a is left out, since this server runs no tool itself", kind)
 
 
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def as_content(parts: Iterable[str | Json]) -> str | list[Json]:
+    """A chat message's content, from texts and from the results of `image_part`."""
+    parts = list(parts)
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
 def unreadable(what: str, given: object) -> Failure:
-    """The failure for a part of a conversation that is malformed, or that a text model cannot read."""
+    """The failure for a part of a conversation that is malformed, or that no model here can read."""
     kind = given.get("type") if isinstance(given, dict) else None
     described = f"of the type {kind!r:.40}" if kind else f"{given!r:.60}"
     return Failure(
-        400, f"{what} {described} is malformed or not supported", remedy="send text, calls and their results"
+        400, f"{what} {described} is malformed or not supported", remedy="send text, images, calls and their results"
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from runtime_core.server.responses import Json
-from runtime_core.server.routes.parts import unreadable, warn_of_hosted_tool
+from runtime_core.server.routes.parts import as_content, image_part, unreadable, warn_of_hosted_tool
 
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -68,28 +68,30 @@ def as_messages(items: list[Json]) -> list[Json]:
                 call = {"id": call_id, "function": {"name": full_name(item), "arguments": arguments}}
                 assistant().setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output" | "custom_tool_call_output", "call_id": call_id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(output)})
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
             case {"type": "reasoning"}:
-                if thought := _text(item.get("content") or item.get("summary") or ""):
+                if thought := _content(item.get("content") or item.get("summary") or ""):
                     assistant(without=("reasoning", "content", "tool_calls"))["reasoning"] = thought
             case {"role": "assistant", "content": content}:
-                assistant(without=("content",))["content"] = _text(content)
+                assistant(without=("content",))["content"] = _content(content)
             case {"role": role, "content": content}:
-                messages.append({"role": role, "content": _text(content)})
+                messages.append({"role": role, "content": _content(content)})
             case _:
                 raise unreadable("an input item", item)
     return messages
 
 
-def _text(content: object) -> str:
-    texts = []
+def _content(content: object) -> str | list[Json]:
+    parts: list[str | Json] = []
     for part in content if isinstance(content, list) else [content]:
         match part:
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                parts.append(text)
+            case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+                parts.append(image_part(url))
             case _:
                 raise unreadable("a content part", part)
-    return "\n".join(texts)
+    return as_content(parts)
 
 
 def _are_objects(values: list[object]) -> bool:
