@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runtime_core.errors import ModelError
 from runtime_core.formats import ollama_gemma, ollama_qwen
-from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, damaged, unsupported
+from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, unsupported
 from runtime_core.formats.gguf_file import GGUF, read_gguf
 from runtime_core.formats.gguf_names import SETTINGS, TENSORS
 from runtime_core.formats.gguf_parts import read_parts
+from runtime_core.formats.gguf_tokens import GGUFTokens
 from runtime_core.graph import Weight
 
 _HYBRID_QWENS = ("qwen35", "qwen35moe", "qwen3next")
@@ -22,15 +22,6 @@ _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj")  # Mixtral's first 
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, sorted(TENSORS, key=len, reverse=True))))
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-# GGUF has keys for three end tokens, but converters often fill in only one, or mark them as plain text. So these are
-# also recognised by their text, as in llama.cpp.
-_END_OF_TURN = {
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
-}
-_END_IF_CONTROL = {"</s>", "<eos>", "<EOT>"}  # only as control tokens: in Gemma, "</s>" is an HTML tag
-_ALWAYS_CONTROL = {*_END_OF_TURN, "<start_of_turn>"}
-_CONTROL_TYPE = 3  # in tokenizer.ggml.token_type
 
 
 class GGUFCheckpoint(Checkpoint):
@@ -77,47 +68,16 @@ class GGUFCheckpoint(Checkpoint):
         return None
 
     def vocabulary(self) -> GGUFVocabulary:
-        tokens = self.settings.list_of("tokenizer.ggml.tokens", str)
-        if not tokens:
-            raise ModelError(f"{self.path} has no vocabulary", remedy="convert the model again with its tokenizer")
-        token_types = self.settings.list_of("tokenizer.ggml.token_type", int) or [1] * len(tokens)
-        scores = self.settings.list_of("tokenizer.ggml.scores", float) or [0.0] * len(tokens)
-        if not len(tokens) == len(token_types) == len(scores):
-            raise damaged(self.path, "its lists of tokens, token types and scores differ in length")
-        if self.settings.get("tokenizer.ggml.model", str) == "gpt2":
-            self.settings.require("tokenizer.ggml.merges", list)
-        return GGUFVocabulary(
-            path=self.path,
-            kind=self.settings.require("tokenizer.ggml.model", str),
-            pre_tokenizer=self.settings.get("tokenizer.ggml.pre", str),
-            tokens=tokens,
-            token_types=[
-                _CONTROL_TYPE if text in _ALWAYS_CONTROL else kind
-                for text, kind in zip(tokens, token_types, strict=True)
-            ],
-            scores=scores,
-            merges=self.settings.list_of("tokenizer.ggml.merges", str),
-            unknown=self._token_id("unknown"),
-            add_space_prefix=self.settings.get("tokenizer.ggml.add_space_prefix", bool) is not False,
-            model_name=self.settings.get("general.name", str) or "",
-        )
+        return GGUFTokens(self.settings).vocabulary()
 
     def special_tokens(self) -> dict[str, str]:
-        roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-        ids = {name: self._token_id(role) for name, role in roles.items()}
-        return {name: self._tokens[token] for name, token in ids.items() if token is not None}
+        return GGUFTokens(self.settings).special_tokens()
 
     def adds(self, token: str) -> bool | None:
         return self.settings.get(f"tokenizer.ggml.add_{token}_token", bool)
 
     def end_tokens(self) -> set[int]:
-        declared = {token for role in ("eos", "eot", "eom") if (token := self._token_id(role)) is not None}
-        types = self.settings.list_of("tokenizer.ggml.token_type", int) or [1] * len(self._tokens)
-        return declared | {
-            token
-            for token, (text, kind) in enumerate(zip(self._tokens, types, strict=False))
-            if text in _END_OF_TURN or (kind == _CONTROL_TYPE and text in _END_IF_CONTROL)
-        }
+        return GGUFTokens(self.settings).end_tokens()
 
     def chat_templates(self) -> dict[str, str]:
         keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
@@ -142,22 +102,3 @@ class GGUFCheckpoint(Checkpoint):
             implied["layer_types"] = ["full_attention" if each else kind for each in kv_heads]
             implied["num_key_value_heads"] = max(kv_heads) or None
         return implied
-
-    @property
-    def _tokens(self) -> list[str]:
-        return self.settings.get("tokenizer.ggml.tokens", list) or []
-
-    @property
-    def _is_sentencepiece(self) -> bool:
-        return self.settings.get("tokenizer.ggml.model", str) == "llama"
-
-    def _token_id(self, role: str) -> int | None:
-        key = f"tokenizer.ggml.{role}_token_id"
-        token = self.settings.get(key, int)
-        if token is None and self._is_sentencepiece:
-            token = {"unknown": 0, "bos": 1, "eos": 2}.get(role)
-        if token is None or token in (-1, 2**32 - 1):  # converters write -1 for "none"
-            return None
-        if not 0 <= token < len(self._tokens):
-            raise self.settings.wrong(key, f"below the vocabulary's size, {len(self._tokens)}")
-        return token
