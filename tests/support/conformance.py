@@ -16,6 +16,11 @@ NATIVE_OPERATIONS = (
     *(ops.SiLU, ops.GELU, ops.Add, ops.Multiply, ops.Scale, ops.Softcap),
     *(ops.Concat, ops.PreviousRow, ops.SelectRows, ops.Argmax),
 )
+# These have decompositions, which are wasteful.
+SIMPLE_OPERATIONS = (
+    *(ops.LayerNorm, ops.Rotary, ops.Sigmoid, ops.ErfGELU, ops.ReLU, ops.Clamp),
+    *(ops.AddColumns, ops.ScaleColumns, ops.GatherColumns),
+)
 # These have no decomposition. A backend that lacks them leaves their layers to another device.
 EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
 RECURRENT_OPERATIONS = (ops.CausalConv, ops.GatedDelta)

@@ -18,7 +18,7 @@ class OpenVINODevice:
     @hookimpl
     def memory_needed(self, node: Node) -> int:
         """The bytes of a node's weights, with every copy that a first compile holds. Embeddings stay in the file."""
-        is_converted = isinstance(node, ops.Experts) or (isinstance(node, ops.Linear) and node.weight.type.bits)
+        is_converted = isinstance(node, ops.BaseExperts) or (isinstance(node, ops.Linear) and node.weight.type.bits)
         # Our converted matrix stays beside OpenVINO's repacked one, unless the device has memory of its own.
         copies = 2 if is_converted and self._hardware.device.kind is not DeviceKind.DISCRETE else 1
         models = 2 if self._hardware.static else 1  # static shapes need one for prefill and one for decode

@@ -10,15 +10,14 @@ import numpy as np
 from runtime_core.backend import note_loaded
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
 from runtime_core_openvino import gather_matmul
-from runtime_core_openvino.experts import experts
+from runtime_core_openvino.experts import ACTIVATIONS, experts
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.routers import sigmoid_router, softmax_router
 from runtime_core_openvino.vendor import op, ov, parameter
 from runtime_core_openvino.weights import Products
 
-_EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts)
-_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"silu": op.swish, "gelu": lambda x: op.gelu(x, "TANH")}
+_EXPERT_OPERATIONS = (ops.SoftmaxRouter, ops.SigmoidRouter, ops.BaseExperts)
 
 
 def supports(node: Node, hardware: Hardware) -> bool:
@@ -27,6 +26,9 @@ def supports(node: Node, hardware: Hardware) -> bool:
         return False
     # The paged kernels need dynamic shapes, and a GPU computes in 16 bits, which the state must not.
     if isinstance(node, ops.Recurrent) and (hardware.static or hardware.family != "CPU"):
+        return False
+    # A static step is too short for an image, and a GPU's kernels ignore token types once there are past tokens.
+    if isinstance(node, ops.SpanAttention) and (hardware.static or hardware.family != "CPU"):
         return False
     return type(node) in _RULES and all(weight.type.name in WEIGHT_TYPES for weight in node.weights)
 
@@ -37,8 +39,8 @@ class Attention(Protocol):
     parameters: list[Any]
     results: list[Any]
 
-    def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        """Add one attention node. Its inputs and its result are [tokens, heads * head size]."""
+    def attend(self, node: ops.BaseAttention, queries: Any, keys: Any, values: Any, *two_way: Any) -> Any:
+        """Add one attention node. Its inputs and its result are [tokens, width]. `SpanAttention` has one more."""
 
 
 class RecurrentOperations(Protocol):
@@ -50,6 +52,8 @@ class RecurrentOperations(Protocol):
     def convolve(self, node: ops.CausalConv, x: Any) -> Any: ...
 
     def gated_delta(self, node: ops.GatedDelta, qkv: Any, a: Any, b: Any) -> Any: ...
+
+    def mamba2(self, node: ops.Mamba2, xbc: Any, dt: Any) -> Any: ...
 
 
 class Lowering:
@@ -101,9 +105,6 @@ class Lowering:
             self._values[sibling] = part if sibling.bias is None else op.add(part, sibling.bias.to_float()[None])
         return self._values[node]
 
-    def _experts(self, node: ops.Experts, x: Any, routing: Any) -> Any:
-        return experts(node, x, routing, self._products, _ACTIVATIONS[node.activation])
-
     def _rms_norm(self, node: ops.RMSNorm, x: Any) -> Any:
         size = node.gain.columns
         runs = x if size == node.width else op.reshape(x, [-1, node.width // size, size], False)
@@ -112,26 +113,22 @@ class Lowering:
         normed = op.multiply(op.constant(node.gain.to_float()[None]), op.multiply(runs, inverse))
         return normed if size == node.width else _as_token_rows(normed, node)
 
-    def _rope(self, node: ops.RoPE, x: Any, cos: Any, sin: Any) -> Any:
-        size = node.head_size
-        heads = op.reshape(x, [-1, node.width // size, 1, size], False)
-        first = op.slice(heads, [0], [size // 2], [1], [3])
-        second = op.slice(heads, [size // 2], [2**31 - 1], [1], [3])
-        turned = op.concat([op.multiply(second, np.float32(-1)), first], -1)
-        return _as_token_rows(op.add(op.multiply(heads, cos), op.multiply(turned, sin)), node)
-
-    def _attend(self, node: ops.Attention, queries: Any, cache: tuple[Any, Any]) -> Any:
-        widths = (node.width, node.cache.width, node.cache.width)
-        flat = [op.reshape(x, [-1, width], False) for x, width in zip((queries, *cache), widths, strict=True)]
+    def _attend(self, node: ops.BaseAttention, queries: Any, cache: tuple[Any, Any], *two_way: Any) -> Any:
+        flat = [op.reshape(queries, [-1, node.width], False), *cache, *two_way]
         return _as_token_rows(self._attention.attend(node, *flat), node)
 
     def _recur(self, node: ops.Recurrent, *inputs: Any) -> Any:
         assert self._recurrence
         flat = [op.reshape(x, [-1, source.width], False) for x, source in zip(inputs, node.inputs, strict=True)]
-        if isinstance(node, ops.CausalConv):
-            return _as_token_rows(self._recurrence.convolve(node, *flat), node)
-        assert isinstance(node, ops.GatedDelta)
-        return _as_token_rows(self._recurrence.gated_delta(node, *flat), node)
+        kinds: dict[type[Node], Callable[..., Any]] = {
+            ops.CausalConv: self._recurrence.convolve,
+            ops.GatedDelta: self._recurrence.gated_delta,
+            ops.Mamba2: self._recurrence.mamba2,
+        }
+        return _as_token_rows(kinds[type(node)](node, *flat), node)
+
+    def _experts(self, node: ops.BaseExperts, x: Any, routing: Any) -> Any:
+        return experts(node, x, routing, self._products)
 
 
 _RULES: dict[type[Node], Callable[..., Any]] = {
@@ -139,14 +136,26 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.Input: lambda _, node, rows: rows,
     ops.Linear: Lowering._linear,
     ops.RMSNorm: Lowering._rms_norm,
-    ops.RoPE: Lowering._rope,
-    ops.KVWrite: lambda _, node, keys, values: (keys, values),  # attention does the writing
+    ops.LayerNorm: lambda _, node, x: _layer_norm(node, x),
+    ops.RoPE: lambda _, node, x, cos, sin: _rotate(node, x, cos, sin),
+    ops.Rotary: lambda _, node, x, turns: _rotate(node, x, *_waves(node, turns)),
+    # Attention does the writing.
+    ops.KVWrite: lambda _, node, *rows: tuple(op.reshape(x, [-1, node.width], False) for x in rows),
     ops.Attention: Lowering._attend,
+    ops.SinkAttention: Lowering._attend,
+    ops.SpanAttention: Lowering._attend,
     ops.CausalConv: Lowering._recur,
     ops.GatedDelta: Lowering._recur,
+    ops.Mamba2: Lowering._recur,
     ops.Sigmoid: lambda _, node, x: op.sigmoid(x),
-    ops.SiLU: lambda _, node, x: _ACTIVATIONS["silu"](x),
-    ops.GELU: lambda _, node, x: _ACTIVATIONS["gelu"](x),
+    ops.SiLU: lambda _, node, x: ACTIVATIONS["silu"](x),
+    ops.GELU: lambda _, node, x: ACTIVATIONS["gelu"](x),
+    ops.ErfGELU: lambda _, node, x: op.gelu(x, "ERF"),
+    ops.ReLU: lambda _, node, x: op.relu(x),
+    ops.Clamp: lambda _, node, x: op.clamp(x, node.low, node.high),
+    ops.AddColumns: lambda _, node, x: op.add(x, node.terms[None, None]),
+    ops.ScaleColumns: lambda _, node, x: op.multiply(x, node.factors[None, None]),
+    ops.GatherColumns: lambda _, node, x: op.gather(x, node.columns, 2),
     ops.Add: lambda _, node, left, right: op.add(left, right),
     ops.Multiply: lambda _, node, left, right: op.multiply(left, right),
     ops.Scale: lambda _, node, x: _times(x, node.factor),
@@ -156,6 +165,8 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.SoftmaxRouter: lambda _, node, logits: softmax_router(node, logits),
     ops.SigmoidRouter: lambda _, node, logits: sigmoid_router(node, logits),
     ops.Experts: Lowering._experts,
+    ops.ClampedExperts: Lowering._experts,
+    ops.SquaredReLUExperts: Lowering._experts,
     ops.SelectRows: lambda _, node, x, rows: op.gather(x, rows, 0),
     ops.Argmax: lambda _, node, x: None,  # the host takes it
 }
@@ -171,6 +182,26 @@ def _sibling_products(graph: Graph) -> dict[Node, list[ops.Linear]]:
         if node.weight.type.bits:
             groups[node.x, node.weight.type].append(node)
     return {node: group for group in groups.values() for node in group}
+
+
+def _layer_norm(node: ops.LayerNorm, x: Any) -> Any:
+    normed = op.mvn(x, [2], True, node.epsilon, "inside_sqrt")
+    return op.add(op.multiply(normed, node.gain.to_float()[None]), node.bias.to_float()[None])
+
+
+def _waves(node: ops.Rotary, turns: Any) -> list[Any]:
+    """The cosines and the sines, each as [tokens, 1, 1, head size]."""
+    halves = op.split(op.reshape(turns, [-1, 1, 1, node.head_size], False), 3, 2).outputs()
+    return [op.concat([half, half], 3) for half in halves]
+
+
+def _rotate(node: ops.RoPE | ops.Rotary, x: Any, cos: Any, sin: Any) -> Any:
+    size = node.head_size
+    heads = op.reshape(x, [-1, node.width // size, 1, size], False)
+    first = op.slice(heads, [0], [size // 2], [1], [3])
+    second = op.slice(heads, [size // 2], [2**31 - 1], [1], [3])
+    turned = op.concat([op.multiply(second, np.float32(-1)), first], -1)
+    return _as_token_rows(op.add(op.multiply(heads, cos), op.multiply(turned, sin)), node)
 
 
 def _as_token_rows(x: Any, node: Node) -> Any:

@@ -17,5 +17,5 @@ def tolerates_bfloat16(graph: Graph) -> bool:
     A router's choice of experts does, and so does a recurrent state, in which errors add up.
     """
     products = graph.find(ops.Linear)
-    is_sensitive = any(isinstance(node, ops.Experts | ops.Recurrent) for node in graph.nodes)
+    is_sensitive = any(isinstance(node, ops.BaseExperts | ops.Recurrent) for node in graph.nodes)
     return bool(products) and all(node.weight.type.bits for node in products) and not is_sensitive

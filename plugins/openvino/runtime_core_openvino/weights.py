@@ -26,7 +26,7 @@ def device_bytes(node: Node) -> int:
     match node:
         case ops.Linear(weight=weight):
             return _quantised_bytes(weight) if weight.type.bits else weight.nbytes
-        case ops.Experts():
+        case ops.BaseExperts():
             return sum(_quantised_bytes(w) if w.type.bits else 4 * w.rows * w.columns for w in node.weights)
         case ops.Opaque():
             return sum(weight.nbytes for weight in node.weights)

@@ -3,7 +3,7 @@
 import pytest
 
 from runtime_core.graph import ops
-from tests.support.conformance import EXPERT_OPERATIONS, NATIVE_OPERATIONS, RECURRENT_OPERATIONS, assert_passes, cases
+from tests.support.conformance import NATIVE_OPERATIONS, OPTIONAL_OPERATIONS, SIMPLE_OPERATIONS, assert_passes, cases
 
 
 def repeats(name, shapes):
@@ -13,10 +13,7 @@ def repeats(name, shapes):
 
 @pytest.mark.parametrize(("check", "shapes"), cases(["dynamic", "static"], repeats=repeats), ids=str)
 def test_conformance(check, shapes):
-    native = (
-        *NATIVE_OPERATIONS,
-        *EXPERT_OPERATIONS,
-        ops.Sigmoid,
-        *(RECURRENT_OPERATIONS if shapes == "dynamic" else ()),
-    )
+    native = (*NATIVE_OPERATIONS, *SIMPLE_OPERATIONS, *OPTIONAL_OPERATIONS, ops.SpanAttention)
+    if shapes == "static":
+        native = tuple(kind for kind in native if not issubclass(kind, ops.Recurrent | ops.SpanAttention))
     assert_passes(check, "openvino:CPU", native=native, backend_options={"shapes": shapes})

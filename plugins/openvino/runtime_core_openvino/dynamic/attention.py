@@ -15,24 +15,26 @@ _TYPE = ov.DiscreteTypeInfo("PagedAttentionExtension", "extension")
 SEQUENCE_INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 _WINDOW_INDICES = "window_block_indices"
 _FIRST_OPTIONAL_INPUT = 13
+_SINKS_INPUT = 20
 _TOKEN_TYPES_INPUT = 25
 
 
-def cache_names(graph: Graph) -> dict[ops.Attention, list[str]]:
-    """The names of each attention node's key and value caches.
+def cache_names(graph: Graph) -> dict[ops.KVWrite, list[str]]:
+    """The names of each cache's keys and values.
 
     OpenVINO finds the caches by these names, and gives them their type and shape when it compiles.
     """
-    nodes = graph.find(ops.Attention)
+    nodes = graph.find(ops.KVWrite)
     return {node: [f"{prefix}{index}" for prefix in CACHE_PREFIXES] for index, node in enumerate(nodes)}
 
 
 def step_limits(graph: Graph, wanted: Limits) -> Limits:
-    """Limit a step's tokens to the smallest window of any attention that is not causal.
+    """Limit a step's tokens to the smallest window of any attention that may see later tokens.
 
     Without a causal mask, OpenVINO applies the window only to past tokens, so the step itself must fit into it.
     """
-    windows = [node.window for node in graph.find(ops.Attention) if node.window and not node.causal]
+    two_way = [*graph.find(ops.SpanAttention), *(node for node in graph.find(ops.Attention) if not node.causal)]
+    windows = [node.window for node in two_way if node.window]
     return replace(wanted, tokens=min([wanted.tokens, *windows]))
 
 
@@ -50,10 +52,11 @@ class PagedAttention:
         self.parameters: list[Any] = []
         self.results: list[Any] = []
 
-    def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
-        names = self._names[node]
+    def attend(self, node: ops.BaseAttention, queries: Any, keys: Any, values: Any, *two_way: Any) -> Any:
+        """Nodes that share a cache each write the same keys and values to it, so their order does not matter."""
+        names = self._names[node.cache]
         past, begins, indices, indices_begins = self._sequences
-        self._caches |= {name: parameter(name, [-1] * 4, ov.Type.dynamic) for name in names}
+        self._caches |= {name: parameter(name, [-1] * 4, ov.Type.dynamic) for name in names if name not in self._caches}
         self.parameters = [*self._sequences, *self._window_indices, self._max_context_len, *self._caches.values()]
         inputs = [
             *(queries, keys, values),
@@ -65,8 +68,12 @@ class PagedAttention:
             self._max_context_len,
             *self._optional,
         ]
-        if not node.causal:
-            # Token type 1 is meant for images: consecutive tokens of that type all attend to one another.
+        # Token type 1 is meant for images: a sequence's consecutive tokens of that type all attend to one another.
+        if isinstance(node, ops.SinkAttention):
+            inputs[_SINKS_INPUT] = op.constant(node.sinks.to_float().reshape(1, -1, 1, 1))
+        elif isinstance(node, ops.SpanAttention):
+            inputs[_TOKEN_TYPES_INPUT] = op.convert(op.reshape(*two_way, [-1], False), np.int32)
+        elif isinstance(node, ops.Attention) and not node.causal:
             inputs[_TOKEN_TYPES_INPUT] = op.broadcast(np.int32(1), op.gather(op.shape_of(queries), [0], 0))
         return _paged_attention_node(
             [value.output(0) for value in inputs], node.cache.heads, node.cache.head_size

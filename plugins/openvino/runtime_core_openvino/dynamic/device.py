@@ -26,9 +26,11 @@ class DynamicDevice(OpenVINODevice):
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        if isinstance(node, ops.Attention) and self._on_gpu:
-            # Attention that is not causal needs token types, which the GPU's kernels ignore once there are past tokens.
-            return node.causal and not node.cache.head_size % 16
+        if isinstance(node, ops.BaseAttention) and self._on_gpu and node.cache.head_size % 16:
+            return False
+        # Attention that is not causal needs token types, which the GPU's kernels ignore once there are past tokens.
+        if isinstance(node, ops.Attention) and self._on_gpu and not node.causal:
+            return False
         return isinstance(node, ExportedModel | ExportedState) or lowering.supports(node, self._hardware)
 
     @hookimpl

@@ -44,7 +44,7 @@ class DynamicProgram(backend.Program):
         self.host = HostShare(graph)
         self.tensor = tensor
         self.windowed = [
-            name for node, names in cache_names(graph).items() if node.cache in graph.windows for name in names
+            name for cache, names in cache_names(graph).items() if cache in graph.windows for name in names
         ]
         self.slot_layout = SlotLayout(graph, limits.tentative)
         self.slot_bytes = self.slot_layout.slot_bytes

@@ -1,12 +1,12 @@
-"""`CausalConv` and `GatedDelta` on OpenVINO's paged kernels, with the replay of tentative tokens around them."""
+"""The recurrent operations on OpenVINO's paged kernels, with the replay of tentative tokens around them."""
 
 from typing import Any
 
 import numpy as np
 
 from runtime_core.graph import ops
-from runtime_core_openvino.dynamic.recurrent_kernels import paged_causal_conv, paged_gated_delta
-from runtime_core_openvino.dynamic.slots import REPLAY_INPUTS, SEQUENCE_INPUTS, SlotLayout
+from runtime_core_openvino.dynamic.recurrent_kernels import paged_causal_conv, paged_gated_delta, paged_selective_ssm
+from runtime_core_openvino.dynamic.slots import REPLAY_INPUTS, SCAN_INPUTS, SEQUENCE_INPUTS, SlotLayout
 from runtime_core_openvino.vendor import op, parameter
 
 _NORM_EPSILON = 1e-6
@@ -23,7 +23,8 @@ class PagedRecurrence:
         self._tables = {table: parameter(table.name, [-1, *table.shape], np.float32) for table in layout.tables}
         self._sequences = [parameter(name, [-1], np.int32) for name in SEQUENCE_INPUTS if layout.states]
         self._rows = [parameter(name, [-1], np.int32) for name in REPLAY_INPUTS if layout.tentative]
-        self.parameters = [*self._tables.values(), *self._sequences, *self._rows]
+        self._scan = [parameter(name, [-1], np.int32) for name in SCAN_INPUTS if layout.scans_twice]
+        self.parameters = [*self._tables.values(), *self._sequences, *self._rows, *self._scan]
         self.results: list[Any] = []  # the inputs of the tentative tokens, for each node in the graph's order
 
     def convolve(self, node: ops.CausalConv, x: Any) -> Any:
@@ -48,6 +49,27 @@ class PagedRecurrence:
         log_decay = op.multiply(op.softplus(op.add(a, node.bias.to_float())), node.rate.to_float())
         states = self._tables[self._layout.states[node]]
         return self._own(paged_gated_delta(heads, states, log_decay, op.sigmoid(b), self._sequences))
+
+    def mamba2(self, node: ops.Mamba2, xbc: Any, dt: Any) -> Any:
+        group_width = node.groups * node.state_size
+        x, b, c = op.variadic_split(xbc, 1, [node.width, group_width, -1]).outputs()
+        if self._scan:
+            *sequences, order, own = self._scan
+            rows = op.gather(self._with_replayed(node, op.concat([x, b, dt], 1)), order, 0)
+            parts = op.variadic_split(rows, 1, [node.width, group_width, -1]).outputs()
+            queries = op.gather(self._with_any_for_replayed(c), order, 0)
+            scanned = op.gather(self._scan_states(node, sequences, queries, *parts), own, 0)
+        else:
+            scanned = self._scan_states(node, self._sequences, c, x, b, dt)
+        skipped = op.multiply(x, node.skip.to_float().repeat(node.head_size, axis=1))
+        return op.add(op.reshape(scanned, [-1, node.width], False), skipped)
+
+    def _scan_states(self, node: ops.Mamba2, sequences: list[Any], c: Any, x: Any, b: Any, dt: Any) -> Any:
+        heads = op.reshape(x, [-1, node.heads, node.head_size], False)
+        groups = [op.reshape(each, [-1, node.groups, node.state_size], False) for each in (b, c)]
+        steps = op.softplus(op.add(dt, node.bias.to_float()))
+        states = self._tables[self._layout.states[node]]
+        return paged_selective_ssm(op.constant(node.rate.to_float()[0]), steps, [heads, *groups], states, sequences)
 
     def _with_replayed(self, node: ops.Recurrent, x: Any) -> Any:
         """Put each sequence's replayed rows before its own, and make a result of the rows that stay tentative."""

@@ -1,9 +1,9 @@
-"""`PagedCausalConv1D` and `PagedGatedDeltaNet`, the private operations that update a table of states in place.
+"""`PagedCausalConv1D`, `PagedGatedDeltaNet` and `PagedSelectiveSSM`, which update a table of states in place.
 
-Python has no constructors for them. The CPU device teaches OpenVINO's IR reader to make them, so that it can import its
-own compiled models, and each node here is read from an IR that holds nothing else.
+They are private, and Python has no constructors for them. The CPU device teaches OpenVINO's IR reader to make them, so
+that it can import its own compiled models, and each node here is read from an IR that holds nothing else.
 
-The last five inputs of both describe the sequences, as `slots.SEQUENCE_INPUTS` lists them.
+The last five inputs of each describe the sequences, as `slots.SEQUENCE_INPUTS` lists them.
 """
 
 import functools
@@ -31,18 +31,28 @@ def paged_gated_delta(qkv: Sequence[Any], states: Any, log_decay: Any, beta: Any
     return _new_node("PagedGatedDeltaNet", [*qkv, states, log_decay, beta, *sequences])
 
 
-def _new_node(kind: str, inputs: Sequence[Any]) -> Any:
+def paged_selective_ssm(rate: Any, steps: Any, xbc: Sequence[Any], states: Any, sequences: Sequence[Any]) -> Any:
+    """x and the result are [tokens, heads, size], and b and c are [tokens, groups, state size].
+
+    `rate` is [heads], `steps` is [tokens, heads], and `states` is [slots, heads, size, state size].
+    """
+    x, b, c = xbc
+    return _new_node("PagedSelectiveSSM", [rate, steps, b, x, c, states, *sequences], like=3)
+
+
+def _new_node(kind: str, inputs: Sequence[Any], like: int = 0) -> Any:
+    """`like` is the index of an input that has the result's type and rank."""
     values = [value if isinstance(value, ov.Output) else value.output(0) for value in inputs]
     signature = tuple((value.get_element_type().get_type_name(), len(value.get_partial_shape())) for value in values)
-    node = _template(kind, signature).clone().get_result().input_value(0).get_node()
+    node = _template(kind, signature, signature[like]).clone().get_result().input_value(0).get_node()
     node.set_arguments(values)
     node.validate_and_infer_types()
     return node
 
 
 @functools.cache
-def _template(kind: str, signature: tuple[tuple[str, int], ...]) -> Any:
-    """A model of one node, whose inputs have these element types and ranks. Its result is like its first input."""
+def _template(kind: str, signature: tuple[tuple[str, int], ...], result: tuple[str, int]) -> Any:
+    """A model of one node, whose inputs and result have these element types and ranks."""
     count = len(signature)
     layers = [
         f'<layer id="{index}" name="input{index}" type="Parameter" version="opset1">'
@@ -51,7 +61,6 @@ def _template(kind: str, signature: tuple[tuple[str, int], ...]) -> Any:
         for index, (element, rank) in enumerate(signature)
     ]
     ports = "".join(_port(index, *each) for index, each in enumerate(signature))
-    result = signature[0]
     layers += [
         f'<layer id="{count}" name="{kind}" type="{kind}" version="extension">'
         f"<input>{ports}</input><output>{_port(count, *result)}</output></layer>",

@@ -17,6 +17,7 @@ SEQUENCE_INPUTS = tuple(
     f"slots.{name}" for name in ("begins", "indices", "indices_begins", "past_lengths", "cache_intervals")
 )
 REPLAY_INPUTS = tuple(f"slots.{name}" for name in ("replayed", "order", "own", "kept"))
+SCAN_INPUTS = tuple(f"scan.{name}" for name in (*SEQUENCE_INPUTS, "order", "own"))
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class SlotLayout:
     def __init__(self, graph: Graph, tentative: int) -> None:
         nodes = graph.find(ops.Recurrent)
         self.tentative = tentative if nodes else 0
+        self.scans_twice = bool(self.tentative and graph.find(ops.Mamba2))  # see `_scan_inputs`
         self.states = {node: Table(f"state.{index}", _state_shape(node)) for index, node in enumerate(nodes)}
         self.inputs = {
             node: Table(f"tentative.{index}", (tentative, node.state_floats(1) - node.state_floats(0)))
@@ -48,6 +50,7 @@ class Slots:
 
     def __init__(self, layout: SlotLayout, state: State, request: Any) -> None:
         self._tentative = layout.tentative
+        self._scans_twice = layout.scans_twice
         self._request = request
         arrays = {
             table: host_view(state[table.name]).view(np.float32).reshape(-1, *table.shape) for table in layout.tables
@@ -72,6 +75,8 @@ class Slots:
         inputs: dict[str, Any] = dict(zip(SEQUENCE_INPUTS, values, strict=True))
         if self._tentative:
             inputs |= zip(REPLAY_INPUTS, self._replay_rows(step.recurrence, begins), strict=True)
+        if self._scans_twice:
+            inputs |= zip(SCAN_INPUTS, _scan_inputs(step.recurrence, begins), strict=True)
         return {name: value.astype(np.int32) for name, value in inputs.items()}
 
     def finish(self, step: Step, first_result: int) -> None:
@@ -96,9 +101,28 @@ class Slots:
         return _runs(sources * self._tentative, replayed), order, own, _runs(begins[1:] - tentative, tentative)
 
 
+def _scan_inputs(recurrence: Recurrence, begins: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """The values of `SCAN_INPUTS`, for a kernel that insists on saving the state after a sequence's last token.
+
+    Each sequence is given as two. The first has the settled tokens, and saves its state. The second has all the tokens
+    if any is tentative, and saves nothing.
+    """
+    sources, targets, replayed, tentative = recurrence
+    totals = np.diff(begins)
+    lengths = np.stack([totals - tentative, np.where(tentative, totals, 0)], axis=1)
+    own_begins = np.concatenate([[0], lengths.cumsum()])
+    indices = np.stack([sources, targets] * 2, axis=1).ravel()
+    intervals = (lengths * [1, 0]).ravel()
+    sequences = own_begins, indices, 2 * np.arange(len(own_begins)), np.zeros_like(intervals), intervals
+    counts = totals - replayed
+    return *sequences, _runs(begins[:-1].repeat(2), lengths.ravel()), _runs(own_begins[2::2] - counts, counts)
+
+
 def _state_shape(node: ops.Recurrent) -> tuple[int, ...]:
     if isinstance(node, ops.CausalConv):
         return node.width, node.taps.rows  # the kernel keeps one row more than the taps will reach again
+    if isinstance(node, ops.Mamba2):
+        return node.heads, node.head_size, node.state_size
     assert isinstance(node, ops.GatedDelta)
     return node.value_heads, node.value_size, node.key_size
 

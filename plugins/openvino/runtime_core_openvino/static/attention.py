@@ -18,6 +18,10 @@ class Mask(NamedTuple):
     causal: bool
     window: int | None
 
+    @classmethod
+    def of(cls, node: ops.BaseAttention) -> "Mask":
+        return cls(not isinstance(node, ops.Attention) or node.causal, node.window)
+
     @property
     def name(self) -> str:
         return f"mask.{self.causal}.{self.window}"
@@ -50,17 +54,24 @@ class StaticAttention:
         self._context = context
         self._kv_type = kv_type
         self._masks: dict[Mask, Any] = {}
+        self._caches: dict[ops.KVWrite, list[Any]] = {}
         self.parameters: list[Any] = []
         self.results: list[Any] = []
 
-    def attend(self, node: ops.Attention, queries: Any, keys: Any, values: Any) -> Any:
+    def attend(self, node: ops.BaseAttention, queries: Any, keys: Any, values: Any, *two_way: Any) -> Any:
         # Query heads that share a KV head are stacked as extra rows of that head, so that KV is not repeated.
         heads = node.cache.heads
         size = node.cache.head_size
         group = node.heads // node.cache.heads
         stacked = op.reshape(self._by_head(queries, node.heads, size), [1, heads, group * self._tokens, size], False)
-        mask = op.concat([self._mask(Mask(node.causal, node.window))] * group, 2)
-        caches = [self._append_to_past(new, heads, size) for new in (keys, values)]
+        mask = op.concat([self._mask(Mask.of(node))] * group, 2)
+        if node.cache not in self._caches:
+            self._caches[node.cache] = [self._append_to_past(new, heads, size) for new in (keys, values)]
+        caches = self._caches[node.cache]
+        if isinstance(node, ops.SinkAttention):  # a sink is a key and a value of zeros, whose mask is its score
+            caches = [op.concat([x, op.constant(np.zeros((1, heads, 1, size), np.float32))], 2) for x in caches]
+            sinks = op.constant(node.sinks.to_float().repeat(self._tokens).reshape(1, heads, -1, 1))
+            mask = op.concat([op.tile(mask, [1, heads, 1, 1]), sinks], 3)
         mixed = op.scaled_dot_product_attention(stacked, *caches, mask, op.constant(np.float32(node.scale)))
         by_token = op.transpose(op.reshape(mixed, [1, node.heads, self._tokens, size], False), [0, 2, 1, 3])
         return op.reshape(by_token, [self._tokens, node.width], False)

@@ -40,9 +40,9 @@ class StaticProgram(backend.Program):
         self.limits = Limits(tokens=min(limits.tokens, _PREFILL_TOKENS), sequences=1)
         self.block_size = hardware.block_size
         self.kv_type = {"f16": np.float16, "f32": np.float32}[hardware.kv_type]
-        self.masks = {Mask(node.causal, node.window) for node in graph.find(ops.Attention)}
+        self.masks = {Mask.of(node) for node in graph.find(ops.BaseAttention)}
         self.selected_inputs = {node.name for node in graph.find(ops.Input) if node.selected}
-        self._caches = [node.cache for node in graph.find(ops.Attention)]
+        self._caches = list(dict.fromkeys(node.cache for node in graph.find(ops.BaseAttention)))
         token_bytes = [cache.width * np.dtype(self.kv_type).itemsize for cache in self._caches for _ in "kv"]
         self.block_bytes = {cache_name(index): self.block_size * nbytes for index, nbytes in enumerate(token_bytes)}
         self.nbytes = self.default_context * sum(token_bytes) + _WEIGHT_COPIES * self.compiler.weight_bytes
