@@ -7,11 +7,11 @@ from runtime_core.backend import Limits, MemoryPool, Program
 from runtime_core.graph import Graph, ops
 from runtime_core_cann.ascendcl.stream import Stream
 from runtime_core_cann.lowering.attention import cache_names
-from runtime_core_cann.lowering.delta import state_name
 from runtime_core_cann.lowering.history import History
 from runtime_core_cann.lowering.layout import BLOCK_SIZE, KV_LAYOUT
 from runtime_core_cann.lowering.operations import lower
 from runtime_core_cann.lowering.padded_step import PaddedStep
+from runtime_core_cann.lowering.scan import state_name
 from runtime_core_cann.lowering.target import Target
 from runtime_core_cann.residents import Residents
 
@@ -61,7 +61,7 @@ class CannProgram(Program):
 def _slot_bytes(graph: Graph, tentative: int) -> Iterator[tuple[str, int]]:
     for node in graph.find(ops.Recurrent):
         floats = node.state_floats(tentative)
-        if isinstance(node, ops.GatedDelta):
+        if isinstance(node, ops.GatedDelta | ops.Mamba2):
             floats -= node.state_floats(0)
             yield state_name(node), 4 * node.state_floats(0)
         if floats:

@@ -5,9 +5,11 @@ from itertools import product
 
 import pytest
 
+from runtime_core.graph import ops
 from runtime_core.scheduler import choice
-from tests.support.conformance import assert_passes, cases
+from tests.support.conformance import NATIVE_OPERATIONS, OPTIONAL_OPERATIONS, SIMPLE_OPERATIONS, assert_passes, cases
 
+NATIVE = (*NATIVE_OPERATIONS, *SIMPLE_OPERATIONS, *OPTIONAL_OPERATIONS, ops.SpanAttention)
 OPTIONS = {
     "pool": ["vmm", "priority", "buffer"],
     "graphs": ["on", "off"],
@@ -30,4 +32,4 @@ def repeats(name, setting):
 )
 def test_conformance(check, setting, pyacl, monkeypatch):
     monkeypatch.setattr(choice, "load_plugin", load_plugin_once)
-    assert_passes(check, "cann", backend_options=dict(zip(OPTIONS, setting.split("-"), strict=True)))
+    assert_passes(check, "cann", native=NATIVE, backend_options=dict(zip(OPTIONS, setting.split("-"), strict=True)))

@@ -1,5 +1,6 @@
 """What the conformance suite leaves out: Ascend's limits, and the range of 16 bits."""
 
+from dataclasses import fields
 from unittest import SkipTest
 
 import numpy as np
@@ -35,11 +36,27 @@ def test_an_odd_number_of_4_bit_rows(npu):
         pair.advance([3])
 
 
-@pytest.mark.parametrize("head_size", [8, 100])
+@pytest.mark.parametrize("head_size", [8, 72, 100, 512])
 def test_heads_are_padded_to_a_multiple_of_16(npu, head_size):
     with compared(attention(head_size)) as pair:
         pair.advance([130, 3])
         decode(pair, 3, sequences=2)
+
+
+@pytest.mark.parametrize("chip", [910, 950])
+def test_sinks_and_spans_share_a_cache_and_are_right_in_a_replay(npu, chip):
+    npu["chip"], plain = chip, attention()
+    shared = {each.name: getattr(plain, each.name) for each in fields(ops.BaseAttention)}
+    with_sinks = ops.SinkAttention(**shared | {"name": "a"}, sinks=random_weight("sinks", 4, type_name="F32", mean=2))
+    # The two sequences take turns to be a span, in steps of one layout.
+    two_way = ops.Input(name="two_way", columns=1, from_positions=lambda at: np.float32(at // 3 % 2)[:, None])
+    with_spans = ops.SpanAttention(**shared | {"name": "b"}, two_way=two_way)
+    with compared(ops.Concat(name="y", left=with_sinks, right=with_spans)) as pair:
+        pair.advance([3])
+        for _ in range(4):
+            pair.advance([3, 3])
+        assert pair.device.cache.stats()["hits"] == 2
+        assert len(pair.runner.program.block_bytes) == 2
 
 
 def test_rows_that_are_joined_at_an_unaligned_column(npu):

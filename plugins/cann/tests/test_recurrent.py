@@ -9,10 +9,10 @@ from runtime_core.graph import Graph
 from runtime_core.testing import Subject, pair
 from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
 from runtime_core.testing.tiny import random_weight
-from runtime_core_cann.lowering import delta
+from runtime_core_cann.lowering import scan
 
 
-@pytest.mark.parametrize("name", ["CausalConv", "GatedDelta"])
+@pytest.mark.parametrize("name", ["CausalConv", "GatedDelta", "Mamba2"])
 def test_without_room_for_tentative_tokens(npu, monkeypatch, name):
     monkeypatch.setattr(pair, "_LIMITS", replace(pair._LIMITS, tentative=0))
     node = RECURRENT_OPERATIONS[name]()
@@ -25,7 +25,7 @@ def test_without_room_for_tentative_tokens(npu, monkeypatch, name):
 
 def test_many_states_advance_a_few_at_a_time(npu, monkeypatch):
     node = RECURRENT_OPERATIONS["GatedDelta"]()
-    monkeypatch.setattr(delta, "_MOST_STATE_FLOATS", 2 * node.state_floats(0))
+    monkeypatch.setattr(scan, "_MOST_STATE_FLOATS", 2 * node.state_floats(0))
     with compared(node) as both:
         both.advance([3] * 5, tentative=2)
         before = npu["aclnnInplaceIndexCopy"]

@@ -130,6 +130,7 @@ OPERATORS: dict[str, tuple[Any, ...]] = {
     "ArgMax": (Handle, c_int64, c_bool, Handle),
     "BatchMatMul": (Handle, Handle, Handle, c_int8),
     "Cast": (Handle, Enum, Handle),
+    "Clamp": (Handle,) * 4,
     "Cumsum": (Handle, c_int64, Enum, Handle),
     "Div": (Handle,) * 3,
     "Exp": (Handle,) * 2,

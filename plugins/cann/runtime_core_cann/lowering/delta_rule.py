@@ -15,13 +15,13 @@ class Inputs(NamedTuple):
     k: Tensor
     v: Tensor
     log_decay: Tensor
-    beta: Tensor
+    beta: Tensor | None  # without it, a token adds `outer(k, v)` to the state, as in Mamba-2
 
 
 def one_token(plan: Plan, x: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
     """Return the results and the new state."""
     state = plan.mul(state, plan.apply("Exp", x.log_decay))
-    update = plan.mul(plan.add(x.v, _product(plan, x.k, state), -1), x.beta)
+    update = plan.mul(plan.add(x.v, _product(plan, x.k, state), -1), x.beta) if x.beta else x.v
     state = plan.add(state, plan.mul(x.k.reshape(*x.k.transposed.shape), update))
     return _product(plan, x.q, state), state
 
@@ -33,17 +33,21 @@ def chunked(plan: Plan, x: Inputs, state: Tensor, real: Tensor, settled: Tensor 
     system for each chunk therefore gives them all, and only the chunks follow one another.
     """
     length = x.q.shape[1]
-    log_decay, beta = plan.mul(x.log_decay, real), plan.mul(x.beta, real)
+    log_decay = plan.mul(x.log_decay, real)
     so_far = plan.apply("Cumsum", log_decay, 1, F32.code)
     from_start = plan.apply("Exp", so_far)
     causal = plan.fixed(np.tri(length))
     exponents = plan.mul(plan.add(so_far, so_far.reshape(-1, 1, length), -1), causal)  # the others could overflow
     between = plan.mul(plan.apply("Exp", exponents), causal)
 
-    weighted_keys = plan.mul(x.k, beta)
-    solver = _inverse(plan, plan.mul(_product(plan, weighted_keys, x.k.transposed), between))
-    from_values = _product(plan, solver, plan.mul(x.v, beta))
-    from_state = _product(plan, solver, plan.mul(weighted_keys, from_start))
+    if x.beta:
+        beta = plan.mul(x.beta, real)
+        weighted_keys = plan.mul(x.k, beta)
+        solver = _inverse(plan, plan.mul(_product(plan, weighted_keys, x.k.transposed), between))
+        from_values = _product(plan, solver, plan.mul(x.v, beta))
+        from_state = _product(plan, solver, plan.mul(weighted_keys, from_start))
+    else:
+        from_values, from_state = plan.mul(x.v, real), None
     scores = plan.mul(_product(plan, x.q, x.k.transposed), between)
     queries = plan.mul(x.q, from_start)
 
@@ -52,10 +56,9 @@ def chunked(plan: Plan, x: Inputs, state: Tensor, real: Tensor, settled: Tensor 
     kept = _Carry(plan, state, plan.mul(log_decay, settled), plan.mul(x.k, settled)) if settled else running
     results = []
     for first in range(0, x.q.shape[0], heads):
-        fresh, recall, own_queries, own_scores = (
-            each.narrow(0, first, heads) for each in (from_values, from_state, queries, scores)
-        )
-        updates = plan.add(fresh, _product(plan, recall, running.state), -1)
+        updates, own_queries, own_scores = (each.narrow(0, first, heads) for each in (from_values, queries, scores))
+        if from_state:
+            updates = plan.add(updates, _product(plan, from_state.narrow(0, first, heads), running.state), -1)
         results.append(plan.add(_product(plan, own_queries, running.state), _product(plan, own_scores, updates)))
         kept.advance(first, updates)
         if running is not kept and first + heads < x.q.shape[0]:

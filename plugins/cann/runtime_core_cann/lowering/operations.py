@@ -12,12 +12,12 @@ import numpy as np
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
 from runtime_core_cann.ascendcl.aclnn import Call
 from runtime_core_cann.ascendcl.tensor import F32, INT32, Tensor
-from runtime_core_cann.lowering import attention, delta, experts, history, matrices, rope, routers
+from runtime_core_cann.lowering import attention, experts, history, matrices, recurrent, rope, routers
 from runtime_core_cann.lowering.layout import BLOCK_SIZE, LEAST_EXTENT, Group, Layout
 from runtime_core_cann.lowering.padded_step import PaddedStep
 from runtime_core_cann.lowering.plan import Plan
 from runtime_core_cann.lowering.target import Target
-from runtime_core_cann.lowering.weights import Resident, dense, zeros
+from runtime_core_cann.lowering.weights import Resident, constant, dense, zeros
 
 # A step that is long enough to take every path that calls another operator or reads another weight.
 _SAMPLE = Layout((Group(first_sequence=0, first_row=0, sequences=1, tokens=3, length=BLOCK_SIZE),), rows=3, outputs=())
@@ -26,7 +26,7 @@ _SAMPLE = Layout((Group(first_sequence=0, first_row=0, sequences=1, tokens=3, le
 def can_lower(node: Node) -> bool:
     if type(node) not in _OPERATIONS or any(weight.type.name not in WEIGHT_TYPES for weight in node.weights):
         return False
-    return type(node) not in _LIMITS or _LIMITS[type(node)](node)
+    return all(is_within(node) for kind, is_within in _LIMITS.items() if isinstance(node, kind))
 
 
 def sample_calls(node: Node, target: Target) -> list[Call]:
@@ -81,6 +81,18 @@ def _rms_norm(node: ops.RMSNorm, plan: Plan, x: Tensor) -> Tensor:
     return plan.normalise(x, dense(node.gain, F32), node.epsilon).reshape(*x.shape)
 
 
+def _layer_norm(node: ops.LayerNorm, plan: Plan, x: Tensor) -> Tensor:
+    x = plan.cast(x, F32)
+    centred = plan.add(x, plan.sum(x, 1), -1 / node.width)
+    return plan.add(plan.normalise(centred, dense(node.gain, F32), node.epsilon), dense(node.bias, F32))
+
+
+def _gather_columns(node: ops.GatherColumns, plan: Plan, x: Tensor) -> Tensor:
+    result = plan.new(x.dtype, *plan.shape_of(node))
+    plan.call("IndexSelect", x, 1, constant(node.columns, INT32), result)
+    return result
+
+
 def _argmax(node: ops.Argmax, plan: Plan, x: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's argmax and its sum. The host tells from the sum whether the row is finite."""
     best = plan.new(INT32, x.shape[0])
@@ -93,14 +105,25 @@ _OPERATIONS: dict[type[Node], Callable[..., Any]] = {
     ops.Input: _input,
     ops.Linear: matrices.linear,
     ops.RMSNorm: _rms_norm,
+    ops.LayerNorm: _layer_norm,
     ops.RoPE: rope.rope,
+    ops.Rotary: rope.rotary,
     ops.KVWrite: attention.kv_write,
     ops.Attention: attention.attention,
+    ops.SinkAttention: attention.attention,
+    ops.SpanAttention: attention.attention,
     ops.CausalConv: history.causal_conv,
-    ops.GatedDelta: delta.gated_delta,
+    ops.GatedDelta: recurrent.gated_delta,
+    ops.Mamba2: recurrent.mamba2,
     ops.Sigmoid: lambda node, plan, x: plan.apply("Sigmoid", x),
     ops.SiLU: lambda node, plan, x: experts.activate(plan, x, "silu"),
     ops.GELU: lambda node, plan, x: experts.activate(plan, x, "gelu"),
+    ops.ErfGELU: lambda node, plan, x: experts.activate(plan, x, "erf"),
+    ops.ReLU: lambda node, plan, x: plan.clamp(x, low=0),
+    ops.Clamp: lambda node, plan, x: plan.clamp(x, node.low, node.high),
+    ops.AddColumns: lambda node, plan, x: plan.add(x, constant(node.terms)),
+    ops.ScaleColumns: lambda node, plan, x: plan.mul(x, constant(node.factors)),
+    ops.GatherColumns: _gather_columns,
     ops.Add: lambda node, plan, left, right: plan.add(plan.cast(left, F32), right),
     ops.Multiply: lambda node, plan, left, right: plan.mul(left, right),
     ops.Scale: lambda node, plan, x: plan.scale(x, node.factor),
@@ -110,12 +133,15 @@ _OPERATIONS: dict[type[Node], Callable[..., Any]] = {
     ops.SoftmaxRouter: routers.softmax_router,
     ops.SigmoidRouter: routers.sigmoid_router,
     ops.Experts: experts.experts,
+    ops.ClampedExperts: experts.experts,
+    ops.SquaredReLUExperts: experts.experts,
     ops.SelectRows: _select_rows,
     ops.Argmax: _argmax,
 }
-_LIMITS: dict[type[Node], Callable[[Any], bool]] = {
+_LIMITS: dict[type[Node], Callable[[Any], bool]] = {  # each holds for the subclasses too
     ops.RoPE: rope.can_rotate,
-    ops.Attention: attention.can_attend,
-    ops.Experts: experts.can_group,
+    ops.Rotary: rope.can_rotate,
+    ops.BaseAttention: attention.can_attend,
+    ops.BaseExperts: experts.can_group,
     ops.CausalConv: lambda node: node.taps.rows > 1,  # a single tap would have no state
 }

@@ -68,15 +68,17 @@ class PaddedStep:
         indexes = self._first_blocks(group, window) + np.arange(group.length_within(window) // BLOCK_SIZE)
         return np.take_along_axis(tables, np.minimum(indexes, self._last_indexes[group.members, None] // BLOCK_SIZE), 1)
 
-    def hidden(self, group: Group, *, causal: bool, window: int | None) -> Array:
+    def hidden(self, group: Group, *, two_way: Array, window: int | None) -> Array:
         """The attention mask over `read_blocks` as [sequences, tokens, length], true where a query may not see a key.
 
+        `two_way` marks the step's sequences whose tokens also see the later ones.
         A padding row sees what its sequence's last real row sees, so that no row is wholly hidden.
         """
         keys = (self._first_blocks(group, window) * BLOCK_SIZE + np.arange(group.length_within(window)))[:, None]
         last = self._last_indexes[group.members, None]
         queries = np.minimum(self._past_lengths[group.members, None] + np.arange(group.tokens), last)[..., None]
-        hidden: Array = keys > (queries if causal else np.broadcast_to(last[..., None], queries.shape))
+        sees_later = _zero_padded(two_way, self._layout.sequences)[group.members, None, None]
+        hidden: Array = keys > np.where(sees_later, last[..., None], queries)
         if window is not None:
             hidden |= (keys <= queries - window) | (keys >= queries + window)
         return hidden

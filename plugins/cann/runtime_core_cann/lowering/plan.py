@@ -89,6 +89,9 @@ class Plan:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.apply("Muls", self.cast(x, F32), Scalar(factor))
 
+    def clamp(self, x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
+        return self.apply("Clamp", x, *(None if bound is None else Scalar(bound) for bound in (low, high)))
+
     def sum(self, x: Tensor, axis: int) -> Tensor:
         """Sum float32 values along an axis, which stays with a size of one."""
         result = self.new(F32, *x.narrow(axis, 0, 1).shape)

@@ -1,4 +1,4 @@
-"""Lowers RoPE. The host uploads only the positions."""
+"""Lowers the rotations. For `RoPE`, the host uploads only the positions."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from runtime_core_cann.lowering.weights import constant
 _ROTATE_HALVES = 0
 
 
-def can_rotate(node: ops.RoPE) -> bool:
+def can_rotate(node: ops.RoPE | ops.Rotary) -> bool:
     return node.head_size < 896 and node.width // node.head_size < 1000 and not node.selected
 
 
@@ -18,8 +18,21 @@ def rope(node: ops.RoPE, plan: Plan, x: Tensor) -> Tensor:
     key = "rope", node.frequencies.tobytes()
     if key not in plan.shared:
         plan.shared[key] = _tables(node, plan)
-    heads = plan.cast(x, plan.half).reshape(1, plan.layout.tokens, -1, node.head_size)
-    return plan.apply("RotaryPositionEmbedding", heads, *plan.shared[key], _ROTATE_HALVES).reshape(*x.shape)
+    return _rotated(plan, x, *plan.shared[key])
+
+
+def rotary(node: ops.Rotary, plan: Plan, x: Tensor, turns: Tensor) -> Tensor:
+    key = "rotary", node.turns
+    if key not in plan.shared:
+        half = node.head_size // 2
+        waves = (plan.concat([turns.narrow(1, start, half)] * 2, 1, plan.half) for start in (0, half))
+        plan.shared[key] = tuple(wave.reshape(1, -1, 1, node.head_size) for wave in waves)
+    return _rotated(plan, x, *plan.shared[key])
+
+
+def _rotated(plan: Plan, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    heads = plan.cast(x, plan.half).reshape(1, plan.layout.tokens, -1, cosines.shape[-1])
+    return plan.apply("RotaryPositionEmbedding", heads, cosines, sines, _ROTATE_HALVES).reshape(*x.shape)
 
 
 def _tables(node: ops.RoPE, plan: Plan) -> tuple[Tensor, Tensor]:

@@ -39,4 +39,5 @@ def _half_type(graph: Graph, precision: str) -> DType:
     if precision != "auto":
         return BF16 if precision == "bf16" else F16
     in_bf16 = sum(weight.nbytes for weight in graph.weights if weight.type.name == "BF16")
-    return BF16 if 2 * in_bf16 > graph.nbytes or graph.overflows_float16 else F16
+    squares = graph.find(ops.SquaredReLUExperts)  # F16 holds no square of a value from 256 on
+    return BF16 if 2 * in_bf16 > graph.nbytes or graph.overflows_float16 or squares else F16

@@ -29,10 +29,10 @@ class Resident:
     widened: bool = field(compare=False)  # whether those are quantised, and it holds them as floats
 
 
-def constant(values: Array | float) -> Tensor:
-    """A few float32 numbers."""
-    numbers = F32.encode(np.atleast_1d(values))
-    return _resident(numbers.tobytes(), (), F32, numbers.shape, lambda: [numbers])
+def constant(values: Array | float, dtype: DType = F32) -> Tensor:
+    """A few numbers."""
+    numbers = dtype.encode(np.atleast_1d(values))
+    return _resident(numbers.tobytes(), (), dtype, numbers.shape, lambda: [numbers])
 
 
 def zeros(dtype: DType, *shape: int) -> Tensor:

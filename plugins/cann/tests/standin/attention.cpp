@@ -18,7 +18,7 @@ Floats read_blocks(const Tensor& cache, const float* table, int64_t length) {
 }
 
 Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, Dims lengths, Tensor tables, int64_t heads, int64_t kv_heads,
-               float scale, int64_t block_size, Tensor out) {
+               float scale, int64_t block_size, Tensor out, Handle lse) {
     for (const Tensor& each : {q, k, v, out}) {
         expect(each.is_half() && each.type == q.type, "attention takes one 16-bit type");
         expect(each.is_dense(), "attention takes dense tensors");
@@ -41,7 +41,14 @@ Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, Dims lengths, Tensor t
     expect(tables.type == INT32 && tables.shape == Dims{batch, most_blocks}, "the block tables do not fit");
     int64_t span = most_blocks * block_size;
     expect(mask.type == BOOL && mask.shape == Dims{batch, 1, tokens, span}, "the mask does not fit");
-    return {{q, k.row(0), v.row(0), mask, tables}, {out}, [=] {
+    std::vector<Tensor> outputs{out};
+    if (lse) {
+        outputs.push_back(tensor(lse));
+        expect(outputs[1].type == FLOAT && outputs[1].shape == Dims{batch, heads, tokens, 1},
+               "softmaxLse is not float32 of shape (B, N, S, 1)");
+    }
+    return {{q, k.row(0), v.row(0), mask, tables}, outputs, [=] {
+        Floats log_sums(batch * heads * tokens);
         Floats queries = q.read(), hidden = mask.read(), blocks = tables.read(), scores(span), mixed(queries.size());
         for (int64_t sequence = 0; sequence < batch; sequence++) {
             Floats keys = read_blocks(k, &blocks[sequence * most_blocks], lengths[sequence]);
@@ -49,11 +56,13 @@ Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, Dims lengths, Tensor t
             number("KV slots read") += lengths[sequence];
             for (int64_t index = sequence * tokens * heads; index < (sequence + 1) * tokens * heads; index++) {
                 int64_t start = index % heads / (heads / kv_heads) * size;
-                attend(&queries[index * size], &keys[start], &values[start], width, &hidden[index / heads * span],
-                       lengths[sequence], size, scale, scores.data(), &mixed[index * size]);
+                log_sums[(sequence * heads + index % heads) * tokens + index / heads % tokens] =
+                    attend(&queries[index * size], &keys[start], &values[start], width, &hidden[index / heads * span],
+                           lengths[sequence], size, scale, scores.data(), &mixed[index * size]);
             }
         }
         out.write(mixed);
+        if (outputs.size() > 1) outputs[1].write(log_sums);
     }};
 }
 
@@ -73,14 +82,15 @@ Work attention(Tensor q, Tensor k, Tensor v, Tensor mask, Dims lengths, Tensor t
 #define PLAN_ATTENTION                                                                                              \
     for (Handle option : {shift, lengths, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2,        \
                           antiquant_scale, antiquant_offset, query_padding, kv_padding, key_scale, key_offset,      \
-                          value_scale, value_offset, key_prefix, value_prefix, prefix_length, lse}) {               \
+                          value_scale, value_offset, key_prefix, value_prefix, prefix_length}) {                    \
         expect(!option, "an optional tensor is not modelled");                                                      \
     }                                                                                                               \
-    bool plain = !(sparse_mode | precision | antiquant_mode | wants_lse | key_mode | value_mode);                   \
+    expect(wants_lse == bool(lse), "softmaxLse and its flag disagree");                                             \
+    bool plain = !(sparse_mode | precision | antiquant_mode | key_mode | value_mode);                               \
     expect(plain && before == NO_LIMIT && after == NO_LIMIT && !strcmp(layout, "BSND"), "a mode is not modelled");  \
     return attention(tensor(query), only_tensor(keys), only_tensor(values), tensor(mask),                           \
                      follow<IntArray>(kv_lengths).values, tensor(block_table), heads, kv_heads, scale, block_size,  \
-                     tensor(out))
+                     tensor(out), lse)
 
 API int aclnnFusedInferAttentionScoreV2GetWorkspaceSize(INPUTS, SETTINGS, Handle out, Handle lse, uint64_t* size,
                                                         void** executor) {

@@ -103,10 +103,17 @@ OPERATOR(NeScalar, (Handle x, Handle other, Handle out), (x, other, out)) {
 }
 
 OPERATOR(GeluV2, (Handle x, int64_t approximate, Handle out), (x, approximate, out)) {
-    expect(approximate == 1, "only the tanh form is modelled");
+    expect(approximate == 0 || approximate == 1, "there is no such form");
+    if (!approximate) return unary(tensor(x), tensor(out), [](float v) { return v / 2 * std::erfc(-v * M_SQRT1_2); });
     return unary(tensor(x), tensor(out), [](float v) {
         return v / 2 * (1 + std::tanh(0.79788456f * (v + 0.044715f * v * v * v)));
     });
+}
+
+OPERATOR(Clamp, (Handle x, Handle low_, Handle high_, Handle out), (x, low_, high_, out)) {
+    expect(low_ || high_, "there is no bound");
+    float low = low_ ? follow<Scalar>(low_).value : -INFINITY, high = high_ ? follow<Scalar>(high_).value : INFINITY;
+    return unary(tensor(x), tensor(out), [=](float v) { return std::max(std::min(v, high), low); });
 }
 
 OPERATOR(Muls, (Handle x, Handle factor, Handle out), (x, factor, out)) {

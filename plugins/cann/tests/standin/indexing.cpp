@@ -27,9 +27,26 @@ Task move_rows(Tensor table, int64_t axis, Tensor index, Tensor rows, bool into_
     };
 }
 
+Work select_columns(Tensor x, Tensor index, Tensor out) {
+    expect((index.type == INT32 || index.type == INT64) && index.shape.size() == 1, "the index is not of integers");
+    expect(x.is_float() && x.shape.size() == 2, "only the columns of a matrix of floats are modelled");
+    expect(out.type == x.type && out.shape == Dims{x.shape[0], index.shape[0]}, "the result does not fit");
+    return {{x, index}, {out}, [=] {
+        Floats values = x.read(), columns = index.read(), results;
+        for (auto row = values.begin(); row < values.end(); row += x.shape[1]) {
+            for (float column : columns) {
+                require(column >= 0 && column < x.shape[1], DEVICE_FAULT, "an index is out of range");
+                results.push_back(row[int64_t(column)]);
+            }
+        }
+        out.write(results);
+    }};
+}
+
 }  // namespace
 
 OPERATOR(IndexSelect, (Handle table, int64_t axis, Handle index, Handle out), (table, axis, index, out)) {
+    if (axis == 1) return select_columns(tensor(table), tensor(index), tensor(out));
     Task run = move_rows(tensor(table), axis, tensor(index), tensor(out), false);
     return {{tensor(table).row(0), tensor(index)}, {tensor(out)}, run};
 }

@@ -126,8 +126,8 @@ void multiply_rows(const float* x, int64_t m, const float* weight, int64_t n, in
     }
 }
 
-void attend(const float* query, const float* keys, const float* values, int64_t stride, const float* hidden,
-            int64_t length, int64_t size, float scale, float* scores, float* __restrict out) {
+float attend(const float* query, const float* keys, const float* values, int64_t stride, const float* hidden,
+             int64_t length, int64_t size, float scale, float* scores, float* __restrict out) {
     float most = -INFINITY, total = 0;
     for (int64_t i = 0; i < length; i++) {
         scores[i] = hidden[i] ? -INFINITY : scale * dot(query, keys + i * stride, size);
@@ -140,4 +140,5 @@ void attend(const float* query, const float* keys, const float* values, int64_t 
         for (int64_t p = 0; p < size; p++) out[p] += share * values[i * stride + p];
     }
     for (int64_t p = 0; p < size; p++) out[p] /= total;
+    return most + logf(total);
 }

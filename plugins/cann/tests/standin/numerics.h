@@ -27,5 +27,6 @@ void combine(Arithmetic kind, float factor, const float* left, int64_t left_step
 void multiply_rows(const float* x, int64_t m, const float* weight, int64_t n, int64_t k, float* out, int64_t stride);
 
 // One query head, against keys and values whose rows are `stride` apart. A hidden NaN value still spoils the result.
-void attend(const float* query, const float* keys, const float* values, int64_t stride, const float* hidden,
-            int64_t length, int64_t size, float scale, float* scores, float* out);
+// Returns the logarithm of the softmax's denominator.
+float attend(const float* query, const float* keys, const float* values, int64_t stride, const float* hidden,
+             int64_t length, int64_t size, float scale, float* scores, float* out);

@@ -1,10 +1,4 @@
-"""Lowers `GatedDelta`: prepares its inputs, arranges them by head, and reads and writes its state.
-
-Huawei's aclnnRecurrentGatedDeltaRule keeps the state in BF16, writes one for every token, and takes at most eight
-tokens of a sequence. The rule is therefore built from float32 products.
-"""
-
-from itertools import accumulate
+"""Takes the states of `GatedDelta` or `Mamba2` through a step, from their source slots to their targets."""
 
 import numpy as np
 
@@ -16,57 +10,35 @@ from runtime_core_cann.lowering.history import History, own_rows
 from runtime_core_cann.lowering.layout import Group
 from runtime_core_cann.lowering.padded_step import Array, PaddedStep
 from runtime_core_cann.lowering.plan import Plan
-from runtime_core_cann.lowering.weights import constant
 
 _LONGEST_CHUNK = 64
 _MOST_STATE_FLOATS = 2**24  # that are advanced together, since scratch holds a few copies of them
 
 
-def state_name(node: ops.GatedDelta) -> str:
+def state_name(node: ops.Recurrent) -> str:
     return f"{node.name}.state"
 
 
-def gated_delta(node: ops.GatedDelta, plan: Plan, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    key_width = node.key_heads * node.key_size
-    q, k, v = _split(qkv, [key_width, key_width, node.width])
-    history = History(node, plan.target.tentative)
-    if history.slot_rows:
-        joined = history.join(plan, plan.concat([qkv.narrow(1, key_width, key_width + node.width), a, b], 1, F32))
-        k, v, a, b = _split(joined, [part.shape[1] for part in (k, v, a, b)])
-    # softplus(x) is -logsigmoid(-x), and Huawei does not list aclnnSoftplus for the 950.
-    softened = plan.apply("LogSigmoid", plan.add(constant(-node.bias.to_float()), a, -1))
-    inputs = Inputs(
-        q=_unit_heads(node, plan, q, node.key_size**-0.5),
-        k=_unit_heads(node, plan, k, 1),
-        v=plan.cast(v, F32).reshape(-1, node.value_size),
-        log_decay=plan.mul(softened, constant(-node.rate.to_float())).reshape(-1, 1),
-        beta=plan.apply("Sigmoid", plan.cast(b, F32)).reshape(-1, 1),
-    )
+def scan(node: ops.Recurrent, plan: Plan, history: History, inputs: Inputs, key_head_of: Array) -> Tensor:
+    """The node's results. Each input has a row for each head of each token, and `key_head_of` is by value head."""
     at_once = max(1, _MOST_STATE_FLOATS // node.state_floats(0))
     groups = (part for group in plan.layout.groups for part in group.split(at_once))
-    results = [_Chunks(node, plan, group, history).run(inputs) for group in groups]
+    results = [_Chunks(node, plan, group, history, tuple(key_head_of.tolist())).run(inputs) for group in groups]
     return (plan.concat(results, 0) if len(results) > 1 else results[0]).reshape(*plan.shape_of(node))
-
-
-def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
-    return [x.narrow(1, end - width, width) for end, width in zip(accumulate(widths), widths, strict=True)]
-
-
-def _unit_heads(node: ops.GatedDelta, plan: Plan, x: Tensor, length: float) -> Tensor:
-    """Give each head that length, as a row of its own. RMSNorm takes a mean of squares where the rule takes a sum."""
-    size = node.key_size
-    return plan.normalise(plan.cast(x, F32), constant(np.full(size, length * size**-0.5)), 1e-6 / size)
 
 
 class _Chunks:
     """A group's histories, cut into chunks of equal length and ordered as [chunks, sequences, value heads, length]."""
 
-    def __init__(self, node: ops.GatedDelta, plan: Plan, group: Group, history: History) -> None:
+    def __init__(
+        self, node: ops.Recurrent, plan: Plan, group: Group, history: History, key_head_of: tuple[int, ...]
+    ) -> None:
         self._node, self._plan, self._group, self._history = node, plan, group, history
+        self._key_head_of = key_head_of
         longest = history.slot_rows + group.tokens
         count = -(-longest // _LONGEST_CHUNK)
         self._length = -(-longest // count)
-        self._shape = count, group.sequences, node.value_heads, self._length
+        self._shape = count, group.sequences, len(key_head_of), self._length
         self._sequences = np.arange(group.members.stop)[group.members, None, None]
         self._indexes = np.arange(count * self._length).reshape(count, 1, 1, -1)  # in the history
 
@@ -74,14 +46,17 @@ class _Chunks:
         """Advance the group's states, and return a row of results for each of its rows and value heads."""
         node, plan, group = self._node, self._plan, self._group
         sources, targets = (self._slots(name) for name in ("sources", "targets"))
-        states = plan.buffer(state_name(node), F32, node.key_size * node.width)
-        state = plan.take(states, sources).reshape(-1, node.key_size, node.value_size)
-        by_key_head = node.key_heads, tuple(node.key_head_of.tolist())
-        by_value_head = node.value_heads, tuple(range(node.value_heads))
+        heads, key_size, value_size = len(self._key_head_of), inputs.k.shape[1], inputs.v.shape[1]
+        states = plan.buffer(state_name(node), F32, node.state_floats(0))
+        state = plan.take(states, sources).reshape(-1, key_size, value_size)
+        by_key_head = max(self._key_head_of) + 1, self._key_head_of
+        by_value_head = heads, tuple(range(heads))
         inputs = Inputs(
             self._arrange(inputs.q, *by_key_head, only_in_step=True),
             self._arrange(inputs.k, *by_key_head),
-            *(self._arrange(x, *by_value_head) for x in inputs[2:]),
+            self._arrange(inputs.v, *by_value_head),
+            self._arrange(inputs.log_decay, *by_value_head),
+            inputs.beta and self._arrange(inputs.beta, *by_value_head),
         )
         if self._length == 1:
             results, state = delta_rule.one_token(plan, inputs, state)
@@ -89,8 +64,8 @@ class _Chunks:
             settled = self._mask(with_tentative=False) if self._history.slot_rows else None
             results, state = delta_rule.chunked(plan, inputs, state, self._mask(with_tentative=True), settled)
         plan.call("InplaceIndexCopy", states, 0, targets, state.reshape(group.sequences, -1))
-        places = plan.feed(("results", group, self._shape), self._result_places, INT32, group.rows * node.value_heads)
-        return plan.take(results.reshape(-1, node.value_size), places)
+        places = plan.feed(("results", group, self._shape), self._result_places, INT32, group.rows * heads)
+        return plan.take(results.reshape(-1, value_size), places)
 
     def _slots(self, name: str) -> Tensor:
         group = self._group
