@@ -17,14 +17,15 @@ from runtime_core.backend import (
 from runtime_core.errors import DeviceError
 from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu.library import instruction_sets, library
-from runtime_core_cpu.plan import LARGEST_KEY, OPERATIONS
+from runtime_core_cpu.lowering.attention import LARGEST_HEAD
+from runtime_core_cpu.lowering.recurrent import LARGEST_KEY
+from runtime_core_cpu.plan import OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.structs import KV_TYPES
 from runtime_core_cpu.threads import Threads
 
-_LARGEST_HEAD = 512
 # Packed experts decode faster, but packing takes time and private memory. Those of a larger model stay in its file.
 _LARGEST_PACKED_MODEL = 4 * 2**30
 
@@ -50,9 +51,7 @@ class CpuDevice:
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        if type(node) not in OPERATIONS or (isinstance(node, ops.KVWrite) and node.head_size > _LARGEST_HEAD):
-            return False
-        if isinstance(node, ops.GatedDelta) and node.key_size > LARGEST_KEY:
+        if type(node) not in OPERATIONS or not _has_sizes_that_fit(node, self._settings.isa.lanes):
             return False
         one_of_each_type = {weight.type.name: weight for weight in node.weights}.values()
         return all(self._settings.describe(weight).type >= 0 for weight in one_of_each_type)
@@ -97,3 +96,15 @@ class CpuDevice:
     @hookimpl
     def close_device(self) -> None:
         self._threads.close()
+
+
+def _has_sizes_that_fit(node: Node, lanes: int) -> bool:
+    match node:
+        case ops.KVWrite():
+            return node.head_size <= LARGEST_HEAD
+        case ops.LatentAttention():  # each head's rows of its two matrices must be whole panels
+            whole = node.rank % lanes == 0 and node.width // node.heads % lanes == 0
+            return whole and max(node.rank, node.rotated_key.width) <= LARGEST_HEAD
+        case ops.GatedDelta(key_size=rows) | ops.Mamba2(state_size=rows):
+            return rows <= LARGEST_KEY
+    return True

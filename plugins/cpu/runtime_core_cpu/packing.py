@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.graph import Converted, Weight
+from runtime_core.graph import Weight
 from runtime_core_cpu import structs
 from runtime_core_cpu.settings import FLOATS_IN_A_BLOCK, Settings
 from runtime_core_cpu.threads import Threads
@@ -61,7 +61,7 @@ def first_rows_of(weight: Weight, settings: Settings) -> NDArray[np.int32]:
 
 def _padded_rows(weight: Weight, rows: slice, lanes: int, threads: int) -> NDArray[np.uint8]:
     """Return the stored bytes of these rows, padded with zeros to whole panels and whole blocks."""
-    if isinstance(weight, Converted):
+    if type(weight) is not Weight:  # a subclass computes its rows
         with ThreadPoolExecutor(threads) as converters:
             shares = np.array_split(np.arange(rows.start, rows.stop), min(threads, rows.stop - rows.start))
             stored = np.vstack(list(converters.map(weight.stored, shares)))

@@ -55,7 +55,7 @@ class CpuProgram(backend.Program):
         self.nbytes = self._storage.nbytes + borrowed_bytes
         self._operations = plan.operations(address_of(scratch))
         self.windowed = [cache.name for cache in graph.windows]
-        self.block_bytes = {cache.name: settings.kv_layout.block_bytes(cache) for cache in plan.caches}
+        self.block_bytes = {cache.name: settings.block_bytes(cache) for cache in plan.caches}
         self.slot_bytes = plan.slot_bytes
 
         def view(node: Node) -> NDArray[Any]:

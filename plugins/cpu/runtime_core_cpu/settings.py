@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime_core.backend import KVLayout
+from runtime_core.backend import KVLayout, round_up
 from runtime_core.graph import Node, Weight, ops
 from runtime_core_cpu import structs
 
@@ -31,11 +31,19 @@ class Settings:
             frees_old_blocks=True,
         )
 
+    def block_bytes(self, cache: ops.KVWrite | ops.LatentAttention) -> int:
+        layout = self.kv_layout
+        if isinstance(cache, ops.KVWrite):
+            return layout.block_bytes(cache)
+        # The latent and the rotated key are padded and scaled apart, which the layout's estimate leaves out.
+        padded = sum(round_up(part.width, self.isa.lanes) for part in (cache.latent, cache.rotated_key))
+        return layout.block_size * (padded * layout.value_bytes + 2 * layout.scale_bytes)
+
     def maps(self, node: Node) -> bool:
-        """Whether the node is `Experts` that stay in their file."""
-        if not (self.map_experts and isinstance(node, ops.Experts)):
+        """Whether the node is experts that stay in their file."""
+        if not (self.map_experts and isinstance(node, ops.BaseExperts)):
             return False
-        firsts = (node.gate[0], node.up[0], node.down[0])
+        firsts = (weights[0] for weights in node.projections)
         return all(weight.row_order is None and self.row_step(weight) for weight in firsts)
 
     def row_step(self, weight: Weight) -> int:

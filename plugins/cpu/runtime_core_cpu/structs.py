@@ -4,6 +4,10 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_si
 
 EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX = range(13)
 ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA = range(13, 21)
+PREPARE_MAMBA, MAMBA, LAYER_NORM, MAP_COLUMNS, GATHER = range(21, 26)
+
+IDENTITY, SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP, SIGMOID, ERF_GELU, RELU, CLAMP = range(11)
+SQUARED_RELU, CLAMPED_SWIGLU = range(11, 13)
 
 KV_TYPES = ("q16", "q8_0", "f16", "f32")
 
@@ -27,7 +31,7 @@ class Router(Structure):
 
 
 class Cache(Structure):
-    _fields_ = _fields(c_int, "index heads head_size type windowed")
+    _fields_ = _fields(c_int, "index heads head_size type windowed rotated")
 
 
 class Recurrent(Structure):
@@ -39,17 +43,17 @@ class Op(Structure):
         *_fields(c_int, "kind selected"),
         *_fields(c_void_p, "x y z out"),
         *_fields(c_int, "width size"),
-        ("constant", c_float),
+        *_fields(c_float, "constant limit"),
         ("function", c_int),
         *_fields(Matrix, "matrix gate"),
-        ("siblings", c_int),
+        *_fields(c_int, "siblings heads"),
         ("cache", Cache),
         *_fields(c_int, "is_values causal window"),
         ("partials", c_void_p),
         ("router", Router),
         *_fields(c_void_p, "places bands"),
         ("recurrent", Recurrent),
-        ("weights", c_void_p),
+        *_fields(c_void_p, "weights runs"),
     )
 
 

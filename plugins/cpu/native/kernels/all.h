@@ -21,11 +21,14 @@ typedef struct {
 #endif
 #include "products.h"
 #include "cache.h"
+#include "patches.h"
 #include "segments.h"
 #include "attention.h"
 #include "router.h"
 #include "rowwise.h"
 #include "experts.h"
+#include "convolution.h"
+#include "state_rules.h"
 #include "recurrent.h"
 // clang-format on
 
@@ -36,6 +39,7 @@ static Work* work_by_rows(Kind kind) {
     case PREPARE: return prepare_rows;
     case CONVOLVE: return convolve_rows;
     case PREPARE_DELTA: return prepare_delta_rows;
+    case PREPARE_MAMBA: return prepare_mamba_rows;
     default: return run_rows;
   }
 }
@@ -50,8 +54,8 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
       attend(threads, &job);
     } else if (op->kind == STORE_KV) {
       threads_run(threads, store_kv_items, &job, job.rows * op->cache.heads, VALUES_IN_A_RUN / op->cache.head_size);
-    } else if (op->kind == DELTA) {
-      threads_run(threads, run_delta_tiles, &job, step->sequence_count * delta_tiles(&op->recurrent), 1);
+    } else if (op->kind == DELTA || op->kind == MAMBA) {
+      threads_run(threads, run_state_tiles, &job, step->sequence_count * state_tiles(&op->recurrent), 1);
     } else if (op->kind == GROUP) {
       group(&job);
     } else if (op->places) {

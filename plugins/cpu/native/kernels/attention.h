@@ -19,7 +19,8 @@ INLINE int tokens_of(const Step* step, int sequence) { return step->starts[seque
 INLINE void keys_seen(const Job* job, int sequence, int row, int* begin, int* end) {
   const int past = job->step->past_lengths[sequence], own = past + row / group_of(job->op);
   *begin = most(0, own - job->op->window + 1);
-  *end = job->op->causal ? own + 1 : least(past + tokens_of(job->step, sequence), own + job->op->window);
+  const bool is_span = job->op->y && job->op->y[job->step->starts[sequence]];
+  *end = job->op->causal && !is_span ? own + 1 : least(past + tokens_of(job->step, sequence), own + job->op->window);
 }
 
 // The step's tile number `index`. Tiles are ordered by sequence, then by KV head, and then from the last rows to the
@@ -38,24 +39,35 @@ static Tile find_tile(const Job* job, int index) {
   }
 }
 
-// The offset of a row's head, which is the same in the queries and in the output.
-INLINE size_t head_start(const Job* job, const Tile* tile, int row) {
-  const int group = group_of(job->op), own = tile->first_row + row;
-  const size_t token = job->step->starts[tile->sequence] + own / group;
-  return token * job->op->width + (tile->head * group + own % group) * job->op->cache.head_size;
+// The number of a row's head among those of its token.
+INLINE int head_of(const Job* job, const Tile* tile, int row) {
+  return tile->head * group_of(job->op) + (tile->first_row + row) % group_of(job->op);
+}
+
+// The number of a row's head among those of the step, which is the same in the queries and in the output.
+INLINE size_t head_in_step(const Job* job, const Tile* tile, int row) {
+  const size_t token = job->step->starts[tile->sequence] + (tile->first_row + row) / group_of(job->op);
+  return token * group_of(job->op) * job->op->cache.heads + head_of(job, tile, row);
+}
+
+static void load_heads(const Job* job, const Tile* tile, const Cache* cache, const float* x, Heads* heads) {
+  const int padded = padded_head(cache);
+  for (int r = 0; r < tile->rows; ++r) {
+    heads->scales[r] = job->op->constant * LOG2_E;
+    Floats head[LARGEST_HEAD / LANES], *row = (Floats*)(heads->words + r * padded);
+    load_head(cache, x + head_in_step(job, tile, r) * cache->head_size, has_scales(cache->type) ? head : row);
+    if (has_scales(cache->type)) heads->scales[r] *= round_head(head, padded / LANES, LONGEST, (Halves*)row);
+  }
 }
 
 static void load_queries(const Job* job, const Tile* tile, Queries* queries) {
-  const Cache* cache = &job->op->cache;
-  const int padded = padded_head(cache);
+  const Cache *cache = &job->op->cache, part = rotated_part(cache);
   queries->rows = tile->rows;
   for (int r = 0; r < tile->rows; ++r) {
     keys_seen(job, tile->sequence, tile->first_row + r, &queries->begins[r], &queries->ends[r]);
-    queries->scales[r] = job->op->constant * 1.44269504f;
-    Floats head[LARGEST_HEAD / LANES], *row = (Floats*)(queries->words + r * padded);
-    load_head(cache, job->op->x + head_start(job, tile, r), has_scales(cache->type) ? head : row);
-    if (has_scales(cache->type)) queries->scales[r] *= round_head(head, padded / LANES, 0, (Halves*)row);
   }
+  load_heads(job, tile, cache, job->op->x, &queries->heads);
+  if (cache->rotated) load_heads(job, tile, &part, job->op->z, &queries->rotated);
 }
 
 // Writes to `partials` the partial softmax of each of the tile's rows over the segment number `index`.
@@ -86,6 +98,14 @@ static void merge(const Cache* cache, int rows, float* into, const float* other)
     for (int i = SUMS; i < stride; i += LANES) store(into + i, load(into + i) * ours + load(other + i) * theirs);
     into[HIGHEST] = level, into[TOTAL] = into[TOTAL] * ours + other[TOTAL] * theirs;
   }
+}
+
+// A sink is a score that has no value, so it is merged as a partial softmax whose sums are zero.
+static void add_sink(const Cache* cache, float sink, float* partial) {
+  float own[SUMS + LARGEST_HEAD];
+  memset(own, 0, partial_floats(cache) * sizeof(float));
+  own[HIGHEST] = sink * LOG2_E, own[TOTAL] = 1;
+  merge(cache, 1, partial, own);
 }
 
 typedef struct {
@@ -131,8 +151,9 @@ static void finish_tiles(const void* given, int first, int end) {
       i ? merge(cache, tile.rows, merged, partials) : (void)(merged = partials);
     }
     for (int r = 0; r < tile.rows; ++r, merged += partial_floats(cache)) {
+      if (job->op->weights) add_sink(cache, job->op->weights[head_of(job, &tile, r)], merged);
       if (cache->type == KV_Q8) spread_outliers((Floats*)(merged + SUMS), padded_head(cache) / LANES);
-      float* out = job->op->out + head_start(job, &tile, r);
+      float* out = job->op->out + head_in_step(job, &tile, r) * cache->head_size;
       for (int i = 0, size = cache->head_size; i < size; i += LANES)
         store_some(out + i, load(merged + SUMS + i) / merged[TOTAL], size - i);
     }

@@ -3,6 +3,9 @@
 //
 // The integer types are multiplied two terms at a time, so they interleave each two rows: keys are [dimension / 2,
 // token, 2], and values [token / 2, dimension, 2]. Each side ends with a float32 scale for each token.
+//
+// A latent cache has one head. Its first side is the latent, which is both key and value, and its second the rotated
+// key. Both are laid out as keys, and each has its own scales, since their sizes may differ a hundredfold.
 
 enum { BLOCK_VECTORS = 4, BLOCK_TOKENS = BLOCK_VECTORS * LANES, LARGEST_HEAD = 512 };
 
@@ -21,12 +24,20 @@ INLINE bool has_scales(KVType type) { return terms_in_lane(type) == 2; }
 
 INLINE size_t scales_at(const Cache* cache) { return BLOCK_TOKENS * padded_head(cache) * item_bytes(cache->type); }
 
+INLINE size_t side_bytes(const Cache* cache) { return scales_at(cache) + has_scales(cache->type) * BLOCK_TOKENS * 4; }
+
+// The second side of a latent cache, as a cache of keys.
+INLINE Cache rotated_part(const Cache* cache) {
+  return (Cache){.heads = 1, .head_size = cache->rotated, .type = cache->type};
+}
+
 // The address of one head's keys, or of its values, in block number `index` of a sequence's table.
 INLINE uint8_t* cached(const Cache* cache, const Step* step, int sequence, int index, int head, bool values) {
   const int32_t* tables = cache->windowed ? step->window_tables : step->block_tables;
   const size_t block = tables[sequence * step->table_width + index];
-  const size_t side = (block * cache->heads + head) * 2 + values;
-  return step->caches[cache->index] + side * (scales_at(cache) + has_scales(cache->type) * BLOCK_TOKENS * 4);
+  const Cache part = rotated_part(cache);
+  const size_t first = side_bytes(cache), second = cache->rotated ? side_bytes(&part) : first;
+  return step->caches[cache->index] + (block * cache->heads + head) * (first + second) + values * first;
 }
 
 // An orthonormal Hadamard transform, which is its own inverse. It spreads a head's few large values over all of its
@@ -59,15 +70,16 @@ INLINE void load_head(const Cache* cache, const float* x, Floats* head) {
 
 INLINE Halves to_int16(Floats values) { return __builtin_convertvector((Words)(values + ROUNDER), Halves); }
 
-// Rounds a head to integers of at most `largest`, or if that is 0, to a length of LONGEST. Returns their scale, which
-// is NaN if a value is not finite.
+// Rounds a head to integers of at most `largest`, and to a length of at most LONGEST. Returns their scale, which is NaN
+// if a value is not finite.
 INLINE float round_head(const Floats* head, int vectors, int largest, Halves* codes) {
   Floats sizes = {0}, squares = {0};
   for (int v = 0; v < vectors; ++v) {
     sizes = larger(sizes, magnitude(head[v]));
     squares = multiply_add(head[v], head[v], squares);
   }
-  const float length = sqrtf(sum_of(squares)), scale = largest ? largest_of(sizes) / largest : length / LONGEST;
+  const float length = sqrtf(sum_of(squares)), by_size = largest_of(sizes) / largest;
+  const float scale = by_size > length / LONGEST ? by_size : length / LONGEST;
   const float inverse = length > 1e-17f ? 1 / scale : 0;  // below that, the squares have lost their precision
   for (int v = 0; v < vectors; ++v) codes[v] = to_int16(head[v] * inverse);
   return scale + length * 0.0f;
@@ -79,7 +91,7 @@ INLINE void store_head(KVType type, const Cache* cache, const float* x, bool is_
   Halves narrow[LARGEST_HEAD / LANES];
   load_head(cache, x, head);
   if (has_scales(type)) {
-    const int largest = type == KV_Q8 ? 127 : is_values ? LARGEST_VALUE : 0;
+    const int largest = type == KV_Q8 ? 127 : is_values || cache->rotated ? LARGEST_VALUE : LONGEST;
     ((float*)(side + scales_at(cache)))[slot] = round_head(head, vectors, largest, narrow);
   }
   for (int v = 0; type == KV_F16 && v < vectors; ++v) store_halves(narrow + v, head[v]);
@@ -104,15 +116,15 @@ INLINE void store_head(KVType type, const Cache* cache, const float* x, bool is_
 static void store_kv_items(const void* given, int first, int end) {
   const Job* job = given;
   const Step* step = job->step;
-  const Cache* cache = &job->op->cache;
-  const bool is_values = job->op->is_values;
+  const bool is_rotated = job->op->is_values && job->op->cache.rotated, is_values = job->op->is_values && !is_rotated;
+  const Cache part = rotated_part(&job->op->cache), *cache = is_rotated ? &part : &job->op->cache;
   for (int item = first, sequence = 0; item < end; ++item) {
     const int head = item / job->rows, token = item % job->rows;
     if (!token) sequence = 0;
     while (token >= step->starts[sequence + 1]) ++sequence;
     const int at = step->past_lengths[sequence] + token - step->starts[sequence], slot = at % BLOCK_TOKENS;
     const float* x = job->op->x + ((size_t)token * cache->heads + head) * cache->head_size;
-    uint8_t* side = cached(cache, step, sequence, at / BLOCK_TOKENS, head, is_values);
+    uint8_t* side = cached(&job->op->cache, step, sequence, at / BLOCK_TOKENS, head, job->op->is_values);
     switch (cache->type) {
       case KV_Q16: store_head(KV_Q16, cache, x, is_values, side, slot); break;
       case KV_Q8: store_head(KV_Q8, cache, x, is_values, side, slot); break;

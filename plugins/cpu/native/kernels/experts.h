@@ -3,7 +3,7 @@
 //
 //   GROUP            lists the bands, and gives each choice its place in one
 //   SCATTER          prepares a token's input once, and copies it to its places
-//   PRODUCT          multiplies every band with its own expert's gate and up
+//   PRODUCT          multiplies every band with its own expert's up, and its gate if it has one
 //   PREPARE_GROUPED  prepares those results
 //   PRODUCT          multiplies them with down
 //   COMBINE          adds up each token's results, in the order of the experts, whatever else is in the step
@@ -89,14 +89,20 @@ static void run_choices(const void* given, int first, int end) {
   }
 }
 
+INLINE void choose_expert(Matrix* one, const Matrix* all, int expert) {
+  one->panels = one->stored = all->experts[expert];
+  if (all->bias) one->bias = all->bias + (size_t)expert * all->rows;
+}
+
 // A work item is one panel times one band, of any expert. So no thread waits for another between two experts.
 static void multiply_expert_items(const void* given, int first, int end) {
-  Op op = *((const Job*)given)->op;
+  const Op* all = ((const Job*)given)->op;
+  Op op = *all;
   for (const int panels = ceil_div(op.width, LANES); first < end;) {
     const Band* band = &op.bands->each[first / panels];
     const int panel = first % panels, count = least(end - first, panels - panel);
-    op.matrix.panels = op.matrix.stored = op.matrix.experts[band->expert];
-    op.gate.panels = op.gate.stored = op.gate.experts ? op.gate.experts[band->expert] : NULL;
+    choose_expert(&op.matrix, &all->matrix, band->expert);
+    if (op.gate.experts) choose_expert(&op.gate, &all->gate, band->expert);
     multiply_panels(&op, panel, panel + count, band->start, band->rows);
     first += count;
   }

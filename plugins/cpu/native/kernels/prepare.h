@@ -1,4 +1,4 @@
-// Prepares the input of a matrix product: applies a fused RMSNorm if there is one, rounds the values to 8 bits for
+// Prepares the input of a matrix product: applies a fused norm if there is one, rounds the values to 8 bits for
 // quantised weights, and stores them in the order in which products.h reads them.
 //
 // A band is up to BAND tokens, and a record is a few neighbouring columns of one token. Within a band, the records of
@@ -80,13 +80,18 @@ INLINE float* first_record(const Op* op, const Place* place) {
 static void prepare_row(const Op* op, const float* x, const Place* place) {
   const Layout layout = LAYOUTS[op->matrix.type];
   const int columns = op->matrix.columns, stride = place->band_rows * words_in_record(&op->matrix);
-  const float factor = op->y ? norm_factor(x, columns, op->constant) : 1;
+  const float factor = op->y && !op->z ? norm_factor(x, columns, op->constant) : 1;
+  const Moments moments = op->z ? moments_of(x, columns, op->constant) : (Moments){0};
   float* const records = first_record(op, place);
   for (int start = 0; start < columns; start += 32) {
     Floats values[32 / LANES];
     UNROLL for (int i = 0, at = start; i < 32 / LANES; ++i, at += LANES) {
       values[i] = load_some(x + at, columns - at);
-      if (op->y) values[i] = values[i] * factor * load_some(op->y + at, columns - at);
+      if (op->z) {
+        values[i] = layer_normed(op, moments, values[i], at, columns - at);
+      } else if (op->y) {
+        values[i] = values[i] * factor * load_some(op->y + at, columns - at);
+      }
     }
     if (takes_rounded(&op->matrix)) {
       round_group(records + start / 32 * stride, values, layout);
@@ -107,11 +112,15 @@ static void prepare_row(const Op* op, const float* x, const Place* place) {
   }
 }
 
+// With `heads`, each head's part of the rows is prepared as an input of its own, and those lie one after another.
 static void prepare_rows(const void* given, int first, int end) {
   const Job* job = given;
-  for (int token = first; token < end; ++token) {
-    const int band_start = token - token % BAND;
-    const Place place = {token, band_start, least(BAND, job->rows - band_start)};
-    prepare_row(job->op, job->op->x + (size_t)token * job->op->width, &place);
+  const Op* op = job->op;
+  for (int head = 0; head < most(1, op->heads); ++head) {
+    for (int token = first, before = head * job->rows; token < end; ++token) {
+      const int band_start = token - token % BAND;
+      const Place place = {before + token, before + band_start, least(BAND, job->rows - band_start)};
+      prepare_row(op, op->x + (size_t)token * op->width + head * op->matrix.columns, &place);
+    }
   }
 }

@@ -43,7 +43,8 @@ INLINE void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
   bundle->panels[bundle->count++] = panel_at(matrix, panel);
 }
 
-// Applies the gate or the residual to a bundle's sums, and stores them. Its panels are `stride` apart, from `start` on.
+// Applies the gate, the function or the residual to a bundle's sums, and stores them. Its panels are `stride` apart,
+// from `start` on.
 INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int stride, int first_token) {
   const int width = op->width, gated = op->gate.panels != NULL, count = bundle->count, tokens = bundle->tokens;
   const Function function = op->function;
@@ -53,7 +54,10 @@ INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int str
     for (int p = 0, column = start * LANES; p < count; p += 1 + gated, column += stride * LANES) {
       const size_t at = (size_t)(first_token + t) * width + column;
       Floats sum = bundle->sums[p][t];
-      if (gated) sum *= apply(function, bundle->sums[p + 1][t], sum, 0);
+      if (function != IDENTITY) {
+        const Floats applied = apply(function, bundle->sums[p + gated][t], sum, op->constant, op->limit);
+        sum = gated && function != CLAMPED_SWIGLU ? sum * applied : applied;
+      }
       store_some(out + at, residual ? sum + load_some(residual + at, width - column) : sum, width - column);
     }
   }
@@ -102,7 +106,21 @@ static void multiply_items(const void* given, int first, int end) {
   }
 }
 
+// The same for a product with `heads`, each of which has whole panels.
+static void multiply_head_items(const void* given, int first, int end) {
+  const Job* job = given;
+  Op op = *job->op;
+  for (const int panels = op.width / LANES, in_head = panels / op.heads; first < end;) {
+    const int panel = first % panels, first_token = first / panels * BAND;
+    const int count = least(end - first, in_head - panel % in_head);
+    op.x = job->op->x + prepared_bytes(&op.matrix, panel / in_head * job->rows) / 4;
+    multiply_panels(&op, panel, panel + count, first_token, least(BAND, job->rows - first_token));
+    first += count;
+  }
+}
+
 static void multiply(Threads* threads, const Job* job) {
   const int items = panels_with_siblings(job->op) * ceil_div(job->rows, BAND);
-  threads_run(threads, multiply_items, job, items, own_panels(job->op, job->rows));
+  Work* work = job->op->heads ? multiply_head_items : multiply_items;
+  threads_run(threads, work, job, items, own_panels(job->op, job->rows));
 }

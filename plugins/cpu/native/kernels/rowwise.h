@@ -1,4 +1,4 @@
-// The operations that threads share out by rows: embedding, RMSNorm, RoPE, functions, routers, copies and argmax.
+// The operations that threads share out by rows: embedding, norms, RoPE, functions, routers, copies and argmax.
 
 static void embed(const Matrix* table, int token, float* out) {
   const Layout layout = LAYOUTS[table->type];
@@ -18,6 +18,13 @@ static void normalise(const Op* op, const float* x, float* out) {
     for (int i = 0, left = op->size; left > 0; i += LANES, left -= LANES) {
       store_some(out + start + i, load_some(x + start + i, left) * factor * load_some(op->y + i, left), left);
     }
+  }
+}
+
+static void layer_normalise(const Op* op, const float* x, float* out) {
+  const Moments moments = moments_of(x, op->width, op->constant);
+  for (int i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+    store_some(out + i, layer_normed(op, moments, load_some(x + i, left), i, left), left);
   }
 }
 
@@ -42,7 +49,16 @@ static void rotate(const Op* op, const float* angles, const float* x, float* out
 
 static void map(const Op* op, const float* x, const float* y, float* out) {
   for (int i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
-    store_some(out + i, apply(op->function, load_some(x + i, left), load_some(y + i, left), op->constant), left);
+    store_some(out + i, apply(op->function, load_some(x + i, left), load_some(y + i, left), op->constant, op->limit),
+               left);
+  }
+}
+
+static void gather(const Op* op, const float* x, float* out) {
+  const Run* run = op->runs;
+  for (const float* end = out + op->width; out < end; out += run++->count) {
+    if (run->count == 1) *out = x[run->start];
+    if (run->count > 1) memcpy(out, x + run->start, run->count * sizeof(float));
   }
 }
 
@@ -66,9 +82,12 @@ static void run_rows(const void* given, int first, int end) {
     switch (op->kind) {
       case EMBED: embed(&op->matrix, step->tokens[row], op->out + start); break;
       case NORM: normalise(op, op->x + start, op->out + start); break;
+      case LAYER_NORM: layer_normalise(op, op->x + start, op->out + start); break;
       case ANGLES: find_angles(op, step->positions[row], op->out + start); break;
       case ROTATE: rotate(op, op->y + row * op->size, op->x + start, op->out + start); break;
       case MAP: map(op, op->x + start, op->y + start, op->out + start); break;
+      case MAP_COLUMNS: map(op, op->x + start, op->y, op->out + start); break;
+      case GATHER: gather(op, op->x + row * op->size, op->out + start); break;
       case ROUTE: route(op, op->x + start, op->out + start); break;
       case SHIFT:
         if (row)

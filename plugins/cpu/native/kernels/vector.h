@@ -96,6 +96,27 @@ INLINE Words zipped(Words a, Words b, int size, int upper) {
 #endif
 }
 
+// The even lanes of `a` and then of `b`, or their `odd` ones.
+INLINE Words every_other(Words a, Words b, int odd) {
+#if defined(__clang__)
+  Words both = a;
+  UNROLL for (int i = 0; i < LANES; ++i) both[i] = (i < LANES / 2 ? a : b)[(2 * i + odd) % LANES];
+  return both;
+#else
+  return __builtin_shuffle(a, b, 2 * lane_numbers() + odd);
+#endif
+}
+
+INLINE void transpose(Words rows[LANES]) {
+  UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+    Words next[LANES];
+    UNROLL for (int i = 0; i < LANES; ++i) {
+      next[i] = every_other(rows[2 * i % LANES], rows[2 * i % LANES + 1], 2 * i / LANES);
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) rows[i] = next[i];
+  }
+}
+
 INLINE float sum_of(Floats values) {
   UNROLL for (int bit = LANES / 2; bit; bit /= 2) values += exchanged(values, bit);
   return values[0];
