@@ -214,7 +214,7 @@ def llama_cpp(session: nox.Session) -> None:
     If RUNTIME_CORE_TEST_LLAMA_CPP names a folder of llama.cpp's source, its own converter runs too.
     """
     session.install(*_group("test"), *_group("llama-cpp"), *_editable([]))
-    _pytest(session, "tests/test_llama_cpp.py", "tests/test_conversations.py")
+    _pytest(session, "tests/test_llama_cpp.py", "tests/test_llama_cpp_images.py", "tests/test_conversations.py")
 
 
 @nox.session(default=False)
@@ -294,6 +294,13 @@ def benchmark_experts(session: nox.Session) -> None:
     """Measure mixtures of experts beside llama.cpp, and ik_llama.cpp's llama-bench, whose path is given after --."""
     session.install(*_group("reference"), *_editable(["cpu"]))
     session.run("python", "-m", "benchmarks.experts", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
+def benchmark_images(session: nox.Session) -> None:
+    """Measure images beside llama-server, whose path and that of llama.cpp's source are given after --."""
+    session.install(*_group("reference"), "sentencepiece", *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.images", *session.posargs)
 
 
 @nox.session(default=False, allow_parallel=False)

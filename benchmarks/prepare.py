@@ -21,7 +21,10 @@ PEERS = {
     "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
     "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer
 }
-_OTHER_MODELS = {"Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+_OTHER_MODELS = {
+    "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 _EXPORTER = ("optimum-intel==2.2.0", "torch==2.13.0", "openvino==2026.4.1")  # GenAI reads only its own release
 _LEFT_OUT = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_USE_PREBUILT_UI", "BUILD_SHARED_LIBS")
 _QUANTISE = """

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -11,7 +12,9 @@ import pytest
 from tests.support.convert import quantised, write_gguf
 from tests.support.processes import python
 from tests.support.tiny import edit_json, save_tiny
+from tests.support.vision import picture, save_seeing, write_mmproj, write_text_part
 
+MMPROJ = "mmproj-tiny-Q8_0.gguf"
 COMMIT = "c" * 40
 
 
@@ -108,7 +111,7 @@ def gguf_hub(hub, tiny, tmp_path):
     write_gguf(tiny, hub.folder / "Q8_0/tiny-Q8_0.gguf", encode=quantised("Q8_0"), split_max_tensors=12)
     write_gguf(tiny, hub.folder / "tiny-F32.gguf", edit=lambda writer: writer.add_attn_logit_softcapping(50))
     write_gguf(tiny, hub.folder / "tiny.Q4_0.gguf", encode=quantised("Q4_0"), split_max_tensors=12)
-    (hub.folder / "mmproj-tiny-Q8_0.gguf").write_text("for images")
+    (hub.folder / MMPROJ).write_text("for images")
     return hub
 
 
@@ -124,9 +127,28 @@ def downloads(hub):
 )
 def test_a_gguf_model_is_fetched_by_its_type_and_then_needs_no_hub(tag, files, gguf_hub):
     first = run(f"owner/tiny:{tag}")
-    assert (first.stdout, downloads(gguf_hub)) == (run(gguf_hub.folder / files[0]).stdout, files)
+    assert (first.stdout, downloads(gguf_hub)) == (run(gguf_hub.folder / files[0]).stdout, sorted([*files, MMPROJ]))
     gguf_hub.requests.clear()
     assert (run(f"owner/tiny:{tag}").stdout, gguf_hub.requests) == (first.stdout, [])
+
+
+def test_an_mmproj_comes_with_its_model_unless_images_are_off(hub, tmp_path):
+    hub.folder = tmp_path / "files"
+    hub.folder.mkdir()
+    folder = save_seeing(tmp_path / "seeing", "SmolVLM")
+    write_text_part(folder, hub.folder / "smol-F32.gguf")
+    write_mmproj(folder, hub.folder / "an-oddly-named-mmproj.gguf")
+    picture(40, 30).save(file := tmp_path / "picture.png")
+
+    def show(model):
+        return python("-m", "runtime_core", "run", model, "-p", "Why?", "-n", 5, "--device", "numpy", "--image", file)
+
+    first = show("owner/tiny:F32").stdout
+    hub.requests.clear()
+    assert (show("owner/tiny:F32").stdout, hub.requests) == (first, [])
+    shutil.rmtree(tmp_path / "home")
+    python("-m", "runtime_core", "run", "owner/tiny:F32", "-p", "Why?", "-n", 1, "--device", "numpy", "--no-mmproj")
+    assert downloads(hub) == ["smol-F32.gguf"]
 
 
 def test_no_gguf_file_is_fetched_to_inspect_to_refuse_or_to_list_the_types(gguf_hub):

@@ -22,6 +22,7 @@ MAX_CONTAINERS = 100_000  # lists and objects; millions would hold the event loo
 MAX_MEMBERS = 300_000  # of all objects, for the same reason; enough for a bias on each token of any vocabulary
 BODY_SECONDS = 120
 _ROOM_WITH_IMAGES = 8  # times `max_body_bytes`
+_CHAT_ROUTES = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/apply-template")
 _IMAGE_START = re.compile(rb';base64,|"data": ?"')  # in a data URL, and in Anthropic's form
 _LARGE_BYTES = 2**19
 _DISCARD_SECONDS = 10
@@ -98,15 +99,16 @@ class Guard:
     async def _read(self, request: Request) -> bytes:
         """Images do not count against `max_body_bytes`, since they cost little to parse. They have a wider limit."""
         most = self._settings.max_body_bytes
-        cause = f"the body has more than {most} bytes, or with its images {_ROOM_WITH_IMAGES * most}"
+        in_all = most * (_ROOM_WITH_IMAGES if request.scope["path"].endswith(_CHAT_ROUTES) else 1)
+        cause = f"the body has more than {most} bytes" + f", or with its images {in_all}" * (in_all > most)
         too_large = Failure(413, cause, remedy="send less, or raise --max-body-bytes")
-        if float(request.headers.get("content-length", 0)) > _ROOM_WITH_IMAGES * most:
+        if float(request.headers.get("content-length", 0)) > in_all:
             raise too_large
         body = bytearray()
         async for piece in request.stream():
             is_first_beyond = len(body) <= most < len(body) + len(piece)
             body += piece
-            if len(body) > _ROOM_WITH_IMAGES * most or (is_first_beyond and not _IMAGE_START.search(body)):
+            if len(body) > in_all or (is_first_beyond and not _IMAGE_START.search(body)):
                 raise too_large
         if len(body) > most and await anyio.to_thread.run_sync(_bytes_beside_images, body) > most:
             raise too_large

@@ -145,7 +145,7 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "SpanAttention": _with_spans,
     "SpanAttention with a window": partial(_with_spans, 10),
     "LatentAttention": partial(_latent, 5, 96, 48, 16, 32),
-    "LatentAttention with values wider than its keys": partial(_latent, 2, 64, 16, 16, 64),
+    "LatentAttention with wide values": partial(_latent, 2, 64, 16, 16, 64),
     "LatentAttention in Q8_0, with a rank of 512": partial(_latent, 3, 512, 64, 64, 128, "Q8_0"),
     "SiLU": lambda: ops.SiLU(name="y", x=_embed()),
     "Sigmoid": lambda: ops.Sigmoid(name="y", x=_embed()),

@@ -7,10 +7,11 @@ import numpy as np
 
 from runtime_core.engine.batch_scheduler import Batch
 from runtime_core.engine.sequence import Span
+from runtime_core.formats.checkpoint import unsupported
 from runtime_core.graph import Graph, Node, Step, ops
 from runtime_core.graph.quants import Floats
 from runtime_core.graph.step import Ints
-from runtime_core.vision.encoder import Encoder
+from runtime_core.vision.encoder import Encoder, build_graphs
 from runtime_core.vision.towers import Tower
 
 _ROWS, _TWO_WAY, _TURNS = "image_rows", "image_two_way", "image_turns"
@@ -37,6 +38,15 @@ def with_images(graph: Graph, tower: Tower) -> Graph:
             copy = ops.Rotary(name=copy.name, x=copy.x, turns=turns[copy.head_size])
         copies[node] = copy
     return Graph({name: copies[node] for name, node in graph.outputs.items()}, cuts=[copies[x] for x in graph.cuts])
+
+
+def check_tower(tower: Tower, graph: Graph) -> None:
+    """Raise if the tower is damaged, or does not suit this decoder."""
+    build_graphs(tower, None, graph.cuts[0].width)
+    rows = tower.most_patches // tower.merge**2
+    for node in filter(tower.sees_both_ways, graph.find(ops.Attention)):
+        if node.window and node.window < rows:  # transformers lets a row see further ahead than its window
+            raise unsupported(tower.files.path, f"images of {rows} tokens", f"at most its window, {node.window}")
 
 
 class ImageInputs:

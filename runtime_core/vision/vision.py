@@ -17,8 +17,8 @@ from runtime_core.graph import LOGITS, Graph, WeightType, ops
 from runtime_core.scheduler import Scheduler
 from runtime_core.text import Tokenizer
 from runtime_core.text.images import IMAGE_MARK
-from runtime_core.vision.decoder import ImageInputs, with_images
-from runtime_core.vision.encoder import Encoder, build_graphs
+from runtime_core.vision.decoder import ImageInputs, check_tower, with_images
+from runtime_core.vision.encoder import Encoder
 from runtime_core.vision.recent import Recent
 from runtime_core.vision.towers import TOWERS, Piece, Tower
 
@@ -62,7 +62,7 @@ class Vision:
         self._vocab_size = graph.outputs[LOGITS].width
         self._is_two_way = bool(self._extended.find(ops.SpanAttention))
         tower = self._tower
-        self._check = cache(lambda: build_graphs(tower, None, graph.cuts[0].width))
+        self._check = cache(lambda: check_tower(tower, graph))
         if self._mmproj:
             self._check()
         return (self._extended, None) if self._mmproj else (graph, self._extended)

@@ -37,7 +37,7 @@ BAD_FIELDS = [
     ({"messages": None}, "messages: Field required"),
     ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role: Input should be 'system'"),
     ({"messages": [{"role": "user"}]}, "give a role and text"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content.0.type: Input should be 'text'"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url: Field required"),
     ({"messages": [{"role": "user", "content": 10**6 * "a b "}]}, "has about"),
     ({"temperature": "1"}, "temperature: Input should be a valid number"),
     ({"temperature": -1}, "temperature is -1"),

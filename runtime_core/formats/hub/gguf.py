@@ -20,9 +20,10 @@ def open_gguf(repository: str, tag: str) -> Checkpoint:
     latest = client.cached(repository, [])
     snapshots = (latest, *latest.parent.iterdir()) if latest else ()  # the model may be in an earlier revision
     for folder in snapshots:
-        found = _models_matching((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag)
+        cached = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        found = _models_matching(cached, tag)
         if len(found) == 1 and _has_all_parts(found[0]):
-            return GGUFCheckpoint(folder / found[0][0])
+            return _CachedGGUF(folder / found[0][0], [cached[name] for name in mmproj_files(cached)])
     sizes = client.file_sizes(repository)
     found = _models_matching(sizes, tag)
     if len(found) > 1:
@@ -40,6 +41,17 @@ def how_to_choose(repository: str, files: Iterable[str]) -> str | None:
     """Make a remedy that lists the tags of the GGUF models among these files, or None if there are none."""
     tags = list(dict.fromkeys(re.split(r"[-./]", re.sub("-imat(rix)?", "", name))[-2] for name in gguf_models(files)))
     return f"name a GGUF file by its type, as in {repository}:{tags[0]}, from: {', '.join(tags)}" if tags else None
+
+
+class _CachedGGUF(GGUFCheckpoint):
+    """A model in the local cache. An mmproj there is from the same repository, and so its own whatever its name."""
+
+    def __init__(self, path: Path, mmprojs: list[Path]) -> None:
+        super().__init__(path)
+        self._mmprojs = mmprojs
+
+    def fetch_mmproj(self) -> Path | None:
+        return min(self._mmprojs, key=lambda path: path.stat().st_size, default=None)
 
 
 class _RemoteGGUF(GGUFCheckpoint):
