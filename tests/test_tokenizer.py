@@ -15,7 +15,7 @@ from tests.support.tiny import BOS, edit_json
 VOCABULARIES = Path(os.environ.get("RUNTIME_CORE_TEST_VOCABULARIES", Path(__file__).parents[2] / "shared/data/vocab"))
 # Two are always asked for, and the others are taken where they are there.
 _FURTHER = ["llama-bpe", "qwen2", "phi-3", "deepseek-llm", "deepseek-coder", "falcon", "starcoder", "refact", "mpt"]
-_FURTHER += ["qwen35"]
+_FURTHER += ["qwen35", "gemma-4"]
 CASES = ["gpt-2", "llama-spm", *(name for name in _FURTHER if (VOCABULARIES / f"ggml-vocab-{name}.gguf").exists())]
 PIECES = st.sampled_from(
     [" ", "  ", "\n", "\r\n", "'s", "the", " river", "12", "<|stop|>", "<|turn", "é", "日本", "🦙"]
@@ -74,7 +74,8 @@ def test_llama_cpps_own_cases(name):
     if not path.exists():
         pytest.skip("set RUNTIME_CORE_TEST_VOCABULARIES to a folder with llama.cpp's models/ggml-vocab-* files")
     tokenizer = Tokenizer(path)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected
@@ -118,6 +119,36 @@ def test_ends_of_turns_are_known_by_their_text_whatever_their_type(tiny, tmp_pat
 
     tokenizer = Tokenizer(write_gguf(tiny, tmp_path / "model.gguf", edit=edit))
     assert (tokenizer.encode("<end_of_turn>"), tokenizer.end_tokens) == ([384], {1, 384, 386})
+
+
+def test_harmony_ends_at_a_return_or_a_call_and_never_at_the_end_of_a_message(tiny_copy):
+    pipeline = tokenizers.Tokenizer.from_file(str(tiny_copy / "tokenizer.json"))
+    pipeline.add_special_tokens(["<|return|>", "<|end|>", "<|call|>"])
+    pipeline.save(str(tiny_copy / "tokenizer.json"))
+
+    def edit(writer):
+        tokens, types = (list(writer.kv_data[0][f"tokenizer.ggml.{key}"].value) for key in ("tokens", "token_type"))
+        writer.add_token_list([*tokens[:384], "<|return|>", "<|end|>", "<|call|>"])
+        writer.add_token_types([*types[:384], 3, 3, 3])
+
+    for source in (tiny_copy, write_gguf(tiny_copy, tiny_copy.parent / "harmony.gguf", edit=edit)):
+        assert Tokenizer(source).end_tokens == {1, 384, 386}
+
+
+def test_gemma_4s_vocabulary_merges_as_listed_and_always_adds_bos(tiny, tmp_path):
+    pieces = ["<bos>", "<eos>", "<turn|>", "<|tool_response>", "<0xC3>", "<0xA9>", *"\n▁ab", "\n\n", "▁a", "ab"]
+
+    def edit(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(pieces)
+        writer.add_token_types([3, 3, 3, 4, 6, 6, *7 * [1]])
+        writer.add_token_merges(["\n \n", "a b", "▁ a"])
+        writer.add_add_bos_token(False)
+
+    tokenizer = Tokenizer(write_gguf(tiny, tmp_path / "model.gguf", edit=edit))
+    ids = tokenizer.encode(text := "a ab a\n\né", add_special=True)
+    assert [pieces[token] for token in ids] == ["<bos>", "a", "▁", "ab", "▁a", "\n\n", "<0xC3>", "<0xA9>"]
+    assert (streamed(tokenizer, ids), tokenizer.end_tokens) == (text, {1, 2, 3})
 
 
 def test_empty_text_has_no_ids_where_there_is_no_bos(tiny_copy):

@@ -7,7 +7,8 @@ from runtime_core.formats.checkpoint import GGUFVocabulary, Settings, damaged
 # also recognised by their text, as in llama.cpp.
 _END_OF_TURN = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "<end_of_utterance>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
 }
 _END_IF_CONTROL = {"</s>", "<eos>", "<EOT>"}  # only as control tokens: in Gemma, "</s>" is an HTML tag
 _ALWAYS_CONTROL = {*_END_OF_TURN, "<start_of_turn>"}
@@ -30,7 +31,7 @@ class GGUFTokens:
         scores = self._settings.list_of("tokenizer.ggml.scores", float) or [0.0] * len(tokens)
         if not len(tokens) == len(token_types) == len(scores):
             raise damaged(self._settings.path, "its lists of tokens, token types and scores differ in length")
-        if self._settings.get("tokenizer.ggml.model", str) == "gpt2":
+        if self._settings.get("tokenizer.ggml.model", str) in ("gpt2", "gemma4"):
             self._settings.require("tokenizer.ggml.merges", list)
         return GGUFVocabulary(
             path=self._settings.path,

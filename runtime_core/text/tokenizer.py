@@ -41,10 +41,13 @@ class Tokenizer:
         bos, eos = (self._ids_of(special.get(name)) for name in ("bos_token", "eos_token"))
         self._bos = bos
         stated = checkpoint.adds("bos")
-        usual = isinstance(vocabulary, GGUFVocabulary) and adds_bos(vocabulary)
-        self._prefix = bos if (usual if stated is None else stated) else []
+        has_prefix = adds_bos(vocabulary, stated) if isinstance(vocabulary, GGUFVocabulary) else stated
+        self._prefix = bos if has_prefix else []
         self._suffix = eos if checkpoint.adds("eos") else []
         self.end_tokens = frozenset(checkpoint.end_tokens()).union(eos)
+        if len(harmony_ends := self._ids_of("<|return|>") + self._ids_of("<|call|>")) == 2:
+            # In Harmony, <|end|> closes only one of an answer's messages. Some files also forget <|call|>.
+            self.end_tokens = self.end_tokens.union(harmony_ends).difference(self._ids_of("<|end|>"))
 
     @cached_property
     def vocab_size(self) -> int:
