@@ -20,11 +20,12 @@ from runtime_core.backend import (
 from runtime_core.graph import Graph, Node, Step, Weight, ops
 from runtime_core_cuda import packing
 from runtime_core_cuda.executables import Captured, Uncaptured
+from runtime_core_cuda.launchers import latent
 from runtime_core_cuda.launchers.attention import LARGEST_HEAD
 from runtime_core_cuda.launchers.base import KV_LAYOUT
 from runtime_core_cuda.launchers.experts import MOST_EXPERTS
 from runtime_core_cuda.launchers.operations import OPERATIONS
-from runtime_core_cuda.launchers.recurrent import LARGEST_KEY
+from runtime_core_cuda.launchers.recurrent import LARGEST_COLUMN
 from runtime_core_cuda.program import CudaProgram
 from runtime_core_cuda.storage import matrix_bytes
 from runtime_core_cuda.vendor.gpu import Gpu
@@ -32,6 +33,13 @@ from runtime_core_cuda.vendor.memory import allocator_for
 
 # A step is captured if it has few tokens, or if it is a batch in which each sequence has few.
 _SHORT_STEP, _LARGEST_BATCH, _SHORT_SEQUENCE = 128, 512, 17  # the last is a token and the longest usual draft
+
+_OPERATIONS = (
+    *OPERATIONS,
+    *(ops.Input, ops.Linear, ops.Attention, ops.SinkAttention, ops.SpanAttention, ops.LatentAttention),
+    *(ops.SoftmaxRouter, ops.SigmoidRouter, ops.Experts, ops.ClampedExperts, ops.SquaredReLUExperts),
+    *(ops.CausalConv, ops.GatedDelta, ops.Mamba2),
+)
 
 
 class CudaDevice:
@@ -46,22 +54,18 @@ class CudaDevice:
 
     @hookimpl
     def supports(self, node: Node) -> bool:
-        if type(node) is ops.Attention:
-            return node.cache.head_size <= LARGEST_HEAD
-        if type(node) is ops.GatedDelta:
-            return node.key_size <= LARGEST_KEY
-        if type(node) in (ops.SoftmaxRouter, ops.SigmoidRouter):
-            return node.width <= MOST_EXPERTS
-        if type(node) is ops.Experts and (node.routing.width > MOST_EXPERTS or node.width % 8 or node.hidden_width % 8):
-            return False
-        kinds = (*OPERATIONS, ops.Linear, ops.Input, ops.Experts, ops.CausalConv)
-        return type(node) in kinds and all(map(packing.can_pack, node.weights))
+        return type(node) in _OPERATIONS and _fits_kernels(node) and all(map(packing.can_pack, node.weights))
 
     @hookimpl
     def memory_needed(self, node: Node) -> int:
-        if isinstance(node, ops.CausalConv):
-            return 4 * node.taps.rows * node.taps.columns
-        return sum(map(_device_bytes, node.weights))
+        match node:
+            case ops.BaseExperts():
+                matrices = {weight for weights in node.projections for weight in weights}
+            case ops.CausalConv():
+                matrices = set()
+            case _:
+                matrices = {weight for weight in node.weights if len(weight.shape) > 1}
+        return sum(_device_bytes(weight, is_packed=weight in matrices) for weight in node.weights)
 
     @hookimpl
     def memory_pool(self) -> MemoryPool:
@@ -112,9 +116,24 @@ class CudaDevice:
         self._gpu.close()
 
 
-def _device_bytes(weight: Weight) -> int:
-    """The bytes that a weight takes on the GPU: packed if it is a matrix, and in float32 if it is a vector."""
-    return sum(matrix_bytes(weight).values()) if len(weight.shape) > 1 else 4 * weight.columns
+def _fits_kernels(node: Node) -> bool:
+    match node:
+        case ops.BaseAttention():
+            return node.cache.head_size <= LARGEST_HEAD
+        case ops.LatentAttention():
+            return latent.fits_kernels(node)
+        case ops.GatedDelta(key_size=size) | ops.Mamba2(state_size=size):
+            return size <= LARGEST_COLUMN
+        case ops.SoftmaxRouter() | ops.SigmoidRouter():
+            return node.width <= MOST_EXPERTS
+        case ops.BaseExperts():
+            return node.routing.width <= MOST_EXPERTS and node.width % 8 == 0 and node.hidden_width % 8 == 0
+    return True
+
+
+def _device_bytes(weight: Weight, *, is_packed: bool) -> int:
+    """The bytes that a weight takes on the GPU: as a packed matrix, or else in float32."""
+    return sum(matrix_bytes(weight).values()) if is_packed else 4 * weight.rows * weight.columns
 
 
 def _padded_shape(program: CudaProgram, step: Step) -> Shape | None:

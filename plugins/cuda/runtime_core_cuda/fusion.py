@@ -1,4 +1,4 @@
-"""Divides a graph into stages, each of which one launcher runs: the core's projections, and two fusions of norms."""
+"""Divides a graph into stages, each of which one launcher runs: the core's projections, and a few more fusions."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,25 +9,61 @@ import numpy as np
 from runtime_core import backend
 from runtime_core.backend import Projection
 from runtime_core.graph import Graph, Node, Weight, ops
-from runtime_core_cuda import packing, structs
+from runtime_core_cuda import structs
+from runtime_core_cuda.storage import Storage
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedRotation:
+    """A norm on each head, and the rotation that follows it."""
+
+    norm: ops.RMSNorm
+    result: ops.RoPE | ops.Rotary
+
+    def is_like(self, other: "NormedRotation") -> bool:
+        """Whether the two differ only in their inputs and their gains."""
+        match self.result, other.result:
+            case ops.RoPE(frequencies=ours), ops.RoPE(frequencies=theirs):
+                same_angles = np.array_equal(ours, theirs)
+            case ops.Rotary(turns=our_turns), ops.Rotary(turns=their_turns):
+                same_angles = our_turns is their_turns
+            case _:
+                same_angles = False
+        return same_angles and self.norm.epsilon == other.norm.epsilon
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormedHeads:
-    """The norm and RoPE of each head of queries and keys, and the KV write, as Qwen3 and Gemma 3 have them."""
+    """The norm and rotation of each head of queries, as Qwen3 and Gemma have them.
 
-    query_norm: ops.RMSNorm
-    key_norm: ops.RMSNorm
-    queries: ops.RoPE
-    cache: ops.KVWrite
+    With `keys` it also writes the `cache`, and with a `value_norm` it first normalises each head of the values.
+    """
+
+    queries: NormedRotation
+    keys: NormedRotation | None = None
+    value_norm: ops.RMSNorm | None = None
+    cache: ops.KVWrite | None = None
+
+    @property
+    def operands(self) -> dict[str, Node]:
+        """The values that the kernel reads and writes, by their names in `structs.Heads`."""
+        rotation = self.queries.result
+        operands = {"queries": self.queries.norm.x, "out": rotation}
+        if isinstance(rotation, ops.Rotary):
+            operands["turns"] = rotation.turns
+        if self.keys and self.cache:
+            operands["keys"] = self.keys.norm.x
+            operands["values"] = self.value_norm.x if self.value_norm else self.cache.values
+        return operands
 
     @property
     def values(self) -> list[Node]:
-        return [self.query_norm.x, self.key_norm.x, self.cache.values, self.queries]
+        return list(self.operands.values())
 
     @property
     def absorbed(self) -> list[Node]:
-        return [self.query_norm, self.key_norm, self.queries, self.cache.keys, self.cache]
+        nodes = [node for each in (self.queries, self.keys) if each for node in (each.norm, each.result)]
+        return [*nodes, *filter(None, (self.value_norm, self.cache))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,23 +82,38 @@ class AddedNorm:
         return [self.norm, self.result]
 
 
-Stage = Node | Projection | NormedHeads | AddedNorm
+@dataclass(frozen=True, kw_only=True)
+class AddedEmbedding:
+    """The tokens' embeddings plus given rows, as in a model that sees images."""
+
+    embedding: ops.Embed
+    rows: ops.Input
+    result: ops.Add
+
+    @property
+    def values(self) -> list[Node]:
+        return [self.rows, self.result]
+
+    @property
+    def absorbed(self) -> list[Node]:
+        return [self.embedding, self.result]
+
+
+Fused = NormedHeads | AddedNorm | AddedEmbedding
+Stage = Node | Projection | Fused
 
 
 def values_used(stage: Stage) -> list[Node]:
-    return stage.values if isinstance(stage, NormedHeads | AddedNorm) else backend.values_used(stage)
+    return stage.values if isinstance(stage, Fused) else backend.values_used(stage)
 
 
-def stages_of(graph: Graph, keeps_bfloat: Callable[[Weight], bool]) -> Iterator[Stage]:
-    def arithmetic(linear: ops.Linear) -> tuple[int, bool]:
-        return packing.bits_of(linear.weight), keeps_bfloat(linear.weight)
-
-    stages = backend.fuse(graph, pairs=lambda gate, up: arithmetic(gate) == arithmetic(up))
-    fused = _fused_norms(graph, {stage for stage in stages if isinstance(stage, Node)})
+def stages_of(graph: Graph, storage: Storage) -> Iterator[Stage]:
+    stages = backend.fuse(graph, pairs=lambda gate, up: storage.can_pair(gate.weight, up.weight))
+    fused = _fusions(graph, {stage for stage in stages if isinstance(stage, Node)})
     absorbed = {node for each in fused.values() for node in each.absorbed}
     for stage in stages:
         if isinstance(stage, Projection):
-            yield from _parts(stage, keeps_bfloat)
+            yield from _parts(stage, storage.keeps_bfloat)
             continue
         if stage in fused:
             yield fused[stage]
@@ -78,26 +129,44 @@ def _parts(projection: Projection, keeps_bfloat: Callable[[Weight], bool]) -> It
             yield replace(projection, products=tuple(alike[first : first + structs.MOST_PRODUCTS]))
 
 
-def _fused_norms(graph: Graph, unfused: set[Node]) -> dict[Node, NormedHeads | AddedNorm]:
+def _fusions(graph: Graph, unfused: set[Node]) -> dict[Node, Fused]:
     """The fusions, each by the node before which it runs."""
     readers = Counter([*(source for node in graph.nodes for source in node.inputs), *graph.outputs.values()])
     private = {node for node in unfused if readers[node] == 1}  # these can vanish into their only reader
-    fused: dict[Node, NormedHeads | AddedNorm] = {}
+    unwritten = unfused.intersection(graph.find(ops.KVWrite))  # only a cache's first reader may take over its writing
+    fused: dict[Node, Fused] = {}
     for node in graph.nodes:
-        if isinstance(node, ops.Attention) and (heads := _normed_heads(node)) and private.issuperset(heads.absorbed):
-            fused[node] = heads
+        if isinstance(node, ops.BaseAttention):
+            if queries := _normed_rotation(node.queries, node.cache.head_size, private):
+                is_first = node.cache in unwritten
+                fused[node] = _with_cache(queries, node.cache, private) if is_first else NormedHeads(queries=queries)
+            unwritten.discard(node.cache)
         if isinstance(node, ops.Add) and node in unfused:
-            for norm in node.inputs:
-                if isinstance(norm, ops.RMSNorm) and norm in private and norm.gain.columns == norm.width:
-                    fused[node] = AddedNorm(norm=norm, result=node)
+            for own, other in (node.inputs, node.inputs[::-1]):
+                if isinstance(own, ops.RMSNorm) and own in private and own.gain.columns == own.width:
+                    fused[node] = AddedNorm(norm=own, result=node)
+                if isinstance(own, ops.Embed) and own in private and isinstance(other, ops.Input):
+                    fused[node] = AddedEmbedding(embedding=own, rows=other, result=node)
     return fused
 
 
-def _normed_heads(attention: ops.Attention) -> NormedHeads | None:
-    match attention.queries, attention.cache.keys:
-        case ops.RoPE(x=ops.RMSNorm() as query_norm) as queries, ops.RoPE(x=ops.RMSNorm() as key_norm) as keys:
-            sizes = {query_norm.gain.columns, key_norm.gain.columns, queries.head_size, attention.cache.head_size}
-            same_rope = np.array_equal(queries.frequencies, keys.frequencies)
-            if len(sizes) == 1 and same_rope and query_norm.epsilon == key_norm.epsilon:
-                return NormedHeads(query_norm=query_norm, key_norm=key_norm, queries=queries, cache=attention.cache)
+def _normed_rotation(node: Node, head_size: int, private: set[Node]) -> NormedRotation | None:
+    if isinstance(node, ops.RoPE | ops.Rotary) and node in private and node.head_size == head_size:
+        norm = _head_norm(node.x, head_size, private)
+        return norm and NormedRotation(norm=norm, result=node)
     return None
+
+
+def _head_norm(node: Node, head_size: int, private: set[Node]) -> ops.RMSNorm | None:
+    return node if isinstance(node, ops.RMSNorm) and node in private and node.gain.columns == head_size else None
+
+
+def _with_cache(queries: NormedRotation, cache: ops.KVWrite, private: set[Node]) -> NormedHeads:
+    """Fuse the keys and the KV write too, if the keys are treated as the queries are."""
+    keys = _normed_rotation(cache.keys, cache.head_size, private)
+    if not (keys and keys.is_like(queries)):
+        return NormedHeads(queries=queries)
+    value_norm = _head_norm(cache.values, cache.head_size, private)
+    if value_norm and value_norm.epsilon != queries.norm.epsilon:
+        value_norm = None
+    return NormedHeads(queries=queries, keys=keys, value_norm=value_norm, cache=cache)

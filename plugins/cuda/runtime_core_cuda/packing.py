@@ -16,6 +16,10 @@ from runtime_core.graph import Weight
 CHUNK_COLUMNS = 128
 PIECE_COLUMNS = 32
 _PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}  # bits: (low bits, high bits)
+_FP4_TYPES = ("MXFP4", "NVFP4")
+# Those types unpack to twice their value plus 16. This table turns that back into their own four bits.
+_FP4_CODES = np.zeros(32, np.uint8)
+_FP4_CODES[16 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).ravel()] = np.arange(16)
 
 
 def can_pack(weight: Weight) -> bool:
@@ -23,8 +27,12 @@ def can_pack(weight: Weight) -> bool:
     return (kind.bits in _PLANES and kind.group_size in (16, 32)) if kind.bits else kind.block_size == 1
 
 
+def is_fp4(weight: Weight) -> bool:
+    return weight.type.name in _FP4_TYPES
+
+
 def bits_of(weight: Weight) -> int:
-    return weight.type.bits or 16
+    return 4 if is_fp4(weight) else weight.type.bits or 16
 
 
 def padded_columns(weight: Weight) -> int:
@@ -37,7 +45,7 @@ def row_bytes(weight: Weight) -> dict[str, int]:
     columns = padded_columns(weight)
     if not kind.bits:
         return {"low": 2 * columns}
-    low, high = _PLANES[kind.bits]
+    low, high = _PLANES[bits_of(weight)]
     scales = 2 * columns // kind.group_size
     offsets = scales if kind.has_offsets else 0
     sizes = {"low": low * columns // 8, "high": high * columns // 8, "scales": scales, "offsets": offsets}
@@ -53,8 +61,9 @@ def pack(weight: Weight, rows: slice, *, bfloat: bool = False) -> dict[str, NDAr
         values = weight.stored(rows).view(np.float16) if as_stored else _to_float16(weight, weight.to_float(rows))
         return {"low": _padded(values, columns)}
     groups = weight.unpack(rows)
-    low, high = _PLANES[kind.bits]
-    pairs = _pairs_by_lane(_padded(groups.codes.reshape(len(groups.codes), -1), columns))
+    low, high = _PLANES[bits_of(weight)]
+    codes = _FP4_CODES.take(groups.codes) if is_fp4(weight) else groups.codes
+    pairs = _pairs_by_lane(_padded(codes.reshape(len(codes), -1), columns))
     planes: dict[str, NDArray[Any]] = {"low": _bit_plane(pairs, low)}
     if high:
         planes["high"] = _bit_plane(pairs >> np.uint32(low), high)

@@ -11,10 +11,11 @@ from runtime_core_cuda import fusion
 from runtime_core_cuda.launchers.attention import AttentionLauncher
 from runtime_core_cuda.launchers.base import BLOCK_TOKENS, KV_LAYOUT, Launcher, Pass, rows_of, threads_for
 from runtime_core_cuda.launchers.experts import ExpertsLauncher, RouterLauncher
-from runtime_core_cuda.launchers.norms import AddedNormLauncher, HeadsLauncher
+from runtime_core_cuda.launchers.fused import AddedEmbeddingLauncher, AddedNormLauncher, HeadsLauncher
+from runtime_core_cuda.launchers.latent import LatentLauncher
 from runtime_core_cuda.launchers.operations import OperationLauncher
 from runtime_core_cuda.launchers.projection import ProjectionLauncher
-from runtime_core_cuda.launchers.recurrent import ConvolutionLauncher, DeltaLauncher
+from runtime_core_cuda.launchers.recurrent import ConvolutionLauncher, DeltaLauncher, MambaLauncher
 from runtime_core_cuda.staging import Frame, Output, Staging
 from runtime_core_cuda.storage import Storage
 from runtime_core_cuda.vendor.gpu import Gpu
@@ -32,14 +33,14 @@ class CudaProgram(backend.Program):
         self.limits = limits
         self._pool = pool
         self._graph = graph
-        self.block_bytes = {kv.name: KV_LAYOUT.block_bytes(kv) for kv in graph.find(ops.KVWrite)}
+        self.block_bytes = {node.name: nbytes for node in graph.nodes if (nbytes := KV_LAYOUT.block_bytes(node))}
         self.windowed = [cache.name for cache in graph.windows]
         self.slot_bytes = {node.name: 4 * node.state_floats(limits.tentative) for node in graph.find(ops.Recurrent)}
         self.candidates = min(_CANDIDATES, graph.outputs[LOGITS].width) if LOGITS in graph.outputs else 0
         self.staging: Staging | None = None
         self._storage = Storage(gpu, pool, threads)
         try:
-            stages = list(fusion.stages_of(graph, self._storage.keeps_bfloat))
+            stages = list(fusion.stages_of(graph, self._storage))
             self._launchers = [self._make_launcher(stage) for stage in stages]
             self._scratch = self._allocate_scratch(stages)
         except BaseException:
@@ -63,7 +64,7 @@ class CudaProgram(backend.Program):
             arrays=frame.arrays,
             state=state,
             windowed=self._graph.windows,
-            scratch=self._scratch,
+            scratch=frame.addresses,
         )
         frame.upload()
         for launcher in self._launchers:
@@ -90,9 +91,9 @@ class CudaProgram(backend.Program):
         outputs = {}
         for name, node in self._graph.outputs.items():
             row, kind = ((), np.int32) if isinstance(node, ops.Argmax) else ((node.width,), np.float32)
-            outputs[name] = Output(self._scratch[node], node, row, kind)
+            outputs[name] = Output(node, node, row, kind)
         if self.candidates:
-            outputs[CANDIDATES] = outputs[LOGITS]._replace(address=self._scratch[CANDIDATES], row=(2, self.candidates))
+            outputs[CANDIDATES] = outputs[LOGITS]._replace(value=CANDIDATES, row=(2, self.candidates))
         return outputs
 
     def _make_launcher(self, stage: fusion.Stage) -> Launcher:
@@ -104,27 +105,34 @@ class CudaProgram(backend.Program):
                 return HeadsLauncher(stage, storage)
             case fusion.AddedNorm():
                 return AddedNormLauncher(stage, storage)
-            case ops.Attention():
+            case fusion.AddedEmbedding():
+                return AddedEmbeddingLauncher(stage, storage)
+            case ops.BaseAttention():
                 return AttentionLauncher(stage, storage)
+            case ops.LatentAttention():
+                return LatentLauncher(stage, storage, self.limits.tokens)
             case ops.SoftmaxRouter() | ops.SigmoidRouter():
                 return RouterLauncher(stage, storage)
-            case ops.Experts():
+            case ops.BaseExperts():
                 return ExpertsLauncher(stage, storage, self.limits.tokens)
             case ops.CausalConv():
                 return ConvolutionLauncher(stage, storage, self.limits.tentative)
             case ops.GatedDelta():
                 return DeltaLauncher(stage, storage, self.limits.tentative)
+            case ops.Mamba2():
+                return MambaLauncher(stage, storage, self.limits.tentative)
         return OperationLauncher(stage, storage)
 
     def _allocate_scratch(self, stages: list[fusion.Stage]) -> dict[Hashable, int]:
         """Allocate scratch and return each value's address. Executables share it, since only one runs at a time."""
         sizes: dict[Hashable, int] = {node: 4 * self.limits.tokens * node.width for node in self._graph.nodes}
         sizes[CANDIDATES] = 8 * self.limits.tokens * self.candidates
-        uses: list[list[Hashable]] = [[*self._graph.find(ops.Input)]]
+        uses: list[list[Hashable]] = []
         for stage, launcher in zip(stages, self._launchers, strict=True):
             sizes |= launcher.temporaries
             uses.append([*fusion.values_used(stage), *launcher.temporaries])
         uses.append([*self._graph.outputs.values(), CANDIDATES])
+        uses = [[value for value in used if not isinstance(value, ops.Input)] for used in uses]  # those lie in staging
         offsets, total = backend.plan_scratch(uses, sizes.__getitem__, alignment=256)
         start = self._storage.allocate(total)
         return {value: start + offset for value, offset in offsets.items()}

@@ -46,6 +46,11 @@ class Storage:
         """Whether a matrix stays in BF16, and is multiplied in it. The tensor cores have that type from sm_80."""
         return weight.type.name == "BF16" and self.gpu.architecture >= 80
 
+    def can_pair(self, gate: Weight, up: Weight) -> bool:
+        """Whether one kernel can multiply by both matrices, which it must unpack in the same way."""
+        traits = (packing.bits_of, packing.is_fp4, self.keeps_bfloat)
+        return all(trait(gate) == trait(up) for trait in traits)
+
     def matrix(self, *weights: Weight) -> structs.Matrix:
         """Upload a matrix, or several of one type and shape as one with all their rows, as experts are."""
         if weights not in self._matrices:
@@ -64,6 +69,7 @@ class Storage:
                 groups=packing.PIECE_COLUMNS // (weight.type.group_size or packing.PIECE_COLUMNS),
                 chunks=packing.padded_columns(weight) // packing.CHUNK_COLUMNS,
                 bfloat=self.keeps_bfloat(weight),
+                fp4=packing.is_fp4(weight),
             )
         return self._matrices[weights]
 

@@ -22,7 +22,7 @@ class Cache(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_uint64, "low high scales offsets"), *_fields(c_int, "bits zero groups chunks bfloat"))
+    _fields_ = (*_fields(c_uint64, "low high scales offsets"), *_fields(c_int, "bits zero groups chunks bfloat fp4"))
 
 
 class Side(Structure):
@@ -35,11 +35,12 @@ class Product(Structure):
         ("cache", Cache),
         *_fields(c_uint64, "frequencies residual out"),
         *_fields(c_int, "ending target width pairs span first_tile"),
+        *_fields(c_float, "limit steepness"),
     )
 
 
 class Rows(Structure):
-    _fields_ = (*_fields(c_uint64, "count groups choices"), ("sharing", c_int))
+    _fields_ = (*_fields(c_uint64, "count groups choices"), *_fields(c_int, "sharing heads"))
 
 
 MOST_PRODUCTS = 3
@@ -58,8 +59,8 @@ class Projection(Structure):
 class Attention(Structure):
     _fields_ = (
         ("cache", Cache),
-        *_fields(c_uint64, "queries out partials arrivals"),
-        *_fields(c_int, "group causal window wide_rows spare_blocks"),
+        *_fields(c_uint64, "queries rotated_queries sinks two_way out partials arrivals"),
+        *_fields(c_int, "group value_size causal window wide_rows spare_blocks"),
         ("scale", c_float),
     )
 
@@ -67,7 +68,7 @@ class Attention(Structure):
 class Heads(Structure):
     _fields_ = (
         ("cache", Cache),
-        *_fields(c_uint64, "queries keys values query_gain key_gain frequencies out"),
+        *_fields(c_uint64, "queries keys values query_gain key_gain value_gain frequencies turns out"),
         ("epsilon", c_float),
         ("query_heads", c_int),
     )
@@ -96,4 +97,12 @@ class Delta(Structure):
         ("slots", Slots),
         *_fields(c_uint64, "qkv a b rate bias out"),
         *_fields(c_int, "key_heads key_size value_heads value_size tiled"),
+    )
+
+
+class Mamba(Structure):
+    _fields_ = (
+        ("slots", Slots),
+        *_fields(c_uint64, "xbc dt rate bias skip out"),
+        *_fields(c_int, "heads head_size groups state_size"),
     )

@@ -2,9 +2,11 @@
 
 import pytest
 
+from runtime_core.graph import ops
 from tests.support.conformance import assert_passes, cases
 
 OPTIONS = {"replayed": {"graphs": "on"}, "not replayed": {"graphs": "off", "pool": "buffer"}}
+NATIVE = tuple(kind for kind in vars(ops).values() if isinstance(kind, type) and kind is not ops.ScaleByPosition)
 
 
 def repeats(name, setting):
@@ -15,6 +17,6 @@ def repeats(name, setting):
 @pytest.mark.parametrize(("check", "setting"), cases(OPTIONS, repeats=repeats), ids=str)
 def test_conformance(check, setting, machine):
     tolerance = 0.008 if "BF16" in check.name else 0.002  # a product of BF16 weights rounds its input to BF16 too
-    assert_passes(check, "cuda", backend_options=OPTIONS[setting], tolerance=tolerance)
+    assert_passes(check, "cuda", native=NATIVE, backend_options=OPTIONS[setting], tolerance=tolerance)
     if setting == "not replayed":
         assert machine.calls["streamBeginCapture"] == 0

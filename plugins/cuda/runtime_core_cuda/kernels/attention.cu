@@ -1,50 +1,9 @@
 // Attention for sequences with few rows, as in decode. The grid is [splits of tiles, KV heads x slices].
 //
-// Each context is split in proportion to its length, and the warps of all its splits take its KV blocks in turn.
-#include "attention.cuh"
+// The warps of all the splits of a context take its KV blocks in turn.
+#include "splits.cuh"
 
-constexpr int kLargestHead = 512, kMostSplits = 32;
-
-struct Split {
-  int index, count;  // among those of its tile
-  int first_place;   // of its tile's first split, among the splits of the tiles that have several
-};
-
-// Finds this thread block's tile and split, or returns false if the step does not need this block.
-__device__ __forceinline__ bool find_split(const Attention& attention, const Step& step, Tile& tile, Split& split) {
-  const auto tiles_of = [&](int sequence) {
-    const int rows = rows_of(attention, step, sequence);
-    return rows < attention.wide_rows ? ceil_div(rows, kTileRows) : 0;
-  };
-  const auto blocks_of = [&](int sequence) {
-    const int tokens = step.starts[sequence + 1] - step.starts[sequence];
-    return ceil_div(min(step.past_lengths[sequence], attention.window) + tokens, kBlockTokens);
-  };
-  const int sequences = *step.sequences;
-  int work = 0;
-  for (int i = threadIdx.x % kWarp; i < sequences; i += kWarp) work += tiles_of(i) * blocks_of(i);
-  // With this many KV blocks to a split, the splits beyond each tile's first are no more than the spare thread blocks.
-  const int quota = max(kAttentionWarps, ceil_div(lane_sum<kWarp>(work), max(1, attention.spare_blocks)));
-
-  // Each lane takes a sequence, and the one that has this thread block tells the others.
-  int index = blockIdx.x, place = 0;
-  for (int first = 0; first < sequences; first += kWarp) {
-    const int own = first + threadIdx.x % kWarp;
-    const auto splits_of = [&](int sequence) { return min(kMostSplits, ceil_div(blocks_of(sequence), quota)); };
-    const int all = own < sequences ? tiles_of(own) * splits_of(own) : 0, places = all && splits_of(own) > 1 ? all : 0;
-    const bool is_before = sum_before(all) + all <= index;
-    const int passed = __popc(__ballot_sync(kAllLanes, is_before));
-    index -= lane_sum<kWarp>(is_before ? all : 0);
-    place += lane_sum<kWarp>(is_before ? places : 0);
-    if (passed < kWarp) {
-      const int sequence = first + passed, splits = splits_of(sequence);
-      tile = tile_at(attention, step, sequence, index / splits * kTileRows);
-      split = {index % splits, splits, place + index / splits * splits};
-      return true;
-    }
-  }
-  return false;
-}
+constexpr int kMostSplits = 32;
 
 // A row's softmax over some of the keys.
 template <int SLICE>
@@ -86,7 +45,7 @@ __device__ __forceinline__ void merge_warps(Running<SLICE>& running, Partial<SLI
 template <int SLICE>
 __device__ __forceinline__ bool merge_splits(const Attention& attention, Partial<SLICE>* merged, int rows,
                                              Split share) {
-  const int splits = share.count, place = share.first_place * gridDim.y + blockIdx.y * splits;
+  const int splits = share.count, place = share.place();
   Partial<SLICE>* all = reinterpret_cast<Partial<SLICE>*>(attention.partials) + place * kTileRows;
   float* own = reinterpret_cast<float*>(all + share.index * kTileRows);
   for (int i = threadIdx.x; i < rows * (SLICE + 2); i += blockDim.x) own[i] = reinterpret_cast<float*>(merged)[i];
@@ -103,7 +62,7 @@ __device__ __forceinline__ bool merge_splits(const Attention& attention, Partial
       highest = raised;
     }
     merged[i / SLICE].sums[i % SLICE] = sum;
-    if (i % SLICE == 0) merged[i / SLICE].total = total;
+    if (i % SLICE == 0) merged[i / SLICE].highest = highest, merged[i / SLICE].total = total;
   }
   __syncthreads();
   return true;
@@ -111,11 +70,11 @@ __device__ __forceinline__ bool merge_splits(const Attention& attention, Partial
 
 template <int SLICE>
 __device__ __forceinline__ void attend(const Attention& attention, const Step& step) {
-  __shared__ QueryTile<kLargestHead> queries;
+  __shared__ QueryTile<kLargestSlicedHead> queries;
   __shared__ Partial<SLICE> merged[kTileRows];
   Tile tile;
   Split split;
-  const bool is_needed = find_split(attention, step, tile, split);
+  const bool is_needed = find_split<kMostSplits>(attention, step, tile, split);
   await_inputs();
   if (!is_needed) return;
 
@@ -132,6 +91,12 @@ __device__ __forceinline__ void attend(const Attention& attention, const Step& s
   merge_warps(running, merged);
   if (split.count > 1 && !merge_splits(attention, merged, tile.rows, split)) return;
 
+  if (attention.sinks) {
+    if (const int row = threadIdx.x; row < tile.rows) {
+      merged[row].total = denominator(attention, tile, kv_head, row, merged[row].highest, merged[row].total);
+    }
+    __syncthreads();
+  }
   for (int i = threadIdx.x; i < tile.rows * SLICE; i += blockDim.x) {
     const int row = i / SLICE, dimension = slice * SLICE + i % SLICE;
     const float value = merged[row].sums[i % SLICE] / merged[row].total;

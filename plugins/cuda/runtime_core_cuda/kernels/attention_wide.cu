@@ -4,11 +4,11 @@
 // rows, and no softmaxes are merged.
 #include "attention.cuh"
 
-constexpr int kWideRows = kAttentionWarps * kTileRows, kLargestWideHead = 256;
+constexpr int kWideRows = kAttentionWarps * kTileRows;
 
 template <int SLICE>
 __device__ __forceinline__ void attend_wide(const Attention& attention, const Step& step) {
-  __shared__ QueryTile<kLargestWideHead> queries[kAttentionWarps];
+  __shared__ QueryTile<kLargestSlicedHead> queries[kAttentionWarps];
   await_inputs();
   // The last rows come first, since they have the most keys.
   int sequence = *step.sequences - 1, run = -1 - static_cast<int>(blockIdx.x), rows = 0;
@@ -36,7 +36,8 @@ __device__ __forceinline__ void attend_wide(const Attention& attention, const St
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = lane / 4 + 8 * side;
-    const float factor = 1.0f / lane_sum<4>(running.total[side]);
+    const float total = lane_sum<4>(running.total[side]);
+    const float factor = 1.0f / denominator(attention, tile, kv_head, row, running.highest[side], total);
     float* out = attention.out + head_start(attention, tile, kv_head, row);
 #pragma unroll
     for (int i = 0; i < SLICE / 4; ++i) {

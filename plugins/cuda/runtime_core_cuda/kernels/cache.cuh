@@ -22,6 +22,9 @@ struct Cache {
 
   __device__ half* values(int block, int head) const { return keys(block, head) + kBlockTokens * padded_size; }
 
+  // A block of latent attention has only the keys of one head.
+  __device__ half* latents(int block) const { return blocks + static_cast<size_t>(block) * kBlockTokens * padded_size; }
+
   __device__ void store(int slot, bool is_value, int column, float value) const {
     if (slot < 0) return;
     const int block = slot / kBlockTokens, token = slot % kBlockTokens;

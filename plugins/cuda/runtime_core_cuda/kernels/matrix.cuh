@@ -19,6 +19,7 @@ struct Matrix {
   int groups;  // the number of scales in a piece
   int chunks;  // the number of chunks in a row
   int bfloat;  // whether 16-bit values are bfloat16, in which the product is then computed
+  int fp4;     // whether 4-bit codes are floats, as in MXFP4
 };
 
 // Where one lane's part of a row's first chunk lies in each plane, so that a later chunk's costs one addition.
@@ -102,7 +103,7 @@ struct Chunk {
     return values;
   }
 
- private:
+ protected:
   static __device__ __forceinline__ unsigned mask(int bits) { return ((1u << bits) - 1) * 0x10001; }
 
   static __device__ __forceinline__ half2 twice(Words<2> four, int index) {
@@ -133,13 +134,32 @@ struct BfloatChunk : Chunk<16> {
   static constexpr bool kBfloat = true;
 };
 
+// A code is a sign, two bits of exponent and one of mantissa. Put at a float16's sign and at the low end of its
+// exponent, those bits are the same number times 2^-14, even if it is subnormal. The scales are those of twice that
+// number.
+struct Fp4Chunk : Chunk<4> {
+  __device__ __forceinline__ Halves piece(int, int index) const {
+    constexpr unsigned k32768 = 0x78007800;
+    Halves values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // The upper code of each byte becomes the upper byte of a float16. Two pairs share this step.
+      const unsigned word = low.at[index] << (i % 2 ? 0 : 4);
+      const unsigned bytes = (word & 0x80808080) | (word >> 3 & 0x0e0e0e0e);
+      const half2 tiny = as_half2(__byte_perm(bytes, 0, i < 2 ? 0x2404 : 0x3414));
+      values.at[i] = as_word(__hmul2(__hmul2(tiny, as_half2(k32768)), twice(scales, index)));
+    }
+    return values;
+  }
+};
+
 // Calls `use` with an empty `Chunk` whose type suits the matrix's bits.
 template <typename Use>
 __device__ __forceinline__ void with_chunk_type(const Matrix& matrix, Use use) {
   switch (matrix.bits) {
     case 2: return use(Chunk<2>{});
     case 3: return use(Chunk<3>{});
-    case 4: return use(Chunk<4>{});
+    case 4: return matrix.fp4 ? use(Fp4Chunk{}) : use(Chunk<4>{});
     case 5: return use(Chunk<5>{});
     case 6: return use(Chunk<6>{});
     case 8: return use(Chunk<8>{});

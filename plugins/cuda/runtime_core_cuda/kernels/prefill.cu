@@ -28,6 +28,6 @@ extern "C" __global__ void __launch_bounds__(256)
   if (!product.upper.computed || pair >= product.pairs) return;
   const size_t start = static_cast<size_t>(token) * product.width;
   const int row = product.upper_row(pair), last_row = product.width - 1;
-  product.finish(step, token, pair, product.upper.computed[start + min(row, last_row)],
+  product.finish(step, token, 0, pair, product.upper.computed[start + min(row, last_row)],
                  product.lower.computed[start + min(row + product.span, last_row)]);
 }

@@ -1,4 +1,4 @@
-// A matrix product and its epilogue: the bias, then the ending (RoPE, a gate or a residual), then the store.
+// A matrix product and its epilogue: the bias, then the ending (RoPE, an activation or a residual), then the store.
 //
 // Results are finished in pairs, an upper and a lower, because RoPE combines the results of two rows of one matrix, and
 // a gate combines those of one row from each of two matrices.
@@ -15,13 +15,13 @@ constexpr int kTileTokens = 8, kTilePairs = 8;  // what a warp multiplies at onc
 // One token's chunk of 16-bit values in shared memory. The padding keeps neighbouring tokens in different banks.
 using StagedChunk = Halves[kChunkColumns / 8 + 4];
 
-enum Ending : int { kPlain, kRotation, kSiluGate, kGeluGate };
+enum Ending : int { kPlain, kRotation, kSiluGate, kGeluGate, kClampedGate, kSquaredRelu };
 enum Target : int { kRows, kKeys, kValues };
 
 // The weights that give the upper results of the pairs, or the lower.
 struct Side {
   Matrix matrix;
-  const float* bias;      // may be null
+  const float* bias;      // may be null; experts have a row each
   const float* computed;  // [tokens, width]: the results of cuBLAS if they need an epilogue, or else null
 };
 
@@ -37,19 +37,27 @@ struct Product {
   int pairs;
   int span;  // the distance from a pair's upper row to its lower row; 0 for a gate
   int first_tile;
+  float limit, steepness;  // of a clamped gate
 
   __device__ int upper_row(int pair) const { return span ? pair / span * 2 * span + pair % span : pair; }
 
-  __device__ __forceinline__ void finish(const Step& step, int token, int pair, float first, float second) const {
+  __device__ __forceinline__ void finish(const Step& step, int token, int expert, int pair, float first,
+                                         float second) const {
     const int row = upper_row(pair);
     if (pair >= pairs || row >= width) return;
     const bool has_second = row + span < width;
-    if (upper.bias) first += upper.bias[row];
-    if (lower.bias && has_second) second += lower.bias[row + span];
+    if (upper.bias) first += upper.bias[expert * width + row];
+    if (lower.bias && has_second) second += lower.bias[expert * width + row + span];
     if (ending == kRotation) rotate(first, second, step.positions[token], frequencies[pair % span]);
-    if (span == 0) return store(step, token, row, (ending == kSiluGate ? silu(first) : gelu(first)) * second);
+    if (ending == kSquaredRelu) first = squared_relu(first), second = squared_relu(second);
+    if (span == 0) return store(step, token, row, gated(first, second));
     store(step, token, row, first);
     if (has_second) store(step, token, row + span, second);
+  }
+
+  __device__ __forceinline__ float gated(float gate, float up) const {
+    if (ending == kClampedGate) return clamped_gate(gate, up, limit, steepness);
+    return (ending == kSiluGate ? silu(gate) : gelu(gate)) * up;
   }
 
   __device__ __forceinline__ void store(const Step& step, int token, int column, float value) const {

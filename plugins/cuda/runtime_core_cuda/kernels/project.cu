@@ -141,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(512)
       second += inputs.by_warp[warp].sums[lane].at[side + 2];
     }
     const int token = 2 * (lane % 4) + side;
-    if (token < group.count) product.finish(step, projection.rows.target(group, token), pair, first, second);
+    if (token >= group.count) continue;
+    product.finish(step, projection.rows.target(group, token), group.expert, pair, first, second);
   }
 }

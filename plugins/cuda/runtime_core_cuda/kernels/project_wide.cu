@@ -107,6 +107,7 @@ extern "C" __global__ void __launch_bounds__(128, kWideBlocks)
   for (int i = 0; i < 2 * kWideTiles; ++i) {
     const int token = i / 2 * kTileTokens + 2 * (lane % 4) + i % 2;
     const float* both = held[i / 2 * blockDim.x].at + i % 2;
-    if (token < group.count) product.finish(step, projection.rows.target(group, token), pair, both[0], both[2]);
+    if (token >= group.count) continue;
+    product.finish(step, projection.rows.target(group, token), group.expert, pair, both[0], both[2]);
   }
 }

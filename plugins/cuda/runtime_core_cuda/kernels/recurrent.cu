@@ -1,28 +1,5 @@
-// The operations that carry a state from token to token. The core's `Recurrence` explains the slots.
-#include "formulas.cuh"
-
-struct Slots {
-  float* floats;
-  int size;  // of one slot
-};
-
-// One sequence's part of a step.
-struct Run {
-  const float* source;  // null for a state of zeros
-  float* target;
-  int start, tokens, replayed, tentative;
-};
-
-__device__ __forceinline__ Run run_of(Slots slots, const Step& step, int sequence) {
-  const size_t source = step.sources[sequence], target = step.targets[sequence];
-  const int start = step.starts[sequence];
-  return {source ? slots.floats + source * slots.size : nullptr,
-          slots.floats + target * slots.size,
-          start,
-          step.starts[sequence + 1] - start,
-          source ? step.replayed[sequence] : 0,
-          step.tentative[sequence]};
-}
+// The causal convolution, and the gated delta rule.
+#include "recurrent.cuh"
 
 __device__ __forceinline__ int sequence_of(const Step& step, int token) {
   int low = 0, high = *step.sequences;
@@ -58,8 +35,6 @@ extern "C" __global__ void __launch_bounds__(256)
     for (int row = 0; row < kept; ++row) run.target[row * width + column] = input(run.tokens - kept + row);
   }
 }
-
-constexpr int kColumnLanes = 8;  // this many lanes share a column of a head's state
 
 // A slot holds the state as [value head, column, key], and then the k, v, a and b of each tentative token.
 struct Delta {
@@ -117,42 +92,25 @@ __device__ __forceinline__ void gated_delta(const Delta& delta, const Step& step
   const int column = min(own, delta.width() - 1), head = column / delta.value_size;
   const int key_head = delta.tiled ? head % delta.key_heads : head / (delta.value_heads / delta.key_heads);
   const float rate = delta.rate[head], bias = delta.bias[head];
-  const auto load = [&](float (&values)[KEYS], const float* from) {
-#pragma unroll
-    for (int i = 0; i < KEYS; ++i) {
-      values[i] = from && i * kColumnLanes + lane < delta.key_size ? from[i * kColumnLanes + lane] : 0.0f;
-    }
-  };
-  const auto dot = [](const float (&left)[KEYS], const float (&right)[KEYS]) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < KEYS; ++i) sum += left[i] * right[i];
-    return lane_sum<kColumnLanes>(sum);
-  };
 
-  float state[KEYS], vector[KEYS];
-  load(state, run.source ? run.source + column * delta.key_size : nullptr);
+  Column<KEYS> state, vector;
+  state.load(run.source ? run.source + column * delta.key_size : nullptr, delta.key_size);
 #pragma unroll 1
   for (int token = -run.replayed; token <= run.tokens; ++token) {
     if (token == run.tokens - run.tentative && own == column) {
-#pragma unroll
-      for (int i = 0; i < KEYS; ++i) {
-        const int key = i * kColumnLanes + lane;
-        if (key < delta.key_size) run.target[column * delta.key_size + key] = state[i];
-      }
+      state.store(run.target + column * delta.key_size, delta.key_size);
     }
     if (token == run.tokens) break;
     const DeltaInputs inputs = inputs_of(delta, run, token);
     const float* keys = inputs.keys + key_head * delta.key_size;
-    load(vector, keys);
-    const float a = inputs.a[head] + bias, decay = expf(rate * (fmaxf(a, 0.0f) + log1pf(expf(-fabsf(a)))));
-    const float unit = rsqrtf(dot(vector, vector) + 1e-6f), recalled = decay * unit * dot(vector, state);
+    vector.load(keys, delta.key_size);
+    const float decay = expf(rate * softplus(inputs.a[head] + bias));
+    const float unit = rsqrtf(vector.dot(vector) + 1e-6f), recalled = decay * unit * vector.dot(state);
     const float change = unit * sigmoid(inputs.b[head]) * (inputs.keys[delta.key_width() + column] - recalled);
-#pragma unroll
-    for (int i = 0; i < KEYS; ++i) state[i] = decay * state[i] + change * vector[i];
+    state.update(decay, change, vector);
     if (token < 0) continue;
-    load(vector, keys - delta.key_width());
-    const float factor = rsqrtf((dot(vector, vector) + 1e-6f) * delta.key_size), result = factor * dot(vector, state);
+    vector.load(keys - delta.key_width(), delta.key_size);
+    const float factor = rsqrtf((vector.dot(vector) + 1e-6f) * delta.key_size), result = factor * vector.dot(state);
     if (lane == 0 && own == column) delta.out[static_cast<size_t>(run.start + token) * delta.width() + column] = result;
   }
 }

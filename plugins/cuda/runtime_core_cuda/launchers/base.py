@@ -31,8 +31,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def padded_head(node: ops.KVWrite) -> int:
-    return round_up(node.head_size, KV_LAYOUT.head_alignment)
+def padded_head(size: int) -> int:
+    return round_up(size, KV_LAYOUT.head_alignment)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Pass:
     is_long_prefill: bool  # such a step is never captured, so it may use cuBLAS, which CuPy refuses in a capture
     arrays: structs.Step
     state: State
-    windowed: Container[ops.KVWrite]
+    windowed: Container[Node]
     scratch: Mapping[Hashable, int]  # the address of each node's value, and of each launcher's temporaries
 
     def at(self, value: Hashable) -> np.uint64:
@@ -55,9 +55,9 @@ class Pass:
         """The address of the number of a node's rows that are not padding."""
         return int(self.arrays.row_count if node.selected else self.arrays.token_count)
 
-    def cache(self, node: ops.KVWrite) -> structs.Cache:
-        address = address_of(self.state[node.name])
-        return structs.Cache(address, node.heads, node.head_size, padded_head(node), node in self.windowed)
+    def cache(self, node: ops.KVWrite | ops.LatentAttention) -> structs.Cache:
+        heads, size = (node.heads, node.head_size) if isinstance(node, ops.KVWrite) else (1, node.cached_width)
+        return structs.Cache(address_of(self.state[node.name]), heads, size, padded_head(size), node in self.windowed)
 
 
 class Launcher(ABC):

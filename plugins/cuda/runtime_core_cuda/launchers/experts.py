@@ -1,8 +1,8 @@
-"""Launches the routers and `Experts`. kernels/experts.cu explains choices, and kernels/rows.cuh groups."""
+"""Launches the routers and the experts. kernels/experts.cu explains choices, and kernels/rows.cuh groups."""
 
 from collections.abc import Hashable
 
-from runtime_core.graph import ops
+from runtime_core.graph import Weight, ops
 from runtime_core_cuda import structs
 from runtime_core_cuda.launchers import products
 from runtime_core_cuda.launchers.base import Launcher, Pass, ceil_div, threads_for
@@ -34,22 +34,14 @@ class RouterLauncher(Launcher):
 class ExpertsLauncher(Launcher):
     """Its grids have room for any routing, and the thread blocks that a step does not need return at once."""
 
-    node: ops.Experts
+    node: ops.BaseExperts
 
-    def __init__(self, node: ops.Experts, storage: Storage, most_tokens: int) -> None:
+    def __init__(self, node: ops.BaseExperts, storage: Storage, most_tokens: int) -> None:
         self.node = node
-        gate, up, down = (structs.Side(storage.matrix(*weights)) for weights in (node.gate, node.up, node.down))
-        # The products in order, each with the temporary that it writes.
-        self._inward: dict[str, structs.Product]
-        if (gate.matrix.bits, gate.matrix.bfloat) == (up.matrix.bits, up.matrix.bfloat):
-            self._inward = {"hidden": products.gated(gate, up, node.hidden_width, silu=node.activation == "silu")}
-        else:  # one kernel unpacks only one type
-            self._inward = {
-                "gate": products.plain(gate, node.hidden_width),
-                "hidden": products.plain(up, node.hidden_width),
-            }
-        self._kernels = {name: products.Products([each], node.width, storage) for name, each in self._inward.items()}
-        self._kernels["results"] = products.Products([products.plain(down, node.width)], node.hidden_width, storage)
+        inward, down = _products(node, storage)
+        self._inward = list(inward)
+        self._kernels = {name: products.Products([each], node.width, storage) for name, each in inward.items()}
+        self._kernels["results"] = products.Products([down], node.hidden_width, storage)
         choices = most_tokens * node.active
         sizes = dict.fromkeys(self._inward, 4 * choices * node.hidden_width)
         sizes |= {"results": 4 * choices * node.width, "experts": 4 * choices, "sorted": 4 * choices}
@@ -82,10 +74,41 @@ class ExpertsLauncher(Launcher):
         for target in self._inward:
             multiply(target, current.scratch[node.x], node.active)
         if "gate" in self._inward:
-            gate, hidden, shape = current.at((self, "gate")), current.at((self, "hidden")), (made, node.hidden_width)
-            elementwise(current, ops.SiLU if node.activation == "silu" else ops.GELU, shape, [gate], gate)
-            elementwise(current, ops.Multiply, shape, [gate, hidden], hidden)
+            self._apply_gate(current, made)
         multiply("results", current.scratch[self, "hidden"], 1)
         threads = threads_for(node.width)
         arguments = (choices, current.at((self, "results")), current.at(node), node.width)
         current.gpu.launch("mix_experts", (rows, ceil_div(node.width, threads)), threads, *arguments)
+
+    def _apply_gate(self, current: Pass, rows: int) -> None:
+        node, gate, hidden = self.node, current.at((self, "gate")), current.at((self, "hidden"))
+        shape = (rows, node.hidden_width)
+        if isinstance(node, ops.ClampedExperts):
+            elementwise(current, ops.ClampedExperts, shape, [gate, hidden], hidden, (node.limit, node.steepness))
+        elif isinstance(node, ops.Experts):
+            elementwise(current, ops.SiLU if node.activation == "silu" else ops.GELU, shape, [gate], gate)
+            elementwise(current, ops.Multiply, shape, [gate, hidden], hidden)
+
+
+def _products(node: ops.BaseExperts, storage: Storage) -> tuple[dict[str, structs.Product], structs.Product]:
+    """Upload the weights. Returns the products of `x`, by the temporary that each writes, and the last product."""
+    biases: list[Weight | None] = [None] * len(node.projections)
+    if isinstance(node, ops.ClampedExperts):
+        biases = [node.gate_bias, node.up_bias, node.down_bias]
+    *inward, down = (
+        structs.Side(storage.matrix(*weights), storage.vector(bias))
+        for weights, bias in zip(node.projections, biases, strict=True)
+    )
+    outward, width = products.plain(down, node.width), node.hidden_width
+    if not isinstance(node, ops.Experts | ops.ClampedExperts):
+        return {"hidden": products.plain(inward[0], width, products.SQUARED_RELU)}, outward
+    gate, up = inward
+    if not storage.can_pair(node.gate[0], node.up[0]):
+        return {"gate": products.plain(gate, width), "hidden": products.plain(up, width)}, outward
+    if isinstance(node, ops.Experts):
+        gated = products.gated(gate, up, width, products.SILU_GATE if node.activation == "silu" else products.GELU_GATE)
+    else:
+        gated = products.gated(gate, up, width, products.CLAMPED_GATE)
+        gated.limit = node.limit
+        gated.steepness = node.steepness
+    return {"hidden": gated}, outward

@@ -14,7 +14,7 @@ from runtime_core_cuda.storage import Storage
 
 NARROW_GROUP, WIDE_GROUP = 8, 64  # the rows that a thread block of each kernel takes
 MOST_NARROW_ROWS = 16  # beyond this, the narrow kernel would read more bytes of its source than of 16-bit weights
-PLAIN, ROTATION, SILU_GATE, GELU_GATE = range(4)
+PLAIN, ROTATION, SILU_GATE, GELU_GATE, CLAMPED_GATE, SQUARED_RELU = range(6)
 KEYS, VALUES = 1, 2  # targets; the default is the result's rows
 _TILE_PAIRS = 8
 _WIDE_WARPS = 4  # each of which takes a tile
@@ -25,13 +25,13 @@ _PARTIAL_BYTES = 4 * WIDE_GROUP * 2 * _TILE_PAIRS * _WIDE_WARPS  # the sums of o
 _MOST_SPLITS = 8
 
 
-def plain(side: structs.Side, width: int) -> structs.Product:
+def plain(side: structs.Side, width: int, ending: int = PLAIN) -> structs.Product:
     pairs = round_up(width, 2 * _TILE_PAIRS) // 2
-    return structs.Product(side, side, ending=PLAIN, width=width, pairs=pairs, span=_TILE_PAIRS)
+    return structs.Product(side, side, ending=ending, width=width, pairs=pairs, span=_TILE_PAIRS)
 
 
-def gated(gate: structs.Side, up: structs.Side, width: int, *, silu: bool) -> structs.Product:
-    return structs.Product(gate, up, ending=SILU_GATE if silu else GELU_GATE, width=width, pairs=width, span=0)
+def gated(gate: structs.Side, up: structs.Side, width: int, ending: int) -> structs.Product:
+    return structs.Product(gate, up, ending=ending, width=width, pairs=width, span=0)
 
 
 class Products:

@@ -28,11 +28,12 @@ class ProjectionLauncher(Launcher):
         self._suits_cublas = not any(product.linear.weight.type.bits for product in self._products)
         self.temporaries = self._temporary_bytes(most_tokens)
         self._addressed_state: object = None
+        self._addressed_scratch: object = None
 
     def launch(self, current: Pass, rows: int) -> None:
-        if self._addressed_state is not current.state:
+        if self._addressed_state is not current.state or self._addressed_scratch is not current.scratch:
             self._set_addresses(current)
-        self._struct.rows = structs.Rows(current.real_rows(self.node), sharing=1)
+        self._struct.rows = structs.Rows(current.real_rows(self.node), sharing=1, heads=1)
         if self._struct.stride != self.node.width:  # pad the rows, since the kernels read them in aligned runs
             arguments = (current.at(self.node), self.node.width, NULL, 0, NULL, current.at((self, "aligned")))
             current.gpu.launch("join_rows", (rows,), threads_for(self.node.width), *arguments, self._struct.stride)
@@ -81,6 +82,7 @@ class ProjectionLauncher(Launcher):
             else:
                 described.out = scratch[product.result]
         self._addressed_state = current.state
+        self._addressed_scratch = scratch
 
 
 def _described(product: Product, storage: Storage) -> structs.Product:
@@ -89,7 +91,8 @@ def _described(product: Product, storage: Storage) -> structs.Product:
     upper, lower = (structs.Side(storage.matrix(linear.weight), storage.vector(linear.bias)) for linear in linears)
     width = product.linear.width
     if product.gate:
-        described = products.gated(upper, lower, width, silu=isinstance(product.activation, ops.SiLU))
+        ending = products.SILU_GATE if isinstance(product.activation, ops.SiLU) else products.GELU_GATE
+        described = products.gated(upper, lower, width, ending)
     elif product.rope:
         described = structs.Product(upper, lower, ending=products.ROTATION, width=width, pairs=width // 2)
         described.span = product.rope.head_size // 2

@@ -1,4 +1,4 @@
-"""Launches kernels/recurrent.cu."""
+"""Launches kernels/recurrent.cu and kernels/mamba.cu."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from runtime_core_cuda.launchers.base import Launcher, Pass, ceil_div, threads_f
 from runtime_core_cuda.storage import Storage
 from runtime_core_cuda.vendor.memory import address_of
 
-LARGEST_KEY = 256
+LARGEST_COLUMN = 256  # of a head's state
 _COLUMN_LANES = 8
 
 
@@ -42,6 +42,27 @@ class DeltaLauncher(Launcher):
         node, delta = self.node, self._struct
         delta.slots.floats = address_of(current.state[node.name])
         delta.qkv, delta.a, delta.b, delta.out = (current.scratch[each] for each in (node.qkv, node.a, node.b, node))
-        threads = threads_for(_COLUMN_LANES * node.width, 128)
-        grid = (current.shape.sequences, ceil_div(_COLUMN_LANES * node.width, threads))
-        current.gpu.launch("delta_128" if node.key_size <= 128 else "delta_256", grid, threads, delta, current.arrays)
+        _launch_by_column("delta", node.key_size, node.width, delta, current)
+
+
+class MambaLauncher(Launcher):
+    node: ops.Mamba2
+
+    def __init__(self, node: ops.Mamba2, storage: Storage, tentative: int) -> None:
+        self.node = node
+        sizes = {name: getattr(node, name) for name in ("heads", "head_size", "groups", "state_size")}
+        vectors = {name: storage.vector(getattr(node, name)) for name in ("rate", "bias", "skip")}
+        self._struct = structs.Mamba(**vectors, **sizes)
+        self._struct.slots.size = node.state_floats(tentative)
+
+    def launch(self, current: Pass, rows: int) -> None:
+        node, mamba = self.node, self._struct
+        mamba.slots.floats = address_of(current.state[node.name])
+        mamba.xbc, mamba.dt, mamba.out = (current.scratch[each] for each in (node.xbc, node.dt, node))
+        _launch_by_column("mamba", node.state_size, node.width, mamba, current)
+
+
+def _launch_by_column(kernel: str, column_size: int, columns: int, struct: object, current: Pass) -> None:
+    threads = threads_for(_COLUMN_LANES * columns, 128)
+    grid = (current.shape.sequences, ceil_div(_COLUMN_LANES * columns, threads))
+    current.gpu.launch(f"{kernel}_{128 if column_size <= 128 else 256}", grid, threads, struct, current.arrays)

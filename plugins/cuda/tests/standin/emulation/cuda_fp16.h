@@ -44,6 +44,15 @@ inline half2 __hfma2(half2 a, half2 b, half2 c) {
   return {narrow_pair(widen_pair(a.bits) * widen_pair(b.bits) + widen_pair(c.bits))};
 }
 
+inline half2 __hmul2(half2 a, half2 b) { return {narrow_pair(widen_pair(a.bits) * widen_pair(b.bits))}; }
+
+// Each of the selector's four lowest digits names a byte of the two words.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  const auto chosen = [&](int i) -> unsigned { return (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i; };
+  return chosen(0) | chosen(1) | chosen(2) | chosen(3);
+}
+
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
