@@ -298,7 +298,7 @@ def benchmark_experts(session: nox.Session) -> None:
 
 @nox.session(default=False, allow_parallel=False)
 def benchmark_images(session: nox.Session) -> None:
-    """Measure images beside llama-server, whose path and that of llama.cpp's source are given after --."""
+    """Measure the time from a picture to the first token, beside llama-server, which is compiled first."""
     session.install(*_group("reference"), "sentencepiece", *_editable(["cpu"]))
     session.run("python", "-m", "benchmarks.images", *session.posargs)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from benchmarks.prepare import DEFAULT_WORK, model_folder
+from benchmarks.prepare import DEFAULT_WORK, PEERS, llama_server, model_folder
 from benchmarks.processes import OUR_SERVER, Server, server
 from benchmarks.publish import publish, table
 from benchmarks.ratios import Ratio
@@ -46,7 +46,7 @@ def request(number: int) -> dict:
 
 
 def one_round(commands: list[list[object]], number: int, turns: int) -> Iterator[tuple[int, float, bool, int]]:
-    """Start both servers afresh. Yields for each turn the side, its seconds, whether it read the number, and its tokens."""
+    """Start both servers afresh. Yield each turn's side, its seconds, whether it read the number, and its tokens."""
     with contextlib.ExitStack() as stack:
         servers: list[Server] = [stack.enter_context(server(*command)) for command in commands]
         for turn in range(1 + turns):
@@ -64,17 +64,17 @@ def one_round(commands: list[list[object]], number: int, turns: int) -> Iterator
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
-    parser.add_argument("llama_server", type=Path, help="llama.cpp's server, built with its multimodal library")
-    parser.add_argument("source", type=Path, help="a folder with llama.cpp's source, for its converter")
     parser.add_argument("--work", type=Path, default=DEFAULT_WORK)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--turns", type=int, default=4)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
+    peer = llama_server(arguments.work)
+    source = next(peer.parents[2].glob("*/vendor/llama.cpp"))
     rows = []
     for stored_type in ("F16", "Q8_0"):
-        flags = converted(arguments.work.resolve(), arguments.source, stored_type)
-        commands = [[*OUR_SERVER, *flags], [arguments.llama_server, "--model", *flags]]
+        flags = converted(arguments.work.resolve(), source, stored_type)
+        commands = [[*OUR_SERVER, *flags], [peer, "--model", *flags]]
         turns = [turn for number in range(arguments.rounds) for turn in one_round(commands, number, arguments.turns)]
         ours, theirs = (list(zip(*(turn[1:] for turn in turns if turn[0] == side), strict=True)) for side in (0, 1))
         cells = [
@@ -82,9 +82,7 @@ def main() -> None:
             for x in (ours, theirs)
         ]
         rows.append([stored_type, *cells, Ratio.of(theirs[0], ours[0])])
-    version = subprocess.run([arguments.llama_server, "--version"], capture_output=True, text=True).stderr
-    build = next(line for line in version.splitlines() if "version" in line).removeprefix("version: ")
-    setting = f"{host_device(priority=0).name}, {default_threads()} threads; llama-server {build}."
+    setting = f"{host_device(priority=0).name}, {default_threads()} threads; llama-server from `{PEERS['llama.cpp']}`."
     publish(
         "images.md", "speed", f"{setting}\n\n{table(['Files', 'runtime-core', 'llama-server', 'Times as fast'], rows)}"
     )
