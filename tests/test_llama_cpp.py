@@ -17,7 +17,7 @@ from runtime_core import LLM, Tokenizer
 from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.convert import write_gguf
-from tests.support.families import FAMILIES, GEMMA, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, GEMMA, HYBRIDS, LATEST_FAMILIES, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.mtp import add_head, first_chain
 from tests.support.reference import load_reference, reference_logits
 from tests.support.tiny import VOCAB_SIZE, edit_json, random_tokens, save_tiny
@@ -86,7 +86,7 @@ def test_logits(name, tmp_path):
 
 
 @pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
-@pytest.mark.parametrize("name", [*NEWER_FAMILIES, *MIXTURES, *HYBRIDS])
+@pytest.mark.parametrize("name", [*NEWER_FAMILIES, *MIXTURES, *HYBRIDS, *LATEST_FAMILIES])
 def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path):
     folder, path = save_tiny(tmp_path / "model", **FAMILIES[name]), tmp_path / "model.gguf"
     expected = reference_logits(load_reference(folder), TOKENS)

@@ -9,7 +9,8 @@ from typing import Any
 from runtime_core.errors import ModelError
 from runtime_core.formats.checkpoint import Checkpoint, JSONVocabulary, Settings, damaged
 from runtime_core.formats.files import read_json, read_text
-from runtime_core.formats.safetensors_file import read_safetensors
+from runtime_core.formats.folder_names import FolderNames
+from runtime_core.formats.safetensors_file import read_safetensors, with_mxfp4_joined
 from runtime_core.graph import Weight
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -32,28 +33,6 @@ OUTSIDE_THE_TEXT = re.compile(
     r"(model\.)?(language_model\.)*(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|audio_tower"
     r"|embed_(vision|audio))\."
 )
-# Some releases of transformers repeat "language_model.", and some tools put "model." before Qwen's MTP head.
-_TEXT_PREFIX = re.compile(
-    r"^language_model\.|^model\.(language_model\.)*(?=mtp\.)|(?<=^model\.)((language|text)_model\.)+"
-)
-# What the files of Mixtral, Granite and LFM2 call some modules, with the usual name of each.
-_OTHER_SPELLINGS = {
-    ".block_sparse_moe.": ".mlp.",
-    ".router.weight": ".gate.weight",
-    ".router.layer.weight": ".gate.weight",
-    ".input_linear.weight": ".experts.gate_up_proj",
-    ".output_linear.weight": ".experts.down_proj",
-    ".w1.": ".gate_proj.",
-    ".w2.": ".down_proj.",
-    ".w3.": ".up_proj.",
-    ".feed_forward.": ".mlp.",
-    ".operator_norm.": ".input_layernorm.",
-    ".ffn_norm.": ".post_attention_layernorm.",
-    "model.embedding_norm.": "model.norm.",
-    ".q_layernorm.": ".q_norm.",
-    ".k_layernorm.": ".k_norm.",
-    ".self_attn.out_proj.": ".self_attn.o_proj.",
-}
 
 
 class FolderCheckpoint(Checkpoint):
@@ -74,7 +53,8 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> dict[str, Weight]:
-        return {weight.name: weight for weight in self._stored_tensors() if not OUTSIDE_THE_TEXT.match(weight.name)}
+        stored = {weight.name: weight for weight in self._stored_tensors() if not OUTSIDE_THE_TEXT.match(weight.name)}
+        return with_mxfp4_joined(self.path, stored)
 
     def shard_names(self) -> list[str]:
         """List the safetensors files that hold the weights. They need not exist yet."""
@@ -94,12 +74,10 @@ class FolderCheckpoint(Checkpoint):
         return ["model.safetensors"]
 
     def stored_name(self, name: str) -> str:
-        for spelling in self._spellings:
-            name = name.replace(_OTHER_SPELLINGS[spelling], spelling)
-        return self._stored_names.get(name, name)
+        return self._names.tensor(name)
 
     def stored_module(self, name: str) -> set[str]:
-        return {stored for plain, stored in self._stored_names.items() if plain.startswith(f"{name}.")}
+        return self._names.module(name)
 
     def vocabulary(self) -> JSONVocabulary:
         path = self.path / "tokenizer.json"
@@ -154,12 +132,8 @@ class FolderCheckpoint(Checkpoint):
         return (weight for name in self.shard_names() for weight in read_safetensors(self.path / name).values())
 
     @cached_property
-    def _stored_names(self) -> dict[str, str]:
-        return {_TEXT_PREFIX.sub("", name): name for name in self.tensors}
-
-    @cached_property
-    def _spellings(self) -> list[str]:
-        return [spelling for spelling in _OTHER_SPELLINGS if any(spelling in name for name in self.tensors)]
+    def _names(self) -> FolderNames:
+        return FolderNames(self.architecture, self.tensors)
 
     @cached_property
     def _tokenizer_config(self) -> Settings:

@@ -17,7 +17,11 @@ _HYBRID_QWENS = ("qwen35", "qwen35moe", "qwen3next")
 _FROM_OLLAMA = {"gemma3": ollama_gemma.in_llama_cpps_form} | dict.fromkeys(
     _HYBRID_QWENS, ollama_qwen.in_llama_cpps_form
 )
-_WITHOUT_KV_HEADS = {"lfm2": "conv"} | dict.fromkeys(_HYBRID_QWENS, "linear_attention")  # the kind of such a layer
+_WITHOUT_KV_HEADS = {  # the kind of such a layer
+    "lfm2": "conv",
+    **dict.fromkeys(_HYBRID_QWENS, "linear_attention"),
+    **dict.fromkeys(("granitehybrid", "nemotron_h", "nemotron_h_moe"), "mamba"),
+}
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)_proj")  # Mixtral's first files have a tensor for each expert
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 _TENSOR_PATTERN = re.compile("|".join(map(re.escape, sorted(TENSORS, key=len, reverse=True))))
@@ -93,6 +97,11 @@ class GGUFCheckpoint(Checkpoint):
         implied: dict[str, Any] = {"use_qk_norm": any(".attn_q_norm." in name for name in self._tensors)}
         if function := self.settings.get("expert_gating_func", int):
             implied["scoring_func"] = _SCORING_FUNCTIONS.get(function, f"expert_gating_func {function}")
+        elif self.architecture == "deepseek2" and not any(".exp_probs_b." in name for name in self._tensors):
+            implied["scoring_func"] = "softmax"  # DeepSeek-V2. GLM-4.7-Flash's files may lack the key too
+        if self.architecture == "gemma4":
+            keys = (name for name in self._tensors if ".attn_k." in name)
+            implied["attention_k_eq_v"] = any(name.replace("attn_k", "attn_v") not in self._tensors for name in keys)
         if mtp_layers := self.settings.get("num_nextn_predict_layers", int):  # block_count includes them
             implied["num_hidden_layers"] = self.settings.require("num_hidden_layers", int) - mtp_layers
         if recurrent := self.settings.list_of("recurrent_layers", bool)[: implied.get("num_hidden_layers")]:
@@ -101,4 +110,6 @@ class GGUFCheckpoint(Checkpoint):
         if (kind := _WITHOUT_KV_HEADS.get(self.architecture)) and len(kv_heads) > 1:
             implied["layer_types"] = ["full_attention" if each else kind for each in kv_heads]
             implied["num_key_value_heads"] = max(kv_heads) or None
+        elif len(set(kv_heads)) == 1:
+            implied["num_key_value_heads"] = kv_heads[0]
         return implied

@@ -32,6 +32,7 @@ _TENSOR_TYPES = {
     39: "MXFP4",
     40: "NVFP4",
 }
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3 (FP8)"}  # which the `gguf` package does not know
 # Far above any real model, and low enough that a damaged count is refused before it costs time or memory.
 _MAX_ENTRIES = 2**16
 _MAX_ARRAY = 2**22
@@ -156,8 +157,9 @@ class _HeaderReader:
         for known, sizes in GGML_QUANT_SIZES.items():
             if known == type_id:
                 return WeightType(known.name, *sizes)
+        kind = f"the type {_NEWER_TYPES[type_id]}" if type_id in _NEWER_TYPES else f"unknown type {type_id}"
         raise UnsupportedError(
-            f"{self.path} has tensor {name!r:.80} of unknown type {type_id}",
+            f"{self.path} has tensor {name!r:.80} of {kind}",
             remedy="use another file, such as Q4_K_M or Q8_0",
         )
 

@@ -2,12 +2,14 @@
 
 import math
 import mmap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runtime_core.formats.checkpoint import damaged
 from runtime_core.formats.files import check_layout, map_file, parse_json
 from runtime_core.graph import WEIGHT_TYPES, Weight, WeightType
+from runtime_core.graph.rearranged import JoinedMXFP4
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 
@@ -30,6 +32,20 @@ def element_type(dtype: str, shape: list[int], nbytes: int) -> WeightType:
     if dtype in ("F32", "F16", "BF16"):
         return WEIGHT_TYPES[dtype]
     return WeightType(dtype, 1, nbytes // max(1, math.prod(shape)))
+
+
+def with_mxfp4_joined(path: Path, tensors: dict[str, Weight]) -> dict[str, Weight]:
+    """Replace each pair of tensors NAME_blocks and NAME_scales, as gpt-oss has them, by one MXFP4 tensor NAME."""
+    joined = dict(tensors)
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_proj_blocks")]:
+        codes, scales = joined.pop(f"{name}_blocks"), joined.pop(f"{name}_scales", None)
+        if scales is None:
+            raise damaged(path, f"it lacks the tensor {name:.80}_scales")
+        are_bytes = all((each.type.name, each.type.block_bytes) == ("U8", 1) for each in (codes, scales))
+        if not are_bytes or codes.shape != (*scales.shape, 16):
+            raise damaged(path, f"{codes.name:.80} should have 16 bytes for each byte of {scales.name:.80}")
+        joined[name] = JoinedMXFP4.of(name, replace(codes, shape=(*scales.shape[:-1], 16 * scales.columns)), scales)
+    return joined
 
 
 def _tensor(path: Path, name: str, entry: Any, data: mmap.mmap, start: int) -> Weight:

@@ -1,5 +1,6 @@
 """A decoder's layers and sizes, read from a checkpoint's settings and checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +12,21 @@ from runtime_core.models.layers import (
     DeltaNetMixer,
     DenseMLP,
     FeedForward,
+    LatentAttentionMixer,
     Layer,
+    MambaMixer,
     Mixer,
     MixtureOfExperts,
+    MLPBesideExperts,
     ShortConvMixer,
 )
 
 _MOST_LAYERS = 1024
+_RECURRENT_MIXERS: dict[str, Callable[[Settings], Mixer]] = {
+    "linear_attention": DeltaNetMixer.read,
+    "conv": ShortConvMixer.read,
+    "mamba": MambaMixer.read,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,7 @@ class DecoderConfig:
     context: int  # the length that it was trained for
     embedding_factor: float
     logit_factor: float
+    per_layer_width: int | None  # of each layer's own input, if it has one
     mtp_layers: int  # of a multi-token prediction head, which follow the model's layers in its files
 
     @classmethod
@@ -52,8 +62,14 @@ class DecoderConfig:
         count = settings.positive("num_hidden_layers", int)
         if count > _MOST_LAYERS:
             raise settings.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}")
-        feed_forwards = _feed_forwards(settings, family, count)
         mixers = _mixers(settings, family, count, ctx_size)
+        feed_forwards = [
+            None if family.single_sublayers and mixer else _feed_forward(settings, family, index)
+            for index, mixer in enumerate(mixers)
+        ]
+        if isinstance(feed_forwards[0], MLPBesideExperts):
+            family = replace(family, norms=family.norms._replace(before_feed_forward=None))
+        has_inputs = family.per_layer_inputs and settings.get("hidden_size_per_layer_input", int)
         capped = settings.get("final_logit_softcapping", float)
         width = settings.positive("hidden_size", int)
 
@@ -72,16 +88,18 @@ class DecoderConfig:
             context=settings.positive("max_position_embeddings", int, 2048),
             embedding_factor=width**0.5 if family.scaled_embedding else multiplier("embedding_multiplier"),
             logit_factor=1 / multiplier("logits_scaling"),
+            per_layer_width=settings.positive("hidden_size_per_layer_input", int) if has_inputs else None,
             mtp_layers=min(settings.get("num_nextn_predict_layers", int) or 0, _MOST_LAYERS),
         )
 
     @property
-    def attention_mixers(self) -> list[AttentionMixer]:
-        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionMixer)]
+    def attention_mixers(self) -> list[AttentionMixer | LatentAttentionMixer]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionMixer | LatentAttentionMixer)]
 
     @property
     def expert_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if isinstance(layer.feed_forward, MixtureOfExperts)]
+        feed_forwards = enumerate(layer.feed_forward for layer in self.layers)
+        return [index for index, each in feed_forwards if isinstance(each, MixtureOfExperts | MLPBesideExperts)]
 
     @property
     def longest_context(self) -> int | None:
@@ -93,15 +111,22 @@ class DecoderConfig:
         """The sizes that `inspect` reports."""
         report: dict[str, Any] = {"layers": len(self.layers), "width": self.width}
         for layer in self.layers:
-            report |= layer.feed_forward.describe() | layer.mixer.describe()
-        windows = [mixer.window for mixer in self.attention_mixers if mixer.window]
-        recurrent = len(self.layers) - len(self.attention_mixers)
+            report |= layer.describe()
+        attention = self.attention_mixers
+        windowed = [mixer for mixer in attention if mixer.window]
+        for mixer in windowed:
+            report |= {f"windowed_{key}": size for key, size in mixer.describe().items() if size != report[key]}
+        if_any = {
+            "recurrent_layers": sum(layer.mixer is not None for layer in self.layers) - len(attention),
+            "shared_kv_layers": sum(isinstance(mixer, AttentionMixer) and mixer.shares_kv for mixer in attention),
+            "per_layer_input_width": self.per_layer_width,
+        }
         return report | {
             "epsilon": self.epsilon,
             "context": self.context,
-            "window": max(windows, default=None),
-            "windowed_layers": len(windows) or None,
-            **({"recurrent_layers": recurrent} if recurrent else {}),
+            "window": max((mixer.window for mixer in windowed if mixer.window), default=None),
+            "windowed_layers": len(windowed) or None,
+            **{key: size for key, size in if_any.items() if size},
         }
 
 
@@ -112,36 +137,39 @@ def _family(checkpoint: Checkpoint) -> Family:
     return replace(family, defaults={}, **family.in_gguf) if checkpoint.format == "gguf" else family
 
 
-def _mixers(settings: Settings, family: Family, layers: int, ctx_size: int | None) -> list[Mixer]:
+def _mixers(settings: Settings, family: Family, layers: int, ctx_size: int | None) -> list[Mixer | None]:
+    if family.latent_attention:
+        return [LatentAttentionMixer.read(settings, family, ctx_size=ctx_size)] * layers
     attention = AttentionMixer.read(settings, family, layers=layers, ctx_size=ctx_size)
     if family.recurrence is None:
         return list(attention)
+    known = ["full_attention", family.recurrence, *(("mlp", "moe") if family.single_sublayers else ())]
     kinds = settings.list_of("layer_types", str)
-    if others := set(kinds) - {"full_attention", family.recurrence}:
-        what = f"layers of the type {min(others)!r:.60}"
-        raise unsupported(settings.path, what, f"full_attention or {family.recurrence}")
+    if others := set(kinds) - set(known):
+        raise unsupported(settings.path, f"layers of the type {min(others)!r:.60}", " or ".join(known))
     if kinds and len(kinds) != layers:
         raise settings.wrong("layer_types", f"a list of {layers}")
-    attends = [kind == "full_attention" for kind in kinds] or [family.attends(settings, n) for n in range(layers)]
-    recurrent = ShortConvMixer.read(settings) if family.recurrence == "conv" else DeltaNetMixer.read(settings)
-    return [mixer if has_attention else recurrent for mixer, has_attention in zip(attention, attends, strict=True)]
+    kinds = kinds or ["full_attention" if family.attends(settings, n) else family.recurrence for n in range(layers)]
+    recurrent = {kind: read(settings) for kind, read in _RECURRENT_MIXERS.items() if kind in kinds}
+    return [attention[n] if kind == "full_attention" else recurrent.get(kind) for n, kind in enumerate(kinds)]
 
 
-def _feed_forwards(settings: Settings, family: Family, layers: int) -> list[FeedForward]:
+def _feed_forward(settings: Settings, family: Family, layer: int) -> FeedForward:
+    settings = family.layer_settings(settings, layer)
     mixture = family.mixture
     states_experts = settings.get("num_local_experts", int)
     if mixture is None and states_experts:
         families = ", ".join(name for name, each in FAMILIES.items() if each.mixture)
         raise unsupported(settings.path, "a mixture of experts in a dense architecture", families)
-    if mixture is None or (mixture.optional and not states_experts):
-        return [DenseMLP.read(settings, family)] * layers
+    if mixture is None or (mixture.optional and not states_experts) or not mixture.sparse(settings, layer):
+        return DenseMLP.read(settings, family)
     moe = MixtureOfExperts.read(settings, family, mixture)
-    return [moe if mixture.sparse(settings, layer) else DenseMLP.read(settings, family) for layer in range(layers)]
+    return MLPBesideExperts(mlp=DenseMLP.read(settings, family), moe=moe) if mixture.beside_mlp else moe
 
 
 def _refuse_extensions(settings: Settings, family: Family) -> None:
-    if quantization := settings.get("quantization_config", dict) or settings.get("quantization", dict):
-        method = quantization.get("quant_method", "mlx")
+    quantization = settings.get("quantization_config", dict) or settings.get("quantization", dict)
+    if quantization and (method := quantization.get("quant_method") or "mlx") != family.quantization:
         raise unsupported(settings.path, f"the quantisation {method!r:.60}", "plain weights, or GGUF")
     for setting, (what, alternative) in family.refuses.items():
         if settings.get(setting, int):

@@ -4,6 +4,7 @@ from runtime_core.formats import Checkpoint
 from runtime_core.graph import ARGMAX, LOGITS, WEIGHT_TYPES, Graph, Node, WeightType, ops
 from runtime_core.models.config import DecoderConfig
 from runtime_core.models.layers.builder import NodeBuilder, quantised
+from runtime_core.models.layers.per_layer_inputs import add_per_layer_input, per_layer_inputs
 from runtime_core.models.tensors import Tensors
 
 FINAL_STATES = "final_states"
@@ -23,8 +24,17 @@ def build_decoder(
     x: Node = ops.Embed(name="model.embed_tokens", table=table)
     x = build.scale("model.embed_scale", x, config.embedding_factor)
     build.cuts.append(x)
+    count = len(config.layers)
+    inputs = []
+    if config.per_layer_width:
+        inputs = per_layer_inputs(build, x, layers=count, width=config.per_layer_width, vocab_size=table.rows)
     for index, layer in enumerate(config.layers):
-        x = layer.apply(build, f"model.layers.{index}", x, last=index == len(config.layers) - 1 and not final_states)
+        name = f"model.layers.{index}"
+        x = layer.apply(build, name, x, last=index == count - 1 and not final_states)
+        if inputs:
+            x = add_per_layer_input(build, name, x, inputs[index])
+        if config.family.layer_scalars and (scalar := tensors.find(f"{name}.layer_scalar", 1)):
+            x = build.scale(f"{name}.scaled", x, scalar.to_float().item())
         build.cuts.append(x)
 
     untied = checkpoint.settings.get("tie_word_embeddings", bool) is False
@@ -40,8 +50,8 @@ def build_decoder(
     logits: Node = ops.Linear(name="lm_head", x=x, weight=weight)
     if config.softcap:
         logits = ops.Softcap(name="lm_head.cap", x=logits, cap=config.softcap)
-    for index in range(len(config.layers), len(config.layers) + config.mtp_layers):
+    for index in range(count, count + config.mtp_layers):
         tensors.ignore_module(f"model.layers.{index}")
-    tensors.ignore_module("mtp")  # where Qwen's safetensors keep that head
+    tensors.ignore_module("mtp")  # where Qwen's and Nemotron's safetensors keep that head
     tensors.refuse_unused()
     return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits), **states}, cuts=build.cuts)

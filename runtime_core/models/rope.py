@@ -26,12 +26,14 @@ class Rope:
     ) -> None:
         self._settings = settings = _gather(given, family, windowed)
         self._head_size = head_size
+        self._is_local = windowed and family.local_rope
         self._rotated = _rotated_values(settings, family, head_size)
         self._base = settings.positive("rope_theta", float, 10_000.0)
         self._table: _Table = self._base ** -(np.arange(0, self._rotated, 2) / self._rotated)
         self._stored_table: str | None = None
         self.is_partial = self._rotated < head_size
         self.amplitude = settings.positive("rope_amplitude", float, 1.0)  # YaRN's and LongRoPE's factor on cos and sin
+        self.latent_score_factor = 1.0  # YaRN's further factor on the whole score, in latent attention
         self.longest_context: int | None = None  # set if a longer one needs another table
         self.position_scaling = self._position_scaling(family)
 
@@ -41,6 +43,9 @@ class Rope:
                 pass
             case "linear":
                 self._table /= settings.positive("factor", float)
+            case "proportional":  # the slower frequencies of the whole head become zero
+                self._table /= settings.positive("factor", float, 1.0)
+                self._table[int(settings.positive("partial_rotary_factor", float, 1.0) * head_size // 2) :] = 0
             case "llama3":
                 self._llama3()
             case "yarn":
@@ -48,18 +53,20 @@ class Rope:
             case "longrope":
                 self._longrope(ctx_size)
             case _:
-                raise unsupported(given.path, f"the RoPE scaling {kind!r:.60}", "linear, llama3, yarn or longrope")
+                known = "linear, proportional, llama3, yarn or longrope"
+                raise unsupported(given.path, f"the RoPE scaling {kind!r:.60}", known)
 
     def frequencies(self, tensors: Tensors) -> NDArray[np.float32]:
         """A frequency for each pair in a head, which is 0 for the pairs that are not rotated."""
-        # GGUF states the divisors of llama3 scaling and of LongRoPE as tensors.
+        # GGUF states the divisors of llama3, proportional and LongRoPE scaling as tensors.
         count = len(self._table)
-        divisors = tensors.find("rope_freqs.weight", count)
+        divisors = None if self._is_local else tensors.find("rope_freqs.weight", count)
         if self._stored_table:
             tables = {name: tensors.take(f"rope_factors_{name}.weight", count) for name in ("short", "long")}
             divisors = tables[self._stored_table]
         with np.errstate(all="ignore"):  # a zero is reported as non-finite logits
             table = (self._table / (divisors.to_float()[0] if divisors else 1)).astype(np.float32)
+        table[abs(table) < 1e-25] = 0  # a divisor of 1e30 means that, and subnormal products would be slow
         return np.pad(table, (0, self._head_size // 2 - count))
 
     def pairs_to_halves(self, heads: int) -> _Order:
@@ -129,6 +136,7 @@ class Rope:
         rates = [settings.positive(name, float) for name in ("mscale", "mscale_all_dim") if settings.get(name, float)]
         implied = growth(rates[0]) / growth(rates[1]) if len(rates) == 2 else growth(1)
         self.amplitude *= settings.positive("attention_factor", float, implied)
+        self.latent_score_factor = growth(settings.get("mscale_all_dim", float) or 0) ** 2
 
     def _longrope(self, ctx_size: int | None) -> None:
         """Choose the short or the long table once, as llama.cpp does, since cached keys cannot change tables."""
@@ -148,6 +156,8 @@ class Rope:
 
 def _rotated_values(settings: Settings, family: Family, head_size: int) -> int:
     """How many of a head's first values are rotated."""
+    if settings.get("rope_type", str) == "proportional":
+        return head_size
     key = "rotary_dim" if settings.get("rotary_dim", int) else "partial_rotary_factor"
     rotated = settings.get("rotary_dim", int) or int(head_size * settings.positive("partial_rotary_factor", float, 1.0))
     if rotated != head_size and not family.partial_rope:

@@ -1,7 +1,9 @@
 """Hands a checkpoint's tensors to a graph, and checks that they are all and only what the graph expects."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -12,6 +14,7 @@ from runtime_core.formats import Checkpoint
 from runtime_core.formats.checkpoint import damaged, unsupported
 from runtime_core.graph import WEIGHT_TYPES, Weight
 from runtime_core.graph.quants import Floats
+from runtime_core.graph.rearranged import JoinedMXFP4
 
 
 class Tensors:
@@ -54,6 +57,12 @@ class Tensors:
                 what = f"{weight.type.name} for {weight.name} and {first.type.name} for {first.name}"
                 raise unsupported(self._checkpoint.path, what, "one type for the same matrix of every expert")
         return weights
+
+    def vector(self, name: str, count: int) -> Weight:
+        """Take so many numbers as one float32 vector, in whichever shape they are stored."""
+        stored = self.peek(name)
+        weight = self.take(name, *stored.shape if stored and math.prod(stored.shape) == count else [count])
+        return with_values(weight, weight.to_float())
 
     def integers(self, name: str, count: int) -> NDArray[np.int64]:
         weight = self.peek(name)
@@ -105,10 +114,14 @@ def split_outputs(weight: Weight, widths: Sequence[int]) -> list[Weight]:
     spans = list(zip(accumulate([0, *widths]), widths, strict=False))
     if len(weight.shape) == 1:
         return [with_values(weight, weight.to_float()[0, start : start + width]) for start, width in spans]
-    size = weight.type.row_bytes(weight.columns)
-    return [
-        replace(weight, shape=(width, weight.columns), offset=weight.offset + start * size) for start, width in spans
-    ]
+    return [_run_of_rows(weight, start, width) for start, width in spans]
+
+
+def _run_of_rows(weight: Weight, start: int, count: int) -> Weight:
+    if isinstance(weight, JoinedMXFP4):
+        return weight.with_rows(partial(_run_of_rows, start=start, count=count))
+    offset = weight.offset + start * weight.type.row_bytes(weight.columns)
+    return replace(weight, shape=(count, weight.columns), offset=offset)
 
 
 def unstack(stacked: Weight) -> tuple[Weight, ...]:
@@ -130,5 +143,7 @@ def reorder_outputs(weight: Weight, order: NDArray[np.intp]) -> Weight:
     """
     if len(weight.shape) == 1:
         return with_values(weight, weight.to_float()[0, order])
+    if isinstance(weight, JoinedMXFP4):
+        return weight.with_rows(partial(reorder_outputs, order=order))
     stored_rows = order if weight.row_order is None else weight.row_order[order]
     return replace(weight, shape=(len(order), weight.columns), row_order=stored_rows)

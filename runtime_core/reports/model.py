@@ -9,7 +9,7 @@ from runtime_core.drafts.heads import HEADS, head_config
 from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
-from runtime_core.graph import Graph, ops
+from runtime_core.graph import Graph, Weight, ops
 from runtime_core.models import Model, describe_active_weights, describe_weights
 from runtime_core.options import checks
 from runtime_core.options.defaults import MAX_SEQUENCES, MAX_STEP_TOKENS
@@ -143,7 +143,7 @@ def _fit(
 def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
     """Count the tokens of KV that fit beside so many copies of the weights, but one of experts that can be mapped."""
     host = Placement(Plugin(name="host", distribution=""), host_device(priority=0))
-    nodes = [node for node in graph.find(ops.BaseExperts) if all(weight.origin is weight for weight in node.weights)]
+    nodes = [node for node in graph.find(ops.BaseExperts) if all(type(weight) is Weight for weight in node.weights)]
     mapped = sum(weight.nbytes for node in nodes for weight in node.weights)
     budget = MemoryBudget()
     budget.charge(host, int(copies * (graph.nbytes - mapped)))

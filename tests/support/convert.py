@@ -11,11 +11,12 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
-from tests.support import convert_hybrids
+from tests.support import convert_hybrids, convert_latest
 
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
 _ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe", **convert_hybrids.QWENS}
-_ADJACENT_PAIRS = ("llama", "smollm3", "mistral3", "granite", "granitemoe")
+_ADJACENT_PAIRS = ("llama", "smollm3", "mistral3", "granite", "granitemoe", "granitehybrid")
+_IN_FLOAT32 = re.compile(r"ffn_gate_inp|conv1d|conv\.conv|(bias|ssm_[ad]|ssm_norm\.weight)$")
 _LFM2_GATE = "model.layers.0.feed_forward.w1.weight"
 _MTP_PART = re.compile(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|embed_tokens|shared_head\.\w+)\.weight")
 _OPTIONAL_SETTINGS = {
@@ -56,8 +57,9 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    family = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    family = convert_latest.architecture(config) or _ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, family, **writer_options)
+    config.setdefault("num_hidden_layers", len(config.get("layers_block_type", ())))
     layers, is_hybrid = config["num_hidden_layers"], family in ("lfm2", *convert_hybrids.QWENS.values())
     tensors = {convert_hybrids.as_a_further_layer(name, layers): values for name, values in _stacked_tensors(folder)}
     mtp_layers = int(f"model.layers.{layers}.eh_proj.weight" in tensors)
@@ -71,33 +73,37 @@ def write_gguf(folder, path, *, encode=None, edit=None, **writer_options):
         writer.add_nextn_predict_layers(mtp_layers)
     if is_hybrid:
         convert_hybrids.add_settings(writer, config, mtp_layers)
-    for name in _OPTIONAL_SETTINGS.keys() & config.keys():
-        getattr(writer, _OPTIONAL_SETTINGS[name])(config[name])
+    for name, method in _OPTIONAL_SETTINGS.items():
+        if config.get(name) is not None:
+            getattr(writer, method)(config[name])
     if family == "glm4moe":
         writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
         writer.add_expert_weights_norm(config["norm_topk_prob"])
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
-    _add_rope(writer, config, head_size)
+    if not family.startswith("nemotron"):
+        _add_rope(writer, config, head_size)
     if family in ("gemma3", "phi3"):
         writer.add_sliding_window(config["sliding_window"] or 0)
     if cap := config.get("final_logit_softcapping"):
         writer.add_final_logit_softcapping(cap)
     _add_vocabulary(writer, folder)
+    if converter := convert_latest.CONVERTERS.get(config["model_type"]):
+        tensors = {name: np.ascontiguousarray(values) for name, values in converter(writer, config, tensors)}
 
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for source, values in convert_hybrids.converted(tensors.items(), config) if is_hybrid else tensors.items():
-        name = names.get_name(source, (".weight", ".bias"))
+        name = names.get_name(source, (".weight", ".bias", ".scale"))
         if part := _MTP_PART.fullmatch(source):
             name = f"blk.{part[1]}.nextn.{part[2].replace('.', '_')}.weight"
-        if family in ("glm4moe", *convert_hybrids.QWENS.values()):
+        if family in ("glm4moe", "gpt-oss", *convert_hybrids.QWENS.values()):
             name = name.replace("ffn_norm", "post_attention_norm")
         if family == "gemma3" and name.endswith("norm.weight"):
             values = values + 1
         if family in _ADJACENT_PAIRS and (".attn_q." in name or ".attn_k." in name):
             values = values[adjacent_pairs(len(values), head_size)]
-        is_matrix = values.ndim > 1 and not re.search("ffn_gate_inp|conv1d|conv.conv", name)  # those stay in float32
+        is_matrix = values.ndim > 1 and not _IN_FLOAT32.search(name)
         data, stored_type = (encode or quantised("F32"))(name, values) if is_matrix else (values, None)
         writer.add_tensor(name, data, raw_dtype=stored_type)
     if edit:
@@ -117,7 +123,7 @@ def _stacked_tensors(folder):
         layer = name.partition(".block_sparse_moe.")[0]
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             experts.setdefault(match[1] + match[3], {})[int(match[2])] = values
-        elif name.endswith("input_linear.weight"):
+        elif name.endswith("_moe.input_linear.weight"):
             for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
                 yield f"{layer}.mlp.experts.{part}_proj.weight", half.copy()
         else:

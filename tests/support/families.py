@@ -46,6 +46,52 @@ HYBRIDS = {
     "Qwen3-Next": {"model_type": "qwen3_next", **_DELTA, **_SHARED},
     "LFM2": {"model_type": "lfm2", "num_hidden_layers": 4, "full_attn_idxs": [1, 2], "block_multiple_of": 32},
 }
+_GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32}
+_GPT_OSS |= {"sliding_window": 24, "rope_parameters": _YARN}
+_GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
+_GEMMA4 |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+_K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+GEMMAS_4 = {
+    "Gemma 4 E2B": _GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": 2 * _GEMMA4["layer_types"], "num_kv_shared_layers": 3}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 384, "use_double_wide_mlp": True},
+    "Gemma 4 26B-A4B": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0, **_K_AS_V}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
+    "Gemma 4 12B": _GEMMA4 | _K_AS_V | {"model_type": "gemma4_unified_text"},
+}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 96, "n_routed_experts": 8, **_EXPERTS}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+LATENTS = {
+    "GLM-4.7-Flash": _LATENT | {"model_type": "glm4_moe_lite", "v_head_dim": 64, "rms_norm_eps": 1e-6},
+    "DeepSeek-V3": _LATENT
+    | {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
+    | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+}
+_NEMOTRON = {"model_type": "nemotron_h", "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2}
+_NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 32}
+_NEMOTRON_MOE = _NEMOTRON | _EXPERTS | {"moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5}
+_GRANITE4 = {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32}
+_GRANITE4 |= {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], **_GRANITE}
+_GRANITE4 |= {"shared_intermediate_size": 96, "num_local_experts": 0, "num_experts_per_tok": 0}
+_GRANITE4_MOE = _GRANITE4 | {"intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 3}
+_NO_MAMBA = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+MAMBAS = {
+    "Nemotron-H": _NEMOTRON | {"hybrid_override_pattern": "M-M*-"},
+    "Nemotron 3 Nano": _NEMOTRON_MOE | {"hybrid_override_pattern": "MEM*E"},
+    "Nemotron 3 Super": _NEMOTRON_MOE | {"hybrid_override_pattern": "EM*EEM", "moe_latent_size": 32},
+    "Granite 4 H": _GRANITE4 | {"mamba_n_groups": 2},
+    "Granite 4 H MoE": _GRANITE4_MOE | {"tie_word_embeddings": True},
+}
+# Every backend runs one of each kind of these, and the NumPy backend all.
+LATEST_FAMILIES = {
+    "gpt-oss": _GPT_OSS,
+    **GEMMAS_4,
+    **LATENTS,
+    **MAMBAS,
+    "Granite 4": _GRANITE4 | _NO_MAMBA,
+    "Granite 4 MoE": _GRANITE4_MOE | _NO_MAMBA,
+}
 # What llama.cpp computes from the GGUF file is the same model.
 FAMILIES = {
     "Llama 3": {"rope_parameters": _LLAMA3 | _ORIGINAL},
@@ -73,6 +119,7 @@ FAMILIES = {
     "Granite": {"model_type": "granite", **_GRANITE},
     **MIXTURES,
     **HYBRIDS,
+    **LATEST_FAMILIES,
     "SmolLM3 with YaRN": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_parameters": _YARN},
 }
 # These came after the first release, so they are also run on its tutorial plugin, and from GGUF on every backend.
@@ -104,6 +151,15 @@ ONLY_IN_FOLDERS = {
     | {"linear_value_head_dim": 24, "layer_types": ["linear_attention", "full_attention"] + ["linear_attention"] * 2},
     "Qwen3-Next with a dense layer": HYBRIDS["Qwen3-Next"] | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "LFM2 with its width as stated": HYBRIDS["LFM2"] | {"block_auto_adjust_ff_dim": False, "conv_L_cache": 4},
+    "gpt-oss with its own limit and ramp": _GPT_OSS
+    | {"swiglu_limit": 2.0, "swiglu_alpha": 1.1, "rope_parameters": _YARN | {"truncate": False, "beta_fast": 4.0}},
+    "Gemma 4 with everything": GEMMAS_4["Gemma 4 26B-A4B"] | GEMMAS_4["Gemma 4 E2B"] | {"num_kv_shared_layers": 2},
+    "DeepSeek-V3 with whole queries, rotating halves": LATENTS["DeepSeek-V3"]
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.01}
+    | {"rope_parameters": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "Granite 4 H with RoPE and biases": MAMBAS["Granite 4 H"]
+    | {"position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_conv_bias": False, "intermediate_size": 8},
+    "Granite 4 H without attention": _GRANITE4 | {"layer_types": None},
     "YaRN with its own ramp": {
         "rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.8}
     },

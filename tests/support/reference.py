@@ -45,7 +45,7 @@ def load_with_weights_of(folder, path):
 
 def reference_logits(reference, tokens):
     with torch.no_grad():
-        return reference(torch.tensor([list(tokens)])).logits[0].numpy()
+        return reference(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
 
 
 def log_softmax(logits):

@@ -38,15 +38,32 @@ def save_tiny(folder, *, model_type="llama", seed=0, dtype=torch.float32, save_o
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(_SHAPE | config)))
     with torch.no_grad():  # transformers' own start is so small and even that a wrong RoPE or norm would not show
         for name, weight in model.named_parameters():
-            adds_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
-            mean = -4 if name.endswith("dt_bias") else int("norm" in name and not adds_one)  # or a state fades at once
-            weight.normal_(mean, 0.2 if weight.ndim == 1 else 1.5 * weight.shape[-1] ** -0.5)
-        for name, bias in model.named_buffers():
+            weight.normal_(*_mean_and_spread(model_type, name, weight))
+        for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
-                bias.normal_(0, 0.3)
+                buffer.normal_(0, 0.3)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, **save_options or {})
     _tokenizer().save_pretrained(folder)
     return folder
+
+
+def _mean_and_spread(model_type, name, weight):
+    if name.endswith("dt_bias"):
+        return -4, 0.2  # or a state fades at once
+    if name.endswith("sinks"):
+        return 2, 1.5
+    if model_type == "gpt_oss" and name.endswith("gate_up_proj_bias"):
+        return 0, 3.5  # so that some values are clamped
+    if model_type == "gpt_oss" and name.endswith("down_proj"):
+        return 0, 0.02
+    if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+        return 0.3, 0.06  # its scores have no other scale
+    if weight.ndim > 1:
+        return 0, 1.5 * weight.shape[-1] ** -0.5
+    adds_one = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    return int(name.endswith("scale") or ("norm" in name and not adds_one)), 0.2
 
 
 def edit_json(path, **changes):

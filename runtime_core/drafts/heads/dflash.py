@@ -81,6 +81,7 @@ class DFlash(Head):
 
         normed = build.norm(f"{name}.post_attention_layernorm", x)
         before, after = self._convolution_taps(f"{name}.mlp_conv", normed)
+        assert layer.feed_forward
         mixed = layer.feed_forward.apply(build, name, self._convolve(normed, before))
         return ops.Add(name=name, left=x, right=self._convolve(mixed, after))
 

@@ -21,6 +21,7 @@ class Eagle3(Head):
         x: Node = ops.Add(name="feature", left=self._fused_states(), right=carried)
         embedded = build.norm(f"{name}.input_layernorm", ops.Embed(name="model.embed_tokens", table=self.table))
         normed = build.norm(f"{name}.hidden_norm", x)
+        assert first.mixer
         attended = first.mixer.mix(build, name, join([embedded, normed]))
         residual = normed if self._settings.get("norm_before_residual", bool) else x
         x = first.after_mixing(build, name, residual, attended, last=not others)

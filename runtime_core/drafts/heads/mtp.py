@@ -15,7 +15,8 @@ from runtime_core.formats.checkpoint import damaged
 from runtime_core.graph import LOGITS, Graph, WeightType, ops
 from runtime_core.models.config import DecoderConfig
 from runtime_core.models.decoder import FINAL_STATES
-from runtime_core.models.layers.builder import NodeBuilder
+from runtime_core.models.families.family import PRE_NORMS
+from runtime_core.models.layers import Layer, NodeBuilder
 from runtime_core.models.tensors import Tensors
 
 # Other files keep the head as one more layer. These are the names of its parts in Qwen's safetensors.
@@ -25,6 +26,8 @@ _IN_QWEN = {
     "eh_proj": "mtp.fc",
     "shared_head.norm": "mtp.norm",
 }
+# Nemotron's have two layers, since each holds just one of attention and experts.
+_IN_NEMOTRON = {"post_attention_layernorm": "mtp.layers.1.norm", "shared_head.norm": "mtp.layers.1.final_layernorm"}
 
 
 class MTP(HeadGraph):
@@ -41,11 +44,12 @@ class MTP(HeadGraph):
                 f"{checkpoint.path} does not fit the model: it was made for a width of {config.width}, and not {width}",
                 remedy="use the MTP head that was trained with this one",
             )
-        if not config.attention_mixers:
-            raise damaged(checkpoint.path, "it has an MTP head, and no layer with attention")
+        feed_forwards = [layer.feed_forward for layer in config.layers if layer.feed_forward]
+        if not (config.attention_mixers and feed_forwards):
+            raise damaged(checkpoint.path, "it has an MTP head, and no layer with attention or none with an MLP")
         name = f"model.layers.{len(config.layers)}"
         tensors = Tensors(checkpoint, lambda module: checkpoint.stored_name(_as_stored(checkpoint, name, module)))
-        build = NodeBuilder(tensors, config.family, epsilon=config.epsilon, quantize=quantize)
+        build = NodeBuilder(tensors, replace(config.family, norms=PRE_NORMS), epsilon=config.epsilon, quantize=quantize)
 
         table, lm_head = target.find(ops.Embed)[0].table, target.find(ops.Linear)[-1].weight
         self.table = build.quantised(tensors.find(f"{name}.embed_tokens.weight", *table.shape) or table)
@@ -56,14 +60,18 @@ class MTP(HeadGraph):
         embedded = build.norm(f"{name}.enorm", ops.Embed(name="model.embed_tokens", table=self.table))
         normed = build.norm(f"{name}.hnorm", ops.Add(name="state", left=state, right=carried))
         x = build.linear(f"{name}.eh_proj", join([embedded, normed]), width)
-        layer = replace(config.layers[-1], mixer=config.attention_mixers[-1])
+        layer = Layer(mixer=config.attention_mixers[-1], feed_forward=feed_forwards[-1])
         x = build.norm(f"{name}.shared_head.norm", layer.apply(build, name, x, last=True))
         self.graph = Graph({LOGITS: ops.Linear(name="lm_head", x=x, weight=lm_head), CARRIED: x})
 
 
 def _as_stored(checkpoint: Checkpoint, layer: str, name: str) -> str:
-    """Translate the name of one of the head's tensors from that of a further layer to Qwen's, if the file has those."""
-    if checkpoint.stored_name("mtp.fc.weight") not in checkpoint.tensors or not name.startswith(layer):
+    """Translate a tensor's name from that of a further layer to Qwen's or Nemotron's, if the file has those."""
+    if not name.startswith(f"{layer}."):
         return name
     module, dot, suffix = name.removeprefix(f"{layer}.").rpartition(".")
-    return _IN_QWEN.get(module, f"mtp.layers.0.{module}") + dot + suffix
+    if checkpoint.stored_name("mtp.fc.weight") in checkpoint.tensors:
+        return _IN_QWEN.get(module, f"mtp.layers.0.{module}") + dot + suffix
+    if checkpoint.stored_name("mtp.layers.0.eh_proj.weight") in checkpoint.tensors:
+        return _IN_NEMOTRON.get(module, f"mtp.layers.{int(module.startswith('mlp'))}.{module}") + dot + suffix
+    return name

@@ -3,9 +3,11 @@
 from runtime_core.models.layers.attention import AttentionMixer
 from runtime_core.models.layers.builder import NodeBuilder
 from runtime_core.models.layers.delta_net import DeltaNetMixer
+from runtime_core.models.layers.latent_attention import LatentAttentionMixer
 from runtime_core.models.layers.layer import FeedForward, Layer, Mixer
+from runtime_core.models.layers.mamba import MambaMixer
 from runtime_core.models.layers.mlp import DenseMLP
-from runtime_core.models.layers.moe import MixtureOfExperts
+from runtime_core.models.layers.moe import MixtureOfExperts, MLPBesideExperts
 from runtime_core.models.layers.short_conv import ShortConvMixer
 
 __all__ = [
@@ -13,7 +15,10 @@ __all__ = [
     "DeltaNetMixer",
     "DenseMLP",
     "FeedForward",
+    "LatentAttentionMixer",
     "Layer",
+    "MLPBesideExperts",
+    "MambaMixer",
     "Mixer",
     "MixtureOfExperts",
     "NodeBuilder",

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.graph import Converted, Node, Weight, WeightType, ops
+from runtime_core.graph.derived import float_weight
 from runtime_core.models.families import Family
 from runtime_core.models.tensors import Tensors, reorder_outputs, split_outputs, with_values
 
@@ -30,6 +31,7 @@ class NodeBuilder:
         self.epsilon = epsilon
         self._quantize = quantize
         self.cuts: list[Node] = []  # the nodes so far after which the graph may be split across devices
+        self.caches: dict[int | None, ops.KVWrite] = {}  # the latest of each window, which later layers may share
         self.rope_frequencies = cache(lambda rope: rope.frequencies(tensors))  # so that layers share one array
 
     def linear(self, name: str, x: Node, width: int) -> Node:
@@ -63,6 +65,11 @@ class NodeBuilder:
         biases = split_outputs(bias, sizes) if bias else [None] * len(sizes)
         return list(map(LinearWeights, split_outputs(weight, sizes), biases))
 
+    def decay_rates(self, name: str, heads: int) -> Weight:
+        """The negative rate at which each head of a recurrent module forgets."""
+        rates = self.tensors.vector(f"{name}.A_log", heads)
+        return with_values(rates, -np.exp(rates.to_float())) if self.family.stores_log_rates else rates
+
     def convolution(self, name: str, x: Node, taps: int) -> Node:
         """Convolve each column of `x` over time, with the module's weight."""
         stored = self.tensors.peek(f"{name}.weight")
@@ -70,7 +77,7 @@ class NodeBuilder:
         weight = self.tensors.take(f"{name}.weight", *shape)
         return ops.CausalConv(name=name, x=x, taps=with_values(weight, weight.to_float().T, (taps, x.width)))
 
-    def norm(self, name: str, x: Node, size: int | None = None, order: NDArray[np.intp] | None = None) -> Node:
+    def norm(self, name: str, x: Node, size: int | None = None, order: NDArray[np.intp] | None = None) -> ops.RMSNorm:
         """Normalise each run of `size` values, by default whole rows. Give `order` if the values were reordered."""
         gain = self.tensors.take(f"{name}.weight", size or x.width)
         if self.family.gain_offset:
@@ -78,6 +85,9 @@ class NodeBuilder:
         if order is not None:
             gain = reorder_outputs(gain, order[: gain.columns])
         return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self.epsilon)
+
+    def norm_without_gain(self, name: str, x: Node, size: int) -> Node:
+        return ops.RMSNorm(name=name, x=x, gain=float_weight(name, np.ones(size, np.float32)), epsilon=self.epsilon)
 
 
 def quantised(weight: Weight, kind: WeightType | None) -> Weight:

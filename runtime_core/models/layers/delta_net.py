@@ -10,7 +10,7 @@ from runtime_core.formats.checkpoint import unsupported
 from runtime_core.graph import Node, ops
 from runtime_core.models.layers.builder import LinearWeights, NodeBuilder
 from runtime_core.models.layers.short_conv import read_taps
-from runtime_core.models.tensors import grouped_rows, with_values
+from runtime_core.models.tensors import grouped_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,12 @@ class DeltaNetMixer:
         weights = (*self._read_qkv_and_z(build, name, x), *self._read_b_and_a(build, name, x))
         parts = zip(("qkv", "z", "b", "a"), weights, strict=True)
         qkv, z, b, a = (build.product(f"{name}.in_proj_{part}", x, each) for part, each in parts)
-        rate = build.tensors.take(f"{name}.A_log", self.value_heads)
         mixed = ops.GatedDelta(
             name=name,
             qkv=ops.SiLU(name=f"{name}.act", x=build.convolution(f"{name}.conv1d", qkv, self.taps)),
             a=a,
             b=b,
-            rate=with_values(rate, -np.exp(rate.to_float())) if build.family.stores_log_rates else rate,
+            rate=build.decay_rates(name, self.value_heads),
             bias=build.tensors.take(f"{name}.dt_bias", self.value_heads),
             key_heads=self.key_heads,
             key_size=self.key_size,

@@ -1,4 +1,4 @@
-"""One layer: a mixer and a feed-forward network, each inside its norms and its residual connection."""
+"""One layer: a mixer, a feed-forward network or both, each inside its norms and its residual connection."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -33,26 +33,37 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    mixer: Mixer
-    feed_forward: FeedForward
+    mixer: Mixer | None
+    feed_forward: FeedForward | None
     residual_factor: float = 1  # on the result of each of the two, before it is added
 
     def apply(self, build: NodeBuilder, name: str, x: Node, *, last: bool) -> Node:
         """Build the layer on the residual stream `x`. The `last` layer keeps only the rows whose logits are wanted."""
+        if self.mixer is None:
+            return self._feed(build, name, ops.SelectRows(name=f"{name}.input_rows", x=x) if last else x)
         mixed = self.mixer.mix(build, name, _norm(build, name, build.family.norms.before_mixer, x))
         return self.after_mixing(build, name, x, mixed, last=last)
 
     def after_mixing(self, build: NodeBuilder, name: str, x: Node, mixed: Node, *, last: bool) -> Node:
         """Build the rest of the layer, given the result of the mixer's `mix`."""
-        norms = build.family.norms
+        assert self.mixer
         if last:  # no later token needs anything more from the other rows
             x = ops.SelectRows(name=f"{name}.input_rows", x=x)
             mixed = ops.SelectRows(name=f"{name}.mixed_rows", x=mixed)
-        projected = self.mixer.project(build, name, mixed, x.width)
-        x = self._add(build, f"{name}.after_mixer", x, _norm(build, name, norms.after_mixer, projected))
-        if self.feed_forward.has_own_stage:
-            build.cuts.append(x)
-        fed = self.feed_forward.apply(build, name, _norm(build, name, norms.before_feed_forward, x))
+        projected = _norm(build, name, build.family.norms.after_mixer, self.mixer.project(build, name, mixed, x.width))
+        return self._feed(build, name, self._add(build, f"{name}.after_mixer", x, projected))
+
+    def describe(self) -> dict[str, Any]:
+        return {key: size for part in (self.feed_forward, self.mixer) if part for key, size in part.describe().items()}
+
+    def _feed(self, build: NodeBuilder, name: str, x: Node) -> Node:
+        if self.feed_forward is None:
+            return x
+        norms = build.family.norms
+        normed = _norm(build, name, norms.before_feed_forward, x)
+        if self.feed_forward.has_own_stage:  # which is a layer's second, so with no mixer the norm makes up the first
+            build.cuts.append(x if self.mixer else normed)
+        fed = self.feed_forward.apply(build, name, normed)
         return self._add(build, name, x, _norm(build, name, norms.after_feed_forward, fed))
 
     def _add(self, build: NodeBuilder, name: str, x: Node, branch: Node) -> Node:

@@ -1,4 +1,4 @@
-"""The dense feed-forward network: `down(activation(gate(x)) * up(x))`."""
+"""The dense feed-forward network: `down(activation(gate(x)) * up(x))`, or with no gate `down(relu(up(x)) ** 2)`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -9,10 +9,16 @@ from runtime_core.graph import Node, ops
 from runtime_core.models.families import Family
 from runtime_core.models.layers.builder import NodeBuilder
 
-Activation = Literal["silu", "gelu"]
+Activation = Literal["silu", "gelu", "relu2"]
 
 _OPERATIONS: dict[Activation, type[ops.SiLU | ops.GELU]] = {"silu": ops.SiLU, "gelu": ops.GELU}
 _SAME_ACTIVATION = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+# For each activation's name in transformers, ours, and the setting in which its families state it.
+_ACTIVATIONS: dict[str, tuple[Activation, str]] = {
+    "silu": ("silu", "hidden_act"),
+    "gelu_pytorch_tanh": ("gelu", "hidden_activation"),
+    "relu2": ("relu2", "mlp_hidden_act"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,10 @@ class DenseMLP:
 
     def apply(self, build: NodeBuilder, layer: str, x: Node) -> Node:
         name = f"{layer}.{self.module}"
+        if self.activation == "relu2":
+            positive = ops.ReLU(name=f"{name}.act", x=build.linear(f"{name}.up_proj", x, self.hidden_width))
+            squared = ops.Multiply(name=f"{name}.squared", left=positive, right=positive)
+            return build.linear(f"{name}.down_proj", squared, x.width)
         widths = dict.fromkeys(("gate_proj", "up_proj"), self.hidden_width)
         fused = "gate_up_proj" if build.family.fused_projections else None
         gate, up = build.read_projections(name, x, widths, fused=fused)
@@ -42,7 +52,8 @@ class DenseMLP:
 
 def read_activation(settings: Settings, family: Family) -> Activation:
     """Return the family's activation, and refuse a model that states another."""
-    stated = settings.get("hidden_act" if family.activation == "silu" else "hidden_activation", str)
+    activation, setting = _ACTIVATIONS[family.activation]
+    stated = settings.get(setting, str)
     if stated and _SAME_ACTIVATION.get(stated, stated) != family.activation:
         raise unsupported(settings.path, f"the activation {stated!r:.60}", family.activation)
-    return "silu" if family.activation == "silu" else "gelu"
+    return activation

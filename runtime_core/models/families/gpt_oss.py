@@ -1,0 +1,36 @@
+"""gpt-oss."""
+
+from typing import Any
+
+from runtime_core.formats import Settings
+from runtime_core.models.families.family import Family, Mixture
+
+
+def _settings_in_gguf(settings: Settings) -> dict[str, Any]:
+    """Older files have no key for this, and the published models do not round the ends of YaRN's ramp."""
+    return {"truncate": bool(settings.get("truncate", bool))}
+
+
+GPT_OSS = Family(
+    defaults={
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131_072,
+        "num_experts_per_tok": 4,
+        "rope_theta": 150_000,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32,
+            "truncate": False,
+            "original_max_position_embeddings": 4096,
+        },
+    },
+    quantization="mxfp4",
+    fused_projections=True,
+    mixture=Mixture(clamped=True),
+    windowed=lambda settings, layer: layer % 2 == 0,
+    sinks=True,
+    in_gguf={"restate": _settings_in_gguf, "fused_projections": False},
+)
