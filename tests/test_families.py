@@ -16,8 +16,17 @@ from runtime_core import LLM, ModelError, OptionError, UnsupportedError, inspect
 from runtime_core.graph import WEIGHT_TYPES, Converted, Weight
 from tests.support.convert import quantised, write_gguf
 from tests.support.convert_hybrids import join
-from tests.support.families import FAMILIES, HYBRIDS, NEWER_FAMILIES, ONLY_IN_FOLDERS, ORIGINAL_CONTEXT
-from tests.support.reference import load_reference, log_softmax, reference_logits
+from tests.support.families import (
+    FAMILIES,
+    HYBRIDS,
+    LATEST_FAMILIES,
+    MINOR_VARIANTS,
+    NEWER_FAMILIES,
+    ONLY_IN_FOLDERS,
+    ORIGINAL_CONTEXT,
+)
+from tests.support.reference import load_reference, log_softmax, reference_logits, transpose_without_rounding
+from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json, random_tokens, save_tiny
 
 TOKENS = random_tokens(150)
@@ -39,10 +48,16 @@ def assert_gives(expected, model, **options):
         np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)
 
 
-@pytest.mark.parametrize("name", EVERY_KIND)
+@pytest.mark.parametrize("name", sweep(EVERY_KIND, usually=[name for name in EVERY_KIND if name not in MINOR_VARIANTS]))
 def test_a_folder(name, case, exact):
     folder, expected = case(name)
     assert_gives(expected, folder, **exact)
+
+
+@pytest.mark.parametrize("name", MINOR_VARIANTS)
+def test_a_folder_of_a_minor_variant(name, case):
+    folder, expected = case(name)
+    assert_gives(expected, folder)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -193,16 +208,28 @@ def test_qwen3_next_as_its_first_gguf_files_have_it(case, tmp_path):
     assert_gives(expected, write_gguf(folder, tmp_path / "model.gguf", edit=edit))
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_a_hybrid_that_is_quantised_as_it_loads(name, case, exact, caplog):
+def _rounded(name, weight, transposed=False):
+    """Our own rounding to Q8_0, since `gguf` settles a few near ties differently."""
+    if transposed:
+        return _rounded(name, weight.mT).mT
+    if "kv_b_proj" in name:  # each head's 32 rows of keys are rounded after they are transposed
+        keys, values = weight.view(4, -1, weight.shape[1]).tensor_split([32], dim=1)
+        return torch.cat([_rounded("keys", keys, transposed=True), _rounded("values", values)], dim=1).flatten(0, 1)
+    stored = Weight(name=name, type=WEIGHT_TYPES["F32"], shape=weight.shape, storage=weight.numpy().tobytes())
+    return torch.from_numpy(Converted.of(stored, WEIGHT_TYPES["Q8_0"]).to_float()).view(weight.shape)
+
+
+@pytest.mark.parametrize("name", sweep([*HYBRIDS, *LATEST_FAMILIES], usually=[*HYBRIDS, "gpt-oss"]))
+def test_a_model_that_is_quantised_as_it_loads(name, case, exact, caplog, monkeypatch):
     """Against transformers on the same rounded weights, since some of a matrix's rows must be picked out of blocks."""
+    transpose_without_rounding(monkeypatch)
     folder, _ = case(name)
     reference = load_reference(folder)
     for part, weight in reference.named_parameters():
-        if weight.ndim > 1 and not part.endswith(("gate.weight", "conv1d.weight", "conv.conv.weight")):
-            values = weight.detach().numpy()  # our own rounding, since `gguf` settles a few near ties differently
-            stored = Weight(name=part, type=WEIGHT_TYPES["F32"], shape=values.shape, storage=values.tobytes())
-            weight.data = torch.from_numpy(Converted.of(stored, WEIGHT_TYPES["Q8_0"]).to_float()).view(values.shape)
+        if weight.ndim > 1 and not re.search(r"[._]gate\.weight|router|conv1d|conv\.conv|bias|s_per_layer", part):
+            weight.data = _rounded(part, weight.detach(), transposed=name == "gpt-oss" and weight.ndim == 3)
+        elif part.endswith("input_gate.weight"):
+            weight.data = _rounded(part, weight.detach())
     assert_gives(reference_logits(reference, TOKENS), folder, quantize="q8_0", **exact)
     assert "matrices stay in" not in caplog.text
 

@@ -1,6 +1,7 @@
 """Beside llama.cpp itself, on the same files. It takes ten minutes to compile, so `nox -s llama_cpp` runs these."""
 
 import ctypes
+import json
 import os
 import re
 import subprocess
@@ -18,7 +19,8 @@ from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.convert import write_gguf
 from tests.support.families import FAMILIES, GEMMA, HYBRIDS, LATEST_FAMILIES, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
-from tests.support.mtp import add_head, first_chain
+from tests.support.mtp import add_head, first_chain, reference_chain
+from tests.support.mxfp4 import round_to_mxfp4
 from tests.support.reference import load_reference, reference_logits
 from tests.support.tiny import VOCAB_SIZE, edit_json, random_tokens, save_tiny
 from tests.test_tokenizer import CASES, VOCABULARIES
@@ -27,12 +29,13 @@ llama_cpp = pytest.importorskip("llama_cpp", reason="`nox -s llama_cpp` compiles
 
 SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
 # The converter knows a pre-tokenizer by a hash of its output, and has never seen our tiny one. Ours also lacks
-# the special tokens of GLM, and those that transformers adds for Qwen.
+# the special tokens of GLM, those that transformers adds for Qwen, and Gemma's kind of vocabulary.
 CONVERT = """
-import convert_hf_to_gguf, conversion.base, transformers
+import convert_hf_to_gguf, conversion.base, conversion.gemma, transformers
 transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
 conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
+conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2
 convert_hf_to_gguf.main()
 """
 TOKENS = random_tokens(150)
@@ -75,6 +78,21 @@ def convert(folder, path, *flags):
     return path
 
 
+def _make_it_as_published(name, folder):
+    """The converter does not know all that today's transformers writes."""
+    path = folder / "config.json"
+    if name == "Phi-4-mini":  # the converter tells it from Phi-3 by this
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    elif name == "Gemma 4 12B":
+        edit_json(path, architectures=["Gemma4UnifiedForConditionalGeneration"])
+    elif name.startswith("Granite 4"):
+        edit_json(path, layer_types=FAMILIES[name]["layer_types"])
+    elif name == "Nemotron-H":  # it would take transformers' default number of experts for a mixture
+        config = {key: value for key, value in json.loads(path.read_text()).items() if "expert" not in key}
+        pattern = FAMILIES[name]["hybrid_override_pattern"]
+        path.write_text(json.dumps(config | {"model_type": "unknown", "hybrid_override_pattern": pattern}))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(name, tmp_path):
     path = write_gguf(save_tiny(tmp_path, **MODELS[name]), tmp_path / "model.gguf")
@@ -90,22 +108,39 @@ def test_logits(name, tmp_path):
 def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path):
     folder, path = save_tiny(tmp_path / "model", **FAMILIES[name]), tmp_path / "model.gguf"
     expected = reference_logits(load_reference(folder), TOKENS)
-    if name == "Phi-4-mini":  # the converter tells it from Phi-3 by this
-        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    _make_it_as_published(name, folder)
     convert(folder, path, *["--no-mtp"] * (name in HYBRIDS and "Qwen" in name))
     with LLM(path, device="numpy", ctx_size=256) as llm:
         np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)
 
 
 @pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
-@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next"])
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-4.7-Flash"])
 def test_an_mtp_head_from_its_own_converter(name, monkeypatch, tmp_path):
-    add_head(folder := save_tiny(tmp_path / "model", **HYBRIDS[name]))
+    add_head(folder := save_tiny(tmp_path / "model", **FAMILIES[name]))
     path = convert(folder, tmp_path / "model.gguf")
     for draft in ("mtp", convert(folder, tmp_path / "mtp-model.gguf", "--mtp")):
         with LLM(path, draft=draft, device="numpy") as llm:
             logits, tokens, guesses = first_chain(llm, TOKENS[:70], monkeypatch)
         np.testing.assert_allclose(logits, _peers_chain(path, tokens, guesses), atol=1e-3)
+
+
+@pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
+def test_nemotrons_mtp_head_from_its_own_converter(monkeypatch, tmp_path):
+    """Against transformers' layers, since llama.cpp ends this head with a LayerNorm, where vLLM has an RMSNorm."""
+    head = add_head(folder := save_tiny(tmp_path / "model", **FAMILIES["Nemotron 3 Nano"]))
+    with LLM(convert(folder, tmp_path / "model.gguf"), draft="mtp", device="numpy") as llm:
+        logits, tokens, guesses = first_chain(llm, TOKENS[:70], monkeypatch)
+    np.testing.assert_allclose(logits, reference_chain(folder, head, tokens, guesses), atol=1e-3)
+
+
+@pytest.mark.skipif(not SOURCE, reason="set RUNTIME_CORE_TEST_LLAMA_CPP to a folder with llama.cpp's source")
+def test_mxfp4_safetensors_give_what_their_conversion_gives(tmp_path):
+    folder = save_tiny(tmp_path / "model", **FAMILIES["gpt-oss"])
+    expected = reference_logits(round_to_mxfp4(folder), TOKENS)
+    for model in (folder, convert(folder, tmp_path / "model.gguf")):
+        with LLM(model, device="numpy", ctx_size=256) as llm:
+            np.testing.assert_allclose(llm.logits(TOKENS), expected, atol=5e-4)
 
 
 def _peers_chain(path, tokens, guesses):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from runtime_core import LLM, ModelError, inspect
 from runtime_core.cli import main
 from tests.support.convert import write_gguf
-from tests.support.families import HYBRIDS, MIXTURES
+from tests.support.families import FAMILIES, HYBRIDS, MIXTURES
 from tests.support.mtp import add_head, first_chain, keep_only_the_head, make_predictable, reference_chain
 from tests.support.tiny import VOCAB_SIZE, edit_json, random_tokens, save_tiny
 
@@ -87,6 +87,16 @@ def test_a_head_with_experts_is_the_same_in_gguf_and_changes_no_answer(name, mon
             plain, drafted = (llm.generate([5, 6], **GREEDY, num_assistant_tokens=n).token_ids for n in (0, 2))
             assert plain == drafted
     np.testing.assert_allclose(*chains, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["GLM-4.7-Flash", "DeepSeek-V3", "Nemotron 3 Nano"])
+def test_a_head_with_latent_attention_or_of_two_layers(name, monkeypatch, tmp_path):
+    head = add_head(folder := save_tiny(tmp_path / "model", **FAMILIES[name]))
+    model = write_gguf(folder, tmp_path / "model.gguf") if name == "GLM-4.7-Flash" else folder
+    with LLM(model, draft="mtp", device="numpy") as llm:
+        assert_gives_the_references_logits(llm, (folder, head), monkeypatch)
+        plain, drafted = (llm.generate([5, 6], **GREEDY, num_assistant_tokens=n).token_ids for n in (0, 2))
+    assert plain == drafted
 
 
 @pytest.mark.parametrize("weights", [{"from_embedding": 2, "from_state": -1}, {"from_embedding": -1, "from_state": 2}])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from runtime_core import LLM, DeviceError, OptionError, inspect
 from runtime_core.drafts.drafters import DFlashDrafter, Eagle3Drafter, ModelDrafter, NgramDrafter
 from runtime_core.drafts.drafters.base import DraftToken
 from tests.support.capturing import Capturing
-from tests.support.families import HYBRIDS
+from tests.support.families import HYBRIDS, MAMBAS
 from tests.support.head_files import CONFIGS, draft_tensors, save_folder
 from tests.support.probe import Gate
 from tests.support.reference import load_reference, log_softmax, reference_logits
+from tests.support.sweeps import sweep
 from tests.support.tiny import END, VOCAB_SIZE, random_tokens, save_tiny
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -22,7 +24,7 @@ PROMPTS = [random_tokens(150), random_tokens(9) * 3, [5], random_tokens(101, see
 
 class Hybrid:
     def __init__(self, folder, name, **changes):
-        self.path = save_tiny(folder, **HYBRIDS[name] | changes)
+        self.path = save_tiny(folder, **(HYBRIDS | MAMBAS)[name] | changes)
         self._reference = load_reference(folder)
 
     def check(self, prompts, results):
@@ -46,6 +48,16 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="module")
 def lfm2(tmp_path_factory):
     return Hybrid(tmp_path_factory.mktemp("lfm2"), "LFM2")
+
+
+@pytest.fixture(scope="module")
+def nemotron(tmp_path_factory):
+    return Hybrid(tmp_path_factory.mktemp("nemotron"), "Nemotron 3 Nano", hybrid_override_pattern="MEM*EM*E")
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    return Hybrid(tmp_path_factory.mktemp("granite"), "Granite 4 H MoE")
 
 
 def save_head(folder, case):
@@ -72,7 +84,7 @@ def script_guesses(monkeypatch, drafter, prompts, results, rights):
     monkeypatch.setattr(drafter, "guess", guessing)
 
 
-@pytest.mark.parametrize("family", ["qwen", "lfm2"])
+@pytest.mark.parametrize("family", sweep(["qwen", "lfm2", "nemotron", "granite"], usually=["qwen", "lfm2", "granite"]))
 def test_a_batch_of_prefills_saves_each_state_at_its_own_position(family, exact, request):
     model = request.getfixturevalue(family)
     with LLM(model.path, max_step_tokens=90, **exact) as llm:
@@ -108,23 +120,25 @@ def test_agents_share_the_state_after_their_system_prompt(qwen):
     qwen.check(prompts, results)
 
 
-@pytest.mark.parametrize(
-    ("draft", "drafter"),
-    [("ngram", NgramDrafter), ("itself", ModelDrafter), ("eagle3", Eagle3Drafter), ("dflash2", DFlashDrafter)],
-)
-def test_rollback_after_any_number_of_right_guesses(draft, drafter, qwen, exact, monkeypatch, tmp_path):
+DRAFTERS = {"ngram": NgramDrafter, "itself": ModelDrafter, "eagle3": Eagle3Drafter, "dflash2": DFlashDrafter}
+ROLLBACKS = [*product(["qwen", "nemotron"], DRAFTERS), ("granite", "ngram")]
+
+
+@pytest.mark.parametrize(("family", "draft"), sweep(ROLLBACKS, usually=ROLLBACKS[:5]))
+def test_rollback_after_any_number_of_right_guesses(family, draft, exact, monkeypatch, request, tmp_path):
     """Rounds with no draft follow some with accepted ones, and the answers are then continued from their states."""
-    source = {"ngram": draft, "itself": qwen.path}.get(draft) or save_head(tmp_path, draft)
+    model = request.getfixturevalue(family)
+    source = {"ngram": draft, "itself": model.path}.get(draft) or save_head(tmp_path, draft)
     prompts = PROMPTS[1:]
-    with LLM(qwen.path, draft=source, **exact) as llm:
+    with LLM(model.path, draft=source, **exact) as llm:
         plain = llm.generate_batch(prompts, **GREEDY | {"max_tokens": 45, "num_assistant_tokens": 0})
         llm.reset()
         with monkeypatch.context() as patch:
-            script_guesses(patch, drafter, prompts, plain, rights=[2, 3, None, 0, 1, None, 3])
-            results = qwen.run(llm, prompts, max_tokens=45, num_assistant_tokens=3)
+            script_guesses(patch, DRAFTERS[draft], prompts, plain, rights=[2, 3, None, 0, 1, None, 3])
+            results = model.run(llm, prompts, max_tokens=45, num_assistant_tokens=3)
         assert all(0 < each.timings["draft_n_accepted"] < each.timings["draft_n"] for each in results)
         continued = [prompt + result.token_ids + [5] for prompt, result in zip(prompts, results, strict=True)]
-        assert qwen.run(llm, continued, max_tokens=3)[2].timings["cache_n"] >= 64
+        assert model.run(llm, continued, max_tokens=3)[2].timings["cache_n"] >= 64
 
 
 def test_a_hybrid_draft_takes_back_its_own_wrong_guesses(qwen, monkeypatch):

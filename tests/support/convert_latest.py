@@ -28,7 +28,8 @@ def architecture(config):
 def _gpt_oss(writer, config, tensors):
     writer.add_sliding_window(config["sliding_window"])
     writer.add_expert_feed_forward_length(config["intermediate_size"])
-    writer.add_bool("gpt-oss.rope.scaling.yarn_truncate", config["rope_parameters"].get("truncate", True))
+    if "truncate" in config["rope_parameters"]:
+        writer.add_bool("gpt-oss.rope.scaling.yarn_truncate", config["rope_parameters"]["truncate"])
     for name, values in tensors.items():
         if found := re.fullmatch(r"(.*\.experts)\.(\w+)_proj(_bias)?", name):
             parts = found[2].split("_")
@@ -106,11 +107,10 @@ def _granite4(writer, config, tensors):
 
 
 def _nemotron(writer, config, tensors):
-    heads = ["both"] * (config["num_hidden_layers"] - len(config["layers_block_type"]))  # of MTP
-    kinds, has_experts = config["layers_block_type"] + heads, writer.arch == "nemotron_h_moe"
+    kinds, has_experts = config["layers_block_type"], writer.arch == "nemotron_h_moe"
     width = config["moe_intermediate_size" if has_experts else "intermediate_size"]
-    writer.add_head_count_kv([config["num_key_value_heads"] * (kind in ("full_attention", "both")) for kind in kinds])
-    writer.add_feed_forward_length([width * (kind in ("mlp", "moe", "both")) for kind in kinds])
+    writer.add_head_count_kv([config["num_key_value_heads"] * (kind == "full_attention") for kind in kinds])
+    writer.add_feed_forward_length([width * (kind in ("mlp", "moe")) for kind in kinds])
     writer.add_layer_norm_eps(config["layer_norm_epsilon"])
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
     writer.add_expert_shared_feed_forward_length(config["moe_shared_expert_intermediate_size"])

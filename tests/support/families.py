@@ -50,6 +50,7 @@ _GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_to
 _GPT_OSS |= {"sliding_window": 24, "rope_parameters": _YARN}
 _GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
 _GEMMA4 |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+_GEMMA4 |= {"final_logit_softcapping": 30.0}
 _K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 GEMMAS_4 = {
     "Gemma 4 E2B": _GEMMA4
@@ -61,14 +62,14 @@ GEMMAS_4 = {
     "Gemma 4 12B": _GEMMA4 | _K_AS_V | {"model_type": "gemma4_unified_text"},
 }
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 96, "n_routed_experts": 8, **_EXPERTS}
-_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32, "first_k_dense_replace": 1}
 LATENTS = {
     "GLM-4.7-Flash": _LATENT | {"model_type": "glm4_moe_lite", "v_head_dim": 64, "rms_norm_eps": 1e-6},
     "DeepSeek-V3": _LATENT
-    | {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
+    | {"model_type": "deepseek_v3", "n_group": 4, "topk_group": 2}
     | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
 }
-_NEMOTRON = {"model_type": "nemotron_h", "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2}
+_NEMOTRON = {"model_type": "nemotron_h", "head_dim": 32, "mamba_num_heads": 12, "mamba_head_dim": 16, "n_groups": 2}
 _NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 32}
 _NEMOTRON_MOE = _NEMOTRON | _EXPERTS | {"moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5}
 _GRANITE4 = {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32}
@@ -83,7 +84,6 @@ MAMBAS = {
     "Granite 4 H": _GRANITE4 | {"mamba_n_groups": 2},
     "Granite 4 H MoE": _GRANITE4_MOE | {"tie_word_embeddings": True},
 }
-# Every backend runs one of each kind of these, and the NumPy backend all.
 LATEST_FAMILIES = {
     "gpt-oss": _GPT_OSS,
     **GEMMAS_4,
@@ -165,3 +165,9 @@ ONLY_IN_FOLDERS = {
     },
     "YaRN with two rates": {"rope_parameters": _YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
 }
+# Variants of the latest families that need nothing more of a backend, so that only the NumPy one usually runs them.
+MINOR_VARIANTS = [
+    *("gpt-oss with its own limit and ramp", "Gemma 4 12B", "Gemma 4 with everything", "GLM-4.7-Flash"),
+    *("DeepSeek-V3 with whole queries, rotating halves", "Nemotron-H", "Nemotron 3 Nano", "Granite 4", "Granite 4 MoE"),
+    *("Granite 4 H", "Granite 4 H with RoPE and biases", "Granite 4 H without attention"),
+]

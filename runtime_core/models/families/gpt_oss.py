@@ -1,15 +1,6 @@
 """gpt-oss."""
 
-from typing import Any
-
-from runtime_core.formats import Settings
 from runtime_core.models.families.family import Family, Mixture
-
-
-def _settings_in_gguf(settings: Settings) -> dict[str, Any]:
-    """Older files have no key for this, and the published models do not round the ends of YaRN's ramp."""
-    return {"truncate": bool(settings.get("truncate", bool))}
-
 
 GPT_OSS = Family(
     defaults={
@@ -32,5 +23,5 @@ GPT_OSS = Family(
     mixture=Mixture(clamped=True),
     windowed=lambda settings, layer: layer % 2 == 0,
     sinks=True,
-    in_gguf={"restate": _settings_in_gguf, "fused_projections": False},
+    in_gguf={"fused_projections": False},
 )
