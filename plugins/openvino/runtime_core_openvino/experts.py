@@ -3,16 +3,14 @@
 The pairs are data, so one compiled model serves every choice of experts.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from runtime_core.graph import Weight, ops
+from runtime_core_openvino.activations import ACTIVATIONS, clamp
 from runtime_core_openvino.vendor import op, scatter_nd_update
 from runtime_core_openvino.weights import Products
-
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"silu": op.swish, "gelu": lambda x: op.gelu(x, "TANH")}
 
 
 def experts(node: ops.BaseExperts, x: Any, routing: Any, products: Products) -> Any:
@@ -32,7 +30,7 @@ def experts(node: ops.BaseExperts, x: Any, routing: Any, products: Products) -> 
 def _hidden(node: ops.BaseExperts, x: Any, indices: Any, products: Products) -> Any:
     """The input of each pair's `down`."""
     if not isinstance(node, ops.Experts | ops.ClampedExperts):
-        positive = op.relu(products.multiply_chosen(x, indices, node.up))
+        positive = clamp(products.multiply_chosen(x, indices, node.up), low=0)
         return op.multiply(positive, positive)
     if node.gate[0].type == node.up[0].type:
         gate, up = op.split(products.multiply_chosen(x, indices, node.gate, node.up), 2, 2).outputs()
@@ -40,8 +38,8 @@ def _hidden(node: ops.BaseExperts, x: Any, indices: Any, products: Products) -> 
         gate, up = (products.multiply_chosen(x, indices, matrices) for matrices in (node.gate, node.up))
     if isinstance(node, ops.Experts):
         return op.multiply(ACTIVATIONS[node.activation](gate), up)
-    gate = op.minimum(op.add(gate, _biases(node.gate_bias, indices)), np.float32(node.limit))
-    up = op.clamp(op.add(up, _biases(node.up_bias, indices)), -node.limit, node.limit)
+    gate = clamp(op.add(gate, _biases(node.gate_bias, indices)), high=node.limit)
+    up = clamp(op.add(up, _biases(node.up_bias, indices)), -node.limit, node.limit)
     return op.multiply(op.swish(gate, np.float32(node.steepness)), op.add(up, np.float32(1)))
 
 

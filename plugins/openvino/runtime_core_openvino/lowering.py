@@ -10,7 +10,8 @@ import numpy as np
 from runtime_core.backend import note_loaded
 from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
 from runtime_core_openvino import gather_matmul
-from runtime_core_openvino.experts import ACTIVATIONS, experts
+from runtime_core_openvino.activations import ACTIVATIONS, clamp
+from runtime_core_openvino.experts import experts
 from runtime_core_openvino.hardware import Hardware
 from runtime_core_openvino.host_share import HostShare
 from runtime_core_openvino.routers import sigmoid_router, softmax_router
@@ -151,8 +152,8 @@ _RULES: dict[type[Node], Callable[..., Any]] = {
     ops.SiLU: lambda _, node, x: ACTIVATIONS["silu"](x),
     ops.GELU: lambda _, node, x: ACTIVATIONS["gelu"](x),
     ops.ErfGELU: lambda _, node, x: op.gelu(x, "ERF"),
-    ops.ReLU: lambda _, node, x: op.relu(x),
-    ops.Clamp: lambda _, node, x: op.clamp(x, node.low, node.high),
+    ops.ReLU: lambda _, node, x: clamp(x, low=0),
+    ops.Clamp: lambda _, node, x: clamp(x, node.low, node.high),
     ops.AddColumns: lambda _, node, x: op.add(x, node.terms[None, None]),
     ops.ScaleColumns: lambda _, node, x: op.multiply(x, node.factors[None, None]),
     ops.GatherColumns: lambda _, node, x: op.gather(x, node.columns, 2),

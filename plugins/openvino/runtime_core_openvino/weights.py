@@ -74,7 +74,7 @@ class Products:
         return matmul(x, self._float32_stack(weights, stack))
 
     def _float_matrix(self, weight: Weight) -> Any:
-        stored = weight.stored()
+        stored = np.ascontiguousarray(weight.stored())
         self._arrays.append(stored)
         matrix = op.convert(
             _shared_constant(as_writable(stored), weight.shape, _FLOAT_ELEMENTS[weight.type.name]), "f32"

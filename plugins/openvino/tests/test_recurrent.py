@@ -15,7 +15,7 @@ from runtime_core_openvino.vendor import ov
 from tests.support.shapes import compare
 
 CPU = "openvino:CPU"
-each_operation = pytest.mark.parametrize("name", ["CausalConv", "GatedDelta"])
+each_operation = pytest.mark.parametrize("name", ["CausalConv", "GatedDelta", "Mamba2"])
 
 
 @each_operation
