@@ -101,3 +101,15 @@ def test_experts_may_be_left_to_the_cpu(npu, tmp_path):
     with LLM(model, device="cann", cpu_moe=True, ctx_size=256, max_step_tokens=4) as llm:
         expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
         assert llm.stats()["devices"]["cann:0"]["graph_cache"]["hits"] > 0
+
+
+@pytest.mark.parametrize("name", ["Gemma 3", "Qwen3.5"])
+def test_a_chat_with_pictures(npu, name, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.support.vision import Reference, save_seeing
+    from tests.test_towers import assert_answers_as
+
+    model = save_seeing(tmp_path, name)
+    with LLM(model, device="cann", ctx_size=1024, backend_options={"precision": "f16"}) as llm:
+        assert_answers_as(Reference(model, name), llm, atol=0.05)
+        assert list(llm.stats()["images"]["devices"]) == ["cann:0"]

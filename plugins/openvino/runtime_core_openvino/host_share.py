@@ -45,7 +45,7 @@ class HostShare:
         for feed in self.feeds.values():
             rows = feed.values(step)
             if len(rows):
-                inputs[feed.name] = rows.reshape(-1, *feed.row_shape)
+                inputs[feed.name] = np.ascontiguousarray(rows).reshape(-1, *feed.row_shape)
             else:  # OpenVINO runs the LM head even if no row is selected, so it gets one dummy row
                 inputs[feed.name] = np.zeros((1, *feed.row_shape), feed.dtype)
         return inputs

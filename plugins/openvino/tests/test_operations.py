@@ -1,5 +1,7 @@
 """What the conformance suite leaves out of the simple operations."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -20,3 +22,12 @@ def test_a_nan_stays_one_in_relu_and_clamp(after_a_product):
         found = pair.scheduler.run(pair.last_step)
         for name in graph.outputs:
             assert np.isnan(found[name]).sum(axis=1).tolist() == [32, 0]
+
+
+def test_an_input_may_lie_in_memory_column_by_column():
+    x = ops.Add(name="y", left=embed(32), right=ops.Input(name="given", columns=32))
+    with paired(Subject("openvino:CPU"), Graph({"y": x})) as pair:
+        pair.advance([3])
+        wanted = pair.scheduler.run(pair.last_step)["y"].copy()
+        step = replace(pair.last_step, inputs={"given": np.asfortranarray(pair.last_step.inputs["given"])})
+        np.testing.assert_array_equal(pair.runner.run(step)["y"], wanted)
