@@ -2,7 +2,8 @@
 
 from runtime_core.answers.constraint import Constraint
 from runtime_core.answers.preprocessor import ChatPreprocessor
-from runtime_core.answers.reader import Reply, ReplyReader, ToolCall
+from runtime_core.answers.reader import ReplyReader
+from runtime_core.answers.reply import Reply, ToolCall
 from runtime_core.options.answers import AnswerOptions
 
 # The names in the first release.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,8 @@ class ToolCallFormat:
     other_heads: tuple[str, ...] = ()  # that models write in place of `head`
     tags: ArgumentTags | None = None
     text_arguments: bool = False  # the template wants an earlier call's arguments as JSON text, and not as a dict
+    quote: str = ""  # if the arguments are in Gemma 4's notation, what stands around a string
+    other_tokens: tuple[str, ...] = ()  # special tokens that the reader must see, besides those in the fields above
 
     @property
     def lead(self) -> str:
@@ -63,6 +65,8 @@ class ToolCallFormat:
         return f"{self.marker}{self.gap}{self.opening}{separator.join(calls)}{self.closing}"
 
     def _arguments(self, arguments: Any) -> str:
+        if self.quote:
+            return in_gemmas_notation(arguments)
         if not (self.tags and isinstance(arguments, Mapping)):
             return to_json(arguments)
         before_key, before_value, after_value = self.tags
@@ -79,6 +83,18 @@ def pieces_of(head: str) -> list[str]:
 
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def in_gemmas_notation(value: object) -> str:
+    """Like JSON, but keys are bare, and a string stands between two `GEMMA4.quote` with no escapes."""
+    match value:
+        case str():
+            return f"{GEMMA4.quote}{value}{GEMMA4.quote}"
+        case Mapping():
+            return "{" + ",".join(f"{key}:{in_gemmas_notation(each)}" for key, each in value.items()) + "}"
+        case list():
+            return "[" + ",".join(map(in_gemmas_notation, value)) + "]"
+    return to_json(value)
 
 
 HERMES = ToolCallFormat(marker="<tool_call>", gap="\n", tail="}\n</tool_call>", separator="\n<tool_call>")
@@ -98,20 +114,69 @@ GRANITE3 = ToolCallFormat(
     marker="<|tool_call|>", other_markers=("<tool_call>",), opening="[", separator=",", closing="]"
 )
 
+_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _CALL_SEPARATOR = (
+    f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+    for words in ("calls begin", "calls end", "call begin", "call end", "sep")
+)
+DEEPSEEK_V3 = ToolCallFormat(
+    marker=_CALLS_BEGIN,
+    head=f"{_CALL_BEGIN}function{_CALL_SEPARATOR}NAME\n```json\n",
+    tail=f"\n```{_CALL_END}",
+    separator="\n",
+    closing=_CALLS_END,
+)
+DEEPSEEK_V31 = ToolCallFormat(
+    marker=_CALLS_BEGIN,
+    opening=_CALL_BEGIN,
+    head=f"NAME{_CALL_SEPARATOR}",
+    tail=_CALL_END,
+    separator=_CALL_BEGIN,
+    closing=_CALLS_END,
+)
+DEEPSEEK = (DEEPSEEK_V3, DEEPSEEK_V31)  # their templates write calls, and leave it to the caller to describe the tools
+
+# These two have a grammar, a parser and a way of rendering of their own, in `gemma` and `harmony`.
+GEMMA4 = ToolCallFormat(
+    marker="<|tool_call>",
+    head="call:NAME",
+    tail="<tool_call|>",
+    separator="<|tool_call>",
+    quote='<|"|>',
+    other_tokens=("<|channel>", "<channel|>"),
+)
+HARMONY = ToolCallFormat(
+    marker=" to=functions.",
+    head="NAME<|channel|>commentary <|constrain|>json<|message|>",
+    tail="",
+    other_tokens=("<|start|>", "<|end|>"),
+)
+
 THINK = ("<think>", "</think>")
 MISTRAL_THINK = ("[THINK]", "[/THINK]")
+GEMMA4_THINK = ("<|channel>thought", "<channel|>")
 # In some vocabularies these are special tokens, which would otherwise leave no trace in the text.
 MARKERS = (*THINK, *MISTRAL_THINK, HERMES.marker, "</tool_call>", LLAMA3.marker, MISTRAL.marker, "[ARGS]")
 _CALL_TAG = re.compile(r"<[^<>\s{}]{0,40}(call|invoke|function|action)[^<>{}]{0,40}>", re.IGNORECASE)
 
 
-def known_format(template: str) -> ToolCallFormat | None:
-    """Recognise by its source a format that cannot be learnt: it has ids or no marker, or is only described."""
+def known_format(template: str, added_tokens: Collection[str]) -> ToolCallFormat | None:
+    """Recognise by its source a format that cannot be learnt, such as one with ids, channels or no marker."""
+    if "<|channel|>" in template and "<|message|>" in template:
+        return HARMONY
+    if f"{GEMMA4.marker}call:" in template:
+        return GEMMA4
+    # Models that were distilled from DeepSeek's have its template, but not its tokens.
+    if _CALLS_BEGIN in template and _CALLS_BEGIN in added_tokens and not shows_tools(template):
+        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if f"{GRANITE3.marker} followed by a JSON list" in template:
         return GRANITE3
     if MISTRAL.marker in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     return LLAMA3 if "ipython" in template and '"parameters": ' in template else None
+
+
+def shows_tools(template: str) -> bool:
+    return re.search(r"\btools\b", template) is not None
 
 
 def has_its_own_format(template: str, added_tokens: Iterable[str]) -> bool:
@@ -120,6 +185,8 @@ def has_its_own_format(template: str, added_tokens: Iterable[str]) -> bool:
 
 
 def thinking_tags(template: str) -> tuple[str, str]:
+    if GEMMA4_THINK[0] in template:
+        return GEMMA4_THINK
     return MISTRAL_THINK if MISTRAL_THINK[0] in template else THINK
 
 
@@ -129,6 +196,7 @@ class Layout:
 
     tags: tuple[str, str] = THINK  # those that open and close thinking
     in_thought: bool = False  # the prompt ends with the opening tag
+    in_final: bool = False  # the prompt has opened Harmony's final channel
     may_think: bool = False  # thinking is allowed even before JSON or a required call
     form: ToolCallFormat = HERMES
     names: tuple[str, ...] = ()  # of the functions that it may call

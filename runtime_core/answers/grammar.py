@@ -7,7 +7,9 @@ thinking or a bare call, and the rules that end at a tag or a marker are lazy.
 from collections.abc import Sequence
 
 from runtime_core.answers import schemas
-from runtime_core.answers.forms import Layout, pieces_of
+from runtime_core.answers.forms import GEMMA4, HARMONY, Layout, pieces_of
+from runtime_core.answers.gemma.grammar import gemma_rules
+from runtime_core.answers.harmony.grammar import harmony_rules
 from runtime_core.answers.json_rules import JsonRules
 from runtime_core.answers.scalars import literal
 from runtime_core.answers.tagged import tagged_arguments
@@ -17,21 +19,31 @@ _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", r"BLANK: /[ \t\r\n]{1,32}/
 
 
 def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema | None) -> str:
-    opening, closing = map(literal, layout.tags)
-    rules = [*_TERMINALS]
     values = JsonRules()
+    writers = {HARMONY: harmony_rules, GEMMA4: gemma_rules}
+    rules = [*_TERMINALS]
+    has_value = schema is not None and not layout.must_call
+    if schema is not None and has_value:
+        enforced = schemas.to_enforce(schema, strict=True)
+        rules.append(f"value: {values.value(enforced, enforced)}")
+    rules += writers.get(layout.form, _marker_rules)(layout, functions, values, has_value=has_value)
+    return "\n".join([*rules, *values.lines])
+
+
+def _marker_rules(layout: Layout, functions: Sequence[Function], values: JsonRules, *, has_value: bool) -> list[str]:
+    """Return the rule `start`, and the rules that it uses. With `has_value`, the answer may be the rule `value`."""
+    opening, closing = map(literal, layout.tags)
+    rules = []
     starts = [] if layout.in_thought else ["answer"]  # the alternatives of the rule `start`
     answers = []  # those of `answer`, which is what follows any thinking
     if thinks := layout.in_thought or layout.may_think or layout.has_free_text:
         starts.append("thought answer")
         rules.append(f"UNFINISHED_THOUGHT: {'' if layout.in_thought else f'GAP? {opening}'} ANY")
         rules.append(f"thought[lazy]: UNFINISHED_THOUGHT {closing}")
-    if schema is not None and not layout.must_call:
+    if has_value:
         answers.append("value")
         if thinks:
             starts.append("thought GAP value")
-        enforced = schemas.to_enforce(schema, strict=True)
-        rules.append(f"value: {values.value(enforced, enforced)}")
     if functions:
         answers.append("calls")
         rules += _calls(layout, functions, values)
@@ -41,7 +53,7 @@ def write_grammar(layout: Layout, functions: Sequence[Function], schema: Schema 
         rules.append(f"PROSE: ANY & ~(GAP? ({' | '.join([opening, *map(_spaced, layout.bare_starts)])}) ANY)")
         unknown_name = rf"ANY {literal(layout.form.marker)} /\n?\w/ ANY"
         rules.append(f"TEXT: PROSE & ~({unknown_name})" if functions and not layout.form.lead else "TEXT: PROSE")
-    return "\n".join([f"start: {' | '.join(starts)}", f"answer: {' | '.join(answers)}", *rules, *values.lines])
+    return [f"start: {' | '.join(starts)}", f"answer: {' | '.join(answers)}", *rules]
 
 
 def _calls(layout: Layout, functions: Sequence[Function], values: JsonRules) -> list[str]:

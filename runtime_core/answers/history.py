@@ -14,14 +14,16 @@ _TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
 
 To call one, answer in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
+{example}"""
+_EXAMPLE = {"name": "the function's name", "arguments": {"an argument's name": "its value"}}
 
 
-def with_tool_instructions(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+def with_tool_instructions(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: ToolCallFormat
+) -> list[Message]:
     """Describe the tools in the first message. No system message is added, since some templates refuse one."""
-    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(to_json(tool.get("function", tool)) for tool in tools))
+    described = "\n".join(to_json(tool.get("function", tool)) for tool in tools)
+    instructions = _TOOL_INSTRUCTIONS.format(tools=described, example=form.written([_EXAMPLE]))
     first = messages[0]
     content = first.get("content") or ""
     parts = (content, instructions) if first["role"] == "system" else (instructions, content)
@@ -88,7 +90,21 @@ def with_one_thing_a_turn(messages: list[Message]) -> list[Message]:
             fitted.append({"role": "assistant", "content": ""})  # some templates let no user follow a result
         if message.get("content") or not waiting:
             fitted.append({key: value for key, value in message.items() if key != "tool_calls"})
+        else:
+            waiting[0] = {**message, **waiting[0]}  # which keeps its thinking
     return fitted + waiting
+
+
+def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
+    """Make a user's message of a result that follows no call, as when a client has cut its history short."""
+    fitted: list[Message] = []
+    unanswered = 0
+    for message in messages:
+        if message["role"] == "tool" and unanswered <= 0:
+            message = {"role": "user", "content": _as_result(message["content"])}
+        unanswered = unanswered - 1 if message["role"] == "tool" else len(message.get("tool_calls") or ())
+        fitted.append(message)
+    return fitted
 
 
 def with_alternating_turns(messages: list[Message], *, keeps_system: bool) -> list[Message]:
@@ -121,7 +137,7 @@ def with_calls_as_text(messages: list[Message], form: ToolCallFormat, *, knows_r
         if message["role"] == "tool" and not knows_results:
             earlier = f"{fitted.pop()['content']}\n" if before and before["role"] == "tool" else ""
             message = {"role": "user"}
-            text = f"{earlier}<tool_response>\n{text}\n</tool_response>"
+            text = earlier + _as_result(text)
         fitted.append({**message, "content": text})
     return fitted
 
@@ -138,6 +154,10 @@ def function_of(call: object) -> dict[str, Any]:
             except (ValueError, RecursionError):  # a call that was cut off, sent back with the client's complaint
                 return {"name": name, "arguments": arguments}
     raise PromptError(f"a tool call is {call!r:.80}", remedy="give a function with a name and arguments")
+
+
+def _as_result(text: str) -> str:
+    return f"<tool_response>\n{text}\n</tool_response>"
 
 
 def _id(given: object, form: ToolCallFormat) -> object:

@@ -38,23 +38,26 @@ _MOST_CHARACTERS = 2**25  # of all the rules, in which definitions may be repeat
 class JsonRules:
     """Collects the `lines` of one grammar. Its methods return the name of a rule, and equal rules share a name."""
 
-    def __init__(self) -> None:
-        self.lines = list(_TERMINALS)
+    _ANY = "any"  # the rule for any value
+    _KEY = "STRING"  # the terminal for any key
+
+    def __init__(self, lines: list[str] | None = None) -> None:
+        """`lines` are those of other rules in the same grammar, if there are any."""
+        self.lines = list(_TERMINALS) if lines is None else lines
         self._names: dict[str, str] = {}  # by body
         self._characters = 0
         self._root: Schema = {}
         self._references: dict[str, str] = {}  # the rule for each reference within the root
         self._unwritten: list[str] = []
-        self.lines.append(f"any: {self._value({'type': list(TYPES)})}")
+        self.lines.append(f"{self._ANY}: {self._value({'type': list(TYPES)})}")
 
     def value(self, schema: Any, root: Schema) -> str:
         """A value of this schema, which is `root` or a part of it. Both are as `schemas.to_enforce` leaves them."""
         if root is not self._root:
             self._root = root
             self._references = {}
-        if schema is root and not _has_only_plain_references(root):
-            return self._left_to_llguidance(root)
-        name = self._value(schema)
+        is_beyond_these_rules = schema is root and not _has_only_plain_references(root)
+        name = self._left_to_llguidance(root) if is_beyond_these_rules else self._value(schema)
         while self._unwritten:  # a loop, since a chain of definitions may be longer than Python's stack
             reference = self._unwritten.pop()
             rule = self._value(definition(root, reference))
@@ -98,22 +101,28 @@ class JsonRules:
             case {"anyOf": [_, *_] as choices, **others} if not others and False not in choices:
                 return self.named(" | ".join(map(self._value, choices)))
             case {"enum": [_, *_] as texts, **others} if others in ({}, {"type": "string"}) and _are_texts(texts):
-                return self.named(" | ".join(spelling for text in texts for spelling in spellings(text)))
+                return self.named(" | ".join(spelling for text in texts for spelling in self._spellings(text)))
             case {"const": str(text), **others} if others in ({}, {"type": "string"}):
-                return self.named(" | ".join(spellings(text)))
+                return self.named(" | ".join(self._spellings(text)))
         stated = part.get("type", list(TYPES))
         types = stated if isinstance(stated, list) else [stated]
         if not (isinstance(schema, dict) or schema is True):
             return self._left_to_llguidance({"allOf": [schema]})
         if not part:
-            return "any"
-        if not _is_plain(part) or not types:
+            return self._ANY
+        if not is_plain(part) or not types:
             return self._left_to_llguidance(part)
         writers = {"object": self._object, "array": self._array, "string": self._string, "number": self._number}
         choices = [write(part) for kind, write in writers.items() if kind in types]
         if scalars := [kind for kind in types if not isinstance(kind, str) or kind not in writers]:
             choices.append(self._scalar(scalars, part))
         return self.named(" | ".join(choices))
+
+    def _spellings(self, text: str) -> list[str]:
+        return spellings(text)
+
+    def _key_spellings(self, key: str) -> list[str]:
+        return spellings(key)
 
     def _reference(self, reference: str) -> str:
         if reference not in self._references:
@@ -127,14 +136,14 @@ class JsonRules:
         other_values = part.get("additionalProperties", True)
         properties = dict.fromkeys(required, other_values) | part.get("properties", {})
         members = {
-            key: self.named(f"({' | '.join(spellings(key))}) COLON {self._value(schema)}")
+            key: self.named(f"({' | '.join(self._key_spellings(key))}) COLON {self._value(schema)}")
             for key, schema in properties.items()
             if schema is not False or key in required
         }
         others = []
         if other_values is not False:
-            listed = " | ".join(spelling for key in properties for spelling in spellings(key))
-            key = self.named(f"STRING & ~({listed})", "J") if listed else "STRING"
+            listed = " | ".join(spelling for key in properties for spelling in self._key_spellings(key))
+            key = self.named(f"{self._KEY} & ~({listed})", "J") if listed else self._KEY
             if "propertyNames" in part:
                 names = choices_of(part["propertyNames"], self._root)
                 key = self._value({"anyOf": [choice | {"type": "string"} for choice in names]})
@@ -188,7 +197,7 @@ def _are_texts(values: Sequence[object]) -> bool:
     return all(isinstance(value, str) for value in values)
 
 
-def _is_plain(part: Part) -> bool:
+def is_plain(part: Part) -> bool:
     """Whether the schema is well formed, and says nothing of objects and arrays that these rules leave out."""
     defaults: Part = {"properties": {}, "required": [], "items": True, "minItems": 0, "maxItems": 2**31}
     match defaults | part:

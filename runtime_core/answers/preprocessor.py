@@ -8,6 +8,7 @@ from functools import cached_property
 from runtime_core.answers.compiler import GrammarCompiler
 from runtime_core.answers.constraint import Constraint, Vocabulary
 from runtime_core.answers.forms import (
+    HARMONY,
     HERMES,
     MARKERS,
     Layout,
@@ -16,9 +17,10 @@ from runtime_core.answers.forms import (
     known_format,
     thinking_tags,
 )
+from runtime_core.answers.harmony.prompt import opened
 from runtime_core.answers.learning import learnt_format
 from runtime_core.answers.prompt import plain_messages, render
-from runtime_core.answers.reader import Reply
+from runtime_core.answers.reply import Reply
 from runtime_core.answers.tagged import argument_types
 from runtime_core.options.answers import AnswerOptions
 from runtime_core.text import Message, Tokenizer
@@ -47,10 +49,10 @@ class ChatPreprocessor:
         tools = [tool for tool in options.tools or () if not tool.get("defer_loading")] if functions else None
         template = self._tokenizer.chat_template(with_tools=bool(tools))
         tags = thinking_tags(template)
-        prompt, form, shows_tools = render(self._tokenizer, messages, tools or None, self._form, options)
-        several = shows_tools if options.parallel_tool_calls is None else options.parallel_tool_calls
+        prompt, form, is_own_form = render(self._tokenizer, messages, tools or None, self._form, options)
+        several = is_own_form if options.parallel_tool_calls is None else options.parallel_tool_calls
         begun = messages[-1]["content"] if options.continue_final_message else ""
-        return prompt, Layout(
+        layout = Layout(
             tags=tags,
             in_thought=prompt.rstrip().endswith(tags[0])
             or (begun.lstrip().startswith(tags[0]) and tags[1] not in begun),
@@ -62,6 +64,7 @@ class ChatPreprocessor:
             must_call=options.must_call,
             must_be_json=options.response_format is not None,
         )
+        return opened(prompt, layout, options) if form == HARMONY else (prompt, layout)
 
     def constraint(
         self, layout: Layout | None, options: AnswerOptions, end_tokens: frozenset[int]
@@ -69,7 +72,9 @@ class ChatPreprocessor:
         """Return a request's constraint, or None if its answer is free text. `layout` is None outside a chat."""
         functions = options.functions()
         schema = options.response_format
-        if not functions and schema is None and not options.grammar:
+        # gpt-oss would imitate the calls in its history, though it is no longer shown the tools.
+        forbids_calls = options.tools and layout and layout.form == HARMONY
+        if not (functions or forbids_calls or options.grammar) and schema is None:
             return None
         layout = layout or Layout(must_be_json=True)
         matcher = self._compiler.matcher(layout, functions, schema, options.grammar, lambda: self._vocabulary().native)
@@ -88,7 +93,7 @@ class ChatPreprocessor:
         """The model's format of calls, or None if it has one that is unknown. Hermes' is the commonest."""
         tokenizer = self._tokenizer
         template = tokenizer.chat_template(with_tools=True)
-        form = known_format(template)
+        form = known_format(template, tokenizer.added_tokens.values())
         if not form and "tool_calls" in template:
             ends = [tokenizer.added_tokens.get(token, "") for token in tokenizer.end_tokens]
             form = learnt_format(tokenizer.apply_chat_template, ends)
@@ -97,7 +102,8 @@ class ChatPreprocessor:
     @cached_property
     def _markers(self) -> dict[int, bytes]:
         form = self._form or HERMES
-        texts = [form.marker, form.opening, form.head, form.tail, form.separator, form.closing, *(form.tags or ())]
+        texts = [form.marker, form.opening, form.head, form.tail, form.separator, form.closing, form.quote]
+        texts += [*(form.tags or ()), *form.other_tokens]
         tokens = {self._tokenizer.token_id(tag): tag for tag in (*MARKERS, *_TAG.findall("".join(texts)))}
         ends = self._tokenizer.end_tokens
         return {token: tag.encode() for token, tag in tokens.items() if token is not None and token not in ends}

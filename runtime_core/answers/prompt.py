@@ -5,13 +5,16 @@ shape of the conversation is first rendered with a mark in place of every text, 
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from runtime_core.answers import history
-from runtime_core.answers.forms import HERMES, ToolCallFormat
-from runtime_core.answers.reader import Reply
+from runtime_core.answers.forms import DEEPSEEK, DEEPSEEK_V31, GEMMA4, HARMONY, HERMES, ToolCallFormat, shows_tools
+from runtime_core.answers.gemma.prompt import render_gemma
+from runtime_core.answers.harmony.prompt import harmony_arguments, render_harmony, without_headers
+from runtime_core.answers.learning import Render
+from runtime_core.answers.reply import Reply
 from runtime_core.errors import PromptError
 from runtime_core.options.answers import AnswerOptions, Tools
 from runtime_core.text import Message, Tokenizer
@@ -42,22 +45,31 @@ def render(
     form: ToolCallFormat | None,
     options: AnswerOptions,
 ) -> tuple[str, ToolCallFormat, bool]:
-    """Return the prompt, the format of calls that it teaches, and whether the template itself showed the tools.
+    """Return the prompt, the format of calls that it teaches, and whether that is the model's own.
 
     With no `form`, the template would ask for calls that cannot be read, so it is not given the tools.
     """
     source = tokenizer.chat_template(with_tools=bool(tools))
-    arguments = dict(options.chat_template_kwargs)
+    arguments = _arguments(options.chat_template_kwargs, form)
+    if form == HARMONY:
+        messages = list(map(without_headers, messages))
     if options.continue_final_message:
         messages = _with_an_open_end(messages)
         arguments["add_generation_prompt"] = False
-    apply: Callable[..., str] = partial(tokenizer.apply_chat_template, **arguments)
-    native = "tool_calls" in source
+    apply: Render = partial(tokenizer.apply_chat_template, **arguments)
+    if form == HARMONY:
+        apply = partial(render_harmony, apply)
+    elif form == GEMMA4:
+        apply = partial(render_gemma, apply, source=source)
+    # DeepSeek's templates leave a lone call unclosed, and fail on a second turn of calls.
+    native = "tool_calls" in source and form not in DEEPSEEK
     attempts = []
-    if not tools or (form and re.search(r"\btools\b", source)):
+    if not tools or (form and shows_tools(source)):
         attempts.append((messages, tools and list(map(history.with_optional_fields, tools)), form or HERMES, native))
     if tools:
-        attempts.append((history.with_tool_instructions(messages, tools), None, HERMES, False))
+        plain = form if form and form in (*DEEPSEEK, HARMONY, GEMMA4) else HERMES  # these answer in no other form
+        described = history.with_tool_instructions(messages, tools, plain)
+        attempts.append((described, None, plain, native and plain != HERMES))
 
     problems = []
     for given, shown_tools, taught, has_calls in attempts:
@@ -69,10 +81,23 @@ def render(
                     remedy = "leave it out, or give another template with chat_template (--chat-template)"
                     raise PromptError(f"the chat template leaves out {lost}", remedy=remedy)
                 prompt = apply(reshape(given), tools=shown_tools)
-                return (_cut(prompt) if options.continue_final_message else prompt), taught, bool(shown_tools)
+                is_own = bool(shown_tools) or taught != HERMES
+                return (_cut(prompt) if options.continue_final_message else prompt), taught, is_own
             except PromptError as error:
                 problems.append(error)
     raise problems[0]
+
+
+def _arguments(given: Mapping[str, Any], form: ToolCallFormat | None) -> dict[str, Any]:
+    """The template's variables. Gemma 4 and DeepSeek-V3.1 think only if asked, which any effort but "none" does."""
+    if form == HARMONY:
+        return harmony_arguments(given)
+    arguments = dict(given)
+    if form in (GEMMA4, DEEPSEEK_V31):
+        arguments.setdefault("enable_thinking", given.get("reasoning_effort") not in (None, "none"))
+    if form == DEEPSEEK_V31:
+        arguments.setdefault("thinking", arguments["enable_thinking"])
+    return arguments
 
 
 def _shapes(messages: list[Message], form: ToolCallFormat, source: str, *, native: bool) -> Iterator[Reshape]:
@@ -131,4 +156,7 @@ def _with_an_open_end(messages: list[Message]) -> list[Message]:
 
 
 def _cut(prompt: str) -> str:
+    if _END_OF_TEXT not in prompt:
+        cause = "the chat template leaves out the end of the message that is to be continued"
+        raise PromptError(cause, remedy="close any thought in it, or leave continue_final_message out")
     return prompt[: prompt.rindex(_END_OF_TEXT)]

@@ -12,7 +12,6 @@ from runtime_core.answers import schemas
 from runtime_core.answers.forms import ArgumentTags, ToolCallFormat
 from runtime_core.answers.json_rules import MOST_TRACKED, JsonRules
 from runtime_core.answers.scalars import literal
-from runtime_core.errors import OptionError
 from runtime_core.options.answers import Function, Schema
 
 UNLISTED = ""  # the key that stands for any argument which the schema does not list
@@ -24,12 +23,12 @@ def tagged_arguments(function: Function, schema: Schema, form: ToolCallFormat, r
     """Return the rule for a function's arguments, in any order, and the call's tail."""
     tags = form.tags
     assert tags
-    _refuse_if_strict(function, schema.keys() - _OF_OBJECTS)
+    function.refuse_if_strict(schema.keys() - _OF_OBJECTS)
     properties, stated = _properties(schema), schema.get("required")
     other_values = properties.pop(UNLISTED)
     required = list(dict.fromkeys(map(str, stated))) if isinstance(stated, list) else []
     properties = dict.fromkeys(required, other_values) | properties
-    _refuse_if_strict(function, ["so many required properties"] * (len(required) > MOST_TRACKED))
+    function.refuse_if_strict(["so many required properties"] * (len(required) > MOST_TRACKED))
     if (text := f"text[lazy]: ANY {literal(tags.after_value.lstrip())}") not in rules.lines:
         rules.lines.append(text)
     openings = {key: literal(tags.before_key + key + tags.before_value) for key in properties}
@@ -89,16 +88,10 @@ def _value(function: Function, schema: Any, root: Schema, tags: ArgumentTags, ru
             texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in listed]
             alternatives += [literal(text + tags.after_value) for text in texts]
         elif "string" in types:
-            _refuse_if_strict(function, choice.keys() - {"type"})
+            function.refuse_if_strict(choice.keys() - {"type"})
             return "text"
         else:
             alternatives.append(f"{rules.value(choice, root)} {closing}")
             words = [word for word, value in _IN_PYTHON.items() if schemas.type_of(json.loads(value)) in types]
             alternatives += [literal(word + tags.after_value) for word in words]
     return " | ".join(alternatives) or "text"
-
-
-def _refuse_if_strict(function: Function, unenforced: Collection[str]) -> None:
-    if function.strict and unenforced:
-        cause = f"the tool {function.name} is strict, and {min(unenforced)} cannot be enforced in this model's calls"
-        raise OptionError(cause, remedy="leave out strict, or that part of the schema")

@@ -5,7 +5,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,12 @@ class Function:
     name: str
     parameters: Schema
     strict: bool
+
+    def refuse_if_strict(self, unenforced: Collection[str]) -> None:
+        """Refuse a strict tool whose schema has these keywords, which the model's format of calls cannot hold it to."""
+        if self.strict and unenforced:
+            cause = f"the tool {self.name} is strict, and {min(unenforced)} cannot be enforced in this model's calls"
+            raise OptionError(cause, remedy="leave out strict, or that part of the schema")
 
 
 def check_tools(name: str, tools: object) -> Tools:
