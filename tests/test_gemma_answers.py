@@ -110,6 +110,7 @@ def test_generated_schemas(examples):
     ("schema", "valid", "invalid", "unenforced"),
     [
         ({"enum": ["a", 1, None, [2]]}, "`a`", "`b`", None),
+        ({"enum": [{":": 1}, 2], "type": "object"}, "{`:`:1}", "2", None),
         ({"type": "string", "anyOf": [{"minLength": 2}, {"const": "a"}]}, "`bc`", "`b`", None),
         ({"type": "array", "maxItems": 0}, "[]", "1", "maxItems"),
         ({"type": "string", "pattern": "^a", "maxLength": 2}, "`ab`", "`abc`", "pattern"),

@@ -28,6 +28,7 @@ _QUEUE_SECONDS = 5  # for a turn, so that a backlog of costly schemas does not o
 _WAIT_SECONDS = 30  # for a trial on a machine that is too busy to give it its CPU time
 # Above llguidance's defaults, which an object of 500 optional properties exceeds.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 50_000, "step_max_items": 1_000_000, "initial_lexer_fuel": 10_000_000}
+_LIMITS["step_lexer_fuel"] = 2_000_000  # with less, a choice among 300 tools fails in the middle of the answer
 _TOO_COSTLY = f"it nests too deep, or needs over {trial.CPU_SECONDS} s or {trial.MEMORY_BYTES >> 30} GiB to compile"
 
 _trials = threading.Semaphore(2)  # so that a flood of schemas leaves the model some of the cores

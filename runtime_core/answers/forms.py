@@ -85,13 +85,17 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+BARE_KEY = r"""[^\s:'"<{}\[\],]([^:{}\n]{0,126}[^\s:{}])?"""  # one that needs no quotes in Gemma 4's notation
+
+
 def in_gemmas_notation(value: object) -> str:
     """Like JSON, but keys are bare, and a string stands between two `GEMMA4.quote` with no escapes."""
     match value:
         case str():
             return f"{GEMMA4.quote}{value}{GEMMA4.quote}"
         case Mapping():
-            return "{" + ",".join(f"{key}:{in_gemmas_notation(each)}" for key, each in value.items()) + "}"
+            keys = (key if re.fullmatch(BARE_KEY, key) else in_gemmas_notation(key) for key in map(str, value))
+            return "{" + ",".join(map("{}:{}".format, keys, map(in_gemmas_notation, value.values()))) + "}"
         case list():
             return "[" + ",".join(map(in_gemmas_notation, value)) + "]"
     return to_json(value)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from runtime_core.answers import schemas
-from runtime_core.answers.forms import GEMMA4, Layout, in_gemmas_notation
+from runtime_core.answers.forms import BARE_KEY, GEMMA4, Layout, in_gemmas_notation
 from runtime_core.answers.gemma import CALL, KEY_QUOTES, QUOTE
 from runtime_core.answers.json_rules import JsonRules, is_plain
 from runtime_core.answers.scalars import literal
@@ -14,11 +14,10 @@ from runtime_core.options.answers import Function, Schema
 
 log = logging.getLogger(__name__)
 
-_BARE_KEY = r"""[^\s:'"<{}\[\],]([^:{}\n]{0,126}[^\s:{}])?"""
 _TERMINALS = [
     f"QUOTE: {literal(QUOTE)}",
     "QUOTED: QUOTE (ANY & ~(ANY QUOTE ANY)) QUOTE",
-    rf"""KEY: QUOTED | /{_BARE_KEY}/ | /"[^"\n]*"/ | /'[^'\n]*'/""",
+    rf"""KEY: QUOTED | /{BARE_KEY}/ | /"[^"\n]*"/ | /'[^'\n]*'/""",
 ]
 _LIKE_JSON = {"number", "integer", "boolean", "null"}
 
@@ -67,7 +66,7 @@ class ArgumentRules(JsonRules):
 
     def _key_spellings(self, key: str) -> list[str]:
         quoted = [f"{quote}{key}{quote}" for quote in KEY_QUOTES if quote not in key]
-        return list(map(literal, [key] * bool(re.fullmatch(_BARE_KEY, key)) + quoted))
+        return list(map(literal, [key] * bool(re.fullmatch(BARE_KEY, key)) + quoted))
 
     def _string(self, part: Part) -> str:
         self._do_without(part.keys() & {"pattern", "format"})
@@ -91,15 +90,16 @@ class ArgumentRules(JsonRules):
         match part:
             case {"const": value, **rest}:
                 return self._left_to_llguidance({"enum": [value], **rest})
-            case {"enum": [_, *_] as listed, **rest}:
+            case {"enum": list(listed), **rest} if fitting := [each for each in listed if _has_type(each, rest)]:
                 self._do_without(rest.keys() - {"type"})
-                return self.named(" | ".join([*(literal(in_gemmas_notation(each)) for each in listed), *in_python]))
+                words = in_python * (None in fitting)
+                return self.named(" | ".join([*(literal(in_gemmas_notation(each)) for each in fitting), *words]))
         return self._value(self._simpler(part))
 
     def _simpler(self, part: Part) -> Part:
         """A schema that allows all that `part` does, and is a step nearer to what `JsonRules` itself writes."""
         match part:
-            case {"$ref": reference, **rest} if schemas.definition(self._root, reference) is not None:
+            case {"$ref": reference, **rest} if self._refers_to_its_type(reference, rest):
                 self._do_without(rest.keys() - {"type"})
                 return {"$ref": reference}
             case {"allOf": [dict(only)], **rest} if _agree(only, rest):
@@ -119,6 +119,12 @@ class ArgumentRules(JsonRules):
         self._do_without({key for key in part.keys() - kept.keys() if part[key] != []})
         return kept
 
+    def _refers_to_its_type(self, reference: object, rest: Part) -> bool:
+        """Whether the reference names a definition, all of whose values have a type that `rest` allows."""
+        target = schemas.definition(self._root, reference)
+        types = {kind for choice in schemas.choices_of(target, self._root) for kind in schemas.types_of(choice)}
+        return target is not None and types <= _with_integers(schemas.types_of(rest))
+
     def _do_without(self, keywords: Collection[str]) -> None:
         if keywords:
             self._function.refuse_if_strict(keywords)
@@ -128,3 +134,11 @@ class ArgumentRules(JsonRules):
 def _agree(first: Part, second: Part) -> bool:
     """Whether two schemas can be merged, since neither has another value for a keyword of the other."""
     return all(first[key] == second[key] for key in first.keys() & second.keys())
+
+
+def _has_type(value: object, part: Part) -> bool:
+    return schemas.type_of(value) in _with_integers(schemas.types_of(part))
+
+
+def _with_integers(types: list[str]) -> set[str]:
+    return {*types, *["integer"] * ("number" in types)}
