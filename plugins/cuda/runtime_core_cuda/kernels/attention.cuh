@@ -32,11 +32,10 @@ struct Attention {
 
 struct Tile {
   const int* table;
-  int first_token;  // the index in the step of the sequence's first token
-  int past;
-  int first_row, rows;  // counted among the sequence's rows for one KV head
-  int begin, end;       // the range of keys that at least one of its rows attends to
-  int reach;            // a row sees the keys before its own position plus this
+  int first_token;                 // the index in the step of the sequence's first token
+  int first_row, rows;             // counted among the sequence's rows for one KV head
+  int begin, end;                  // the range of keys that at least one of its rows attends to
+  int lane_begin[2], lane_end[2];  // the same for this lane's two rows alone
 };
 
 __device__ __forceinline__ int rows_of(const Attention& attention, const Step& step, int sequence) {
@@ -57,7 +56,13 @@ __device__ __forceinline__ Tile tile_at(const Attention& attention, const Step& 
   const int reach = sees_later_tokens(attention, start) ? attention.window : 1;
   const int begin = max(0, first - attention.window + 1), end = min(past + tokens, last + reach);
   const int* tables = attention.cache.windowed ? step.window_tables : step.block_tables;
-  return {tables + sequence * step.table_width, start, past, row, own, begin, end, reach};
+  Tile tile = {tables + sequence * step.table_width, start, row, own, begin, end};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int position = past + (row + static_cast<int>(threadIdx.x % kWarp / 4) + 8 * side) / attention.group;
+    tile.lane_begin[side] = position - attention.window + 1, tile.lane_end[side] = min(end, position + reach);
+  }
+  return tile;
 }
 
 // The number of a row's head among all those of the step.
@@ -132,16 +137,14 @@ __device__ __forceinline__ void add_scores(float (&scores)[4][4], const Queries&
 template <int SLICE>
 __device__ __forceinline__ void add_values(Running<SLICE>& running, const Attention& attention, const Tile& tile,
                                            int index, const float (&scores)[4][4], Halves (&values)[SLICE / 8]) {
-  const int g = threadIdx.x % kWarp / 4, first_key = index * kBlockTokens + 8 * (threadIdx.x % 4);
+  const int first_key = index * kBlockTokens + 8 * (threadIdx.x % 4);
   Halves weights[2];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const int own = tile.past + (tile.first_row + g + 8 * side) / attention.group;
-    const int end = min(tile.end, own + tile.reach);
     float masked[8], level = running.highest[side];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const bool seen = first_key + i > own - attention.window && first_key + i < end;
+      const bool seen = first_key + i >= tile.lane_begin[side] && first_key + i < tile.lane_end[side];
       masked[i] = seen ? scores[i / 2][2 * side + i % 2] * (attention.scale * kLog2E) : negative_infinity();
       level = fmaxf(level, masked[i]);
     }
