@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from runtime_core.models import DecoderConfig, build_decoder
 from runtime_core.testing import Subject
 from runtime_core.testing.pair import paired
 from runtime_core.testing.tiny import random_tokens, random_weight
+from tests.support.shapes import embed, linear
 from tests.support.workload import Workload
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -51,6 +53,21 @@ def test_a_decode_step_is_one_launch_and_one_synchronisation(machine, narrow):
         made = machine.calls - before
         del made["setDevice"]
         assert made == Counter(graphLaunch=50, streamSynchronize=50)
+
+
+def test_all_inputs_are_uploaded_in_one_copy(machine):
+    """Their places depend on the step's shape, and a projection reads one directly."""
+    inputs = [ops.Input(name=f"given {width}", columns=width) for width in (8, 1, 5, 24)]
+    x = reduce(lambda x, given: ops.Concat(name=f"with {given.name}", left=x, right=given), inputs, embed(8))
+    selected = ops.Input(name="selected", columns=x.width, only_selected_rows=True)
+    y = ops.Add(name="y", left=ops.SelectRows(name="rows", x=x), right=selected)
+    outputs = {"y": y, "product": linear("product", inputs[3], 8), "unchanged": inputs[2]}
+    with paired(Subject("cuda", tolerance=0.003), Graph(outputs)) as pair:
+        for counts in ([3], [1, 1], [3], [20, 1], [1, 1], [4]):
+            pair.advance(counts, rows=slice(None, None, 2))
+        machine.calls.clear()
+        pair.advance([50])
+        assert machine.calls["memcpyAsync"] == 1 + len(outputs)
 
 
 def test_a_layer_is_five_kernels(machine, narrow):

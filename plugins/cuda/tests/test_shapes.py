@@ -9,9 +9,10 @@ from runtime_core import LLM
 from runtime_core.errors import UnsupportedError
 from runtime_core.graph import WEIGHT_TYPES, Weight, ops
 from runtime_core.testing import Subject, write_tiny_model
-from runtime_core.testing.experts import experts
+from runtime_core.testing.experts import EXPERT_OPERATIONS, experts
+from runtime_core.testing.recurrent import RECURRENT_OPERATIONS
 from runtime_core.testing.subject import expect_close
-from runtime_core.testing.tiny import random_tokens
+from runtime_core.testing.tiny import random_tokens, random_weight
 from tests.support.shapes import SHAPES, attention, compare, embed, linear
 
 
@@ -53,6 +54,32 @@ def test_experts_with_more_rows_than_a_group(types, machine):
     node = experts(types, count=3, active=2, width=64, hidden_width=32)
     compare(Subject("cuda", tolerance=0.02 if "BF16" in types else 0.004), node, steps=[[13], [120, 3], [5]])
     assert machine.kernels["project_wide"]
+
+
+@pytest.mark.parametrize("up_type", ["MXFP4", "Q4_0"])
+def test_clamped_experts_whose_gate_and_up_are_unpacked_alike_or_not(up_type, machine):
+    node = EXPERT_OPERATIONS["ClampedExperts in MXFP4"]()
+    up = tuple(random_weight(each.name, *each.shape, type_name=up_type, spread=0.1) for each in node.up)
+    compare(Subject("cuda", tolerance=0.004), replace(node, up=up), steps=[[2], [30]])
+    assert machine.kernels["elementwise"] == (0 if up_type == "MXFP4" else 2)
+
+
+def test_mxfp4_in_the_width_of_gpt_oss(machine):
+    node = linear("y", embed(2880), 20, "MXFP4")
+    compare(Subject("cuda", tolerance=0.002), node, steps=[[1], [20]])
+
+
+def test_every_code_of_mxfp4_is_exact_in_every_place(machine):
+    random = np.random.default_rng(0)
+    blocks = random.integers(0, 256, (320, 4, 17), np.uint8)
+    blocks[:, :, 0] = random.integers(127 - 23, 127 + 14, (320, 4))  # from float16's least value to near its greatest
+    table = Weight(name="x", type=WEIGHT_TYPES["MXFP4"], shape=(320, 128), storage=blocks.tobytes())
+    compare(Subject("cuda", tolerance=0), ops.Embed(name="y", table=table), steps=[[120]])
+
+
+def test_mamba_with_the_largest_state(machine):
+    node = RECURRENT_OPERATIONS["Mamba2"](heads=2, head_size=7, groups=1, state_size=256)
+    compare(Subject("cuda", tolerance=1e-4), node, steps=[[9, 2], [1]])
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
