@@ -153,7 +153,7 @@ def _fusions(graph: Graph, unfused: set[Node]) -> dict[Node, Fused]:
 def _normed_rotation(node: Node, head_size: int, private: set[Node]) -> NormedRotation | None:
     if isinstance(node, ops.RoPE | ops.Rotary) and node in private and node.head_size == head_size:
         norm = _head_norm(node.x, head_size, private)
-        return norm and NormedRotation(norm=norm, result=node)
+        return NormedRotation(norm=norm, result=node) if norm else None
     return None
 
 

@@ -18,8 +18,8 @@ class HeadsLauncher(Launcher):
         self._struct = structs.Heads(
             cache=structs.Cache(head_size=rotation.head_size),
             query_gain=storage.vector(heads.queries.norm.gain),
-            key_gain=storage.vector(heads.keys and heads.keys.norm.gain),
-            value_gain=storage.vector(heads.value_norm and heads.value_norm.gain),
+            key_gain=storage.vector(heads.keys.norm.gain if heads.keys else None),
+            value_gain=storage.vector(heads.value_norm.gain if heads.value_norm else None),
             epsilon=heads.queries.norm.epsilon,
             query_heads=rotation.width // rotation.head_size,
         )
