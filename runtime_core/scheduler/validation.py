@@ -8,6 +8,7 @@ from runtime_core.graph.step import Ints
 from runtime_core.scheduler.kv_groups import FULL, RECURRENT, ByGroup, tables_in
 
 _INT32 = np.dtype(np.int32)
+_FLOAT32 = np.dtype(np.float32)
 _UINT32 = np.dtype(np.uint32)
 
 
@@ -22,6 +23,8 @@ def validate_step(
     for vector in (step.tokens, step.positions, step.starts, step.past_lengths, step.rows):
         _require(vector.dtype == _INT32 and vector.ndim == 1 and vector.flags.c_contiguous, "contiguous int32 vectors")
         lists.append(vector.tolist())
+    for given in step.inputs.values():
+        _require(given.dtype == _FLOAT32 and given.flags.c_contiguous, "contiguous float32 inputs")
     by_group = tables_in(step)
     tables = by_group[FULL]
     for group in {*blocks, *by_group} - {RECURRENT}:

@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime_core.engine.batch_scheduler import Batch
 from runtime_core.engine.sequence import Span
@@ -78,7 +79,7 @@ class ImageInputs:
         if not has_image:
             self._encoder.rest()
         inputs = {_ROWS: rows} | ({_TWO_WAY: two_way} if self._is_two_way else {})
-        return inputs if self._axes is None else inputs | {_TURNS: self._turns(batch, step)}
+        return inputs if self._axes is None else inputs | {_TURNS: self._turns(batch, step, self._axes)}
 
     def stats(self) -> dict[str, Any]:
         return self._encoder.stats()
@@ -90,12 +91,12 @@ class ImageInputs:
         factor = self._embedded.factor if isinstance(self._embedded, ops.Scale) else 1
         return self._table.to_float(slice(token, token + 1)) * factor
 
-    def _turns(self, batch: Batch, step: Step) -> Floats:
+    def _turns(self, batch: Batch, step: Step, axes: NDArray[np.intp]) -> Floats:
         positions = step.positions[:, None].repeat(3, axis=1)
         for (sequence, count), first in zip(batch, step.starts.tolist(), strict=False):
             if sequence.spans:
                 positions[first : first + count] = _positions(sequence.spans, sequence.computed, count)
-        angles = positions[:, self._axes].astype(np.float32) * self._frequencies
+        angles = positions.take(axes, axis=1).astype(np.float32) * self._frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 

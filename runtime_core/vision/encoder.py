@@ -74,7 +74,7 @@ class Encoder:
         (rows, columns), merge = piece.grid, self._tower.merge
         patches = encoder.run(self._tower.inputs(piece)).reshape(rows, merge, columns, merge, -1)
         squares = patches.swapaxes(1, 2).reshape(piece.rows, merge**2, -1)
-        projected = projector.run({MERGED: np.array(self._tower.merged(squares), np.float32, order="C")}).copy()
+        projected = projector.run({MERGED: self._tower.merged(squares)}).copy()
         if not np.isfinite(projected).all():
             remedy = "download it again, or compare with the device numpy in case it overflows 16 bits"
             raise ModelError(f"the tower of {self._tower.files.path} produced NaN or infinite values", remedy=remedy)
@@ -128,7 +128,7 @@ class _Pass:
             block_tables=np.arange(1, 1 + blocks, dtype=np.int32)[None],
             rows=np.zeros(0, np.int32),
             outputs=(_ROWS,),
-            inputs=inputs,
+            inputs={name: np.ascontiguousarray(rows, np.float32) for name, rows in inputs.items()},
         )
         return scheduler.run(step)[_ROWS]
 

@@ -30,7 +30,7 @@ class Part:
 
 
 class PartsFormatter(ResponseFormatter):
-    """Turns a single answer's pieces into the events of its parts. A whole answer is read as one piece."""
+    """Turns a single answer's pieces into the events of its parts."""
 
     names_events = True
 
@@ -55,8 +55,8 @@ class PartsFormatter(ResponseFormatter):
         """The finished answer, whose `parts` are complete."""
 
     def whole(self, results: list[Result]) -> Json:
-        for _ in self._events_of(results[0]):
-            pass
+        for chunk in self.requests[0]:  # and not the result, which has lost the order of its parts
+            list(self._events_of(chunk))
         return self._body(results[0])
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
@@ -65,7 +65,7 @@ class PartsFormatter(ResponseFormatter):
             yield from self._first_events()
         yield from self._events_of(chunk)
 
-    def _events_of(self, answer: Chunk | Result) -> Iterator[Json]:
+    def _events_of(self, answer: Chunk) -> Iterator[Json]:
         piece = answer.reply or Reply()
         pieces: list[tuple[Kind, str, ToolCall | None]] = [
             ("thinking", piece.reasoning, None),
