@@ -35,11 +35,11 @@ def test_a_chat_with_pictures_gives_transformers_logits(name, seeing, exact):
         assert_answers_as(Reference(seeing(name), name), llm)
 
 
-@pytest.mark.parametrize("name", sweep(SEEING, usually=["SmolVLM", "Gemma 3", "Qwen3.5"]))
+@pytest.mark.parametrize("name", sweep(SEEING, usually=["SmolVLM", "Gemma 3", "Qwen3.5", "Gemma 4 E2B"]))
 def test_short_steps_a_split_and_a_cached_prefix_change_nothing(name, seeing, probe):
     """Steps end inside the pictures that allow it, and the second chat leaves the first inside its last picture."""
     reference = Reference(seeing(name), name)
-    with LLM(seeing(name), device="probe=1,numpy", max_step_tokens=71 if "4" in name else 37) as llm:
+    with LLM(seeing(name), device="probe=1,numpy", max_step_tokens=71 if "Gemma 4" in name else 37) as llm:
         assert_answers_as(reference, llm)
         assert_answers_as(reference, llm, [*CHAT[:2], asking(picture(300, 9, 4), "And this?")])
         assert_answers_as(reference, llm)

@@ -88,6 +88,7 @@ SEEING = {
     "Gemma 4 12B": _GEMMA4
     | {
         "model_type": "gemma4_unified",
+        "outer": {"audio_config": {}},
         "text": _GEMMA4_TEXT | {"use_bidirectional_attention": "vision"},
         "vision": {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 80},
     },
@@ -162,6 +163,9 @@ class Reference:
         ids = torch.tensor([tokens + list(answer[:-1])])
         if self._name != "SmolVLM":
             inputs["token_type_ids" if self._name == "Gemma 3" else "mm_token_type_ids"] = (ids == VOCAB_SIZE).long()
+        if self._name == "Gemma 4 12B":  # its `forward` alone makes every layer two-way, unlike this and llama.cpp
+            given = self._model.config, torch.empty(1, ids.shape[1], 0), None, None, torch.arange(ids.shape[1])[None]
+            inputs["attention_mask"] = self._model.create_masks_for_generate(*given, inputs["mm_token_type_ids"])
         with torch.no_grad():
             return len(tokens), log_softmax(self._model(input_ids=ids, **inputs).logits[0, len(tokens) - 1 :])
 
