@@ -96,8 +96,11 @@ class BackgroundPacker:
         self._thread = threading.Thread(target=self._main, name="runtime-core packer", daemon=True)
         self._thread.start()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
         self._thread.join()
+
+    def finish(self) -> None:
+        self.wait()
         if self._error:
             raise self._error
 

@@ -17,6 +17,9 @@ from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.storage import Storage, address_of
 from runtime_core_cpu.threads import Threads
 
+# A step interleaves a mapped weight again for every 32 tokens, so one as long as an image's does better to wait.
+_TOKENS_THAT_REPAY_PACKING = 1024
+
 
 class CpuProgram(backend.Program):
     """A graph's packed weights, its scratch buffer and the native operations that run it."""
@@ -78,6 +81,9 @@ class CpuProgram(backend.Program):
 
         The outputs are views of scratch, which the next step overwrites, or copies if the scratch is shared.
         """
+        if self._packer and len(step.tokens) >= _TOKENS_THAT_REPAY_PACKING:
+            self._threads.is_started_up = True
+            self._packer.wait()
         for name, rows in self._inputs.items():
             rows[: len(step.inputs[name])] = step.inputs[name]
         tables = step.block_tables, step.tables(windowed=True)
