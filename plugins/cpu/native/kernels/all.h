@@ -16,6 +16,7 @@ typedef struct {
 #include "pack.h"
 #include "prepare.h"
 #include "bundles.h"
+#include "floats.h"
 #if defined(HAS_AMX)
 #include "amx.h"
 #endif

@@ -52,10 +52,13 @@ INLINE size_t head_in_step(const Job* job, const Tile* tile, int row) {
 
 static void load_heads(const Job* job, const Tile* tile, const Cache* cache, const float* x, Heads* heads) {
   const int padded = padded_head(cache);
+  const float* rows[TILE_ROWS];
+  for (int r = 0; r < tile->rows; ++r)
+    prefetch_head(cache, rows[r] = x + head_in_step(job, tile, r) * cache->head_size);
   for (int r = 0; r < tile->rows; ++r) {
     heads->scales[r] = job->op->constant * LOG2_E;
     Floats head[LARGEST_HEAD / LANES], *row = (Floats*)(heads->words + r * padded);
-    load_head(cache, x + head_in_step(job, tile, r) * cache->head_size, has_scales(cache->type) ? head : row);
+    load_head(cache, rows[r], has_scales(cache->type) ? head : row);
     if (has_scales(cache->type)) heads->scales[r] *= round_head(head, padded / LANES, LONGEST, (Halves*)row);
   }
 }

@@ -66,6 +66,10 @@ INLINE void add_tile(Layout layout, const Span* spans, int part, const uint32_t*
   }
 }
 
+INLINE Floats add_floats(Floats sums, Words weights, Words x, bool in_bf16) {
+  return in_bf16 ? add_bf16_pairs(sums, weights, x) : multiply_add((Floats)weights, (Floats)x, sums);
+}
+
 // Multiplies the float spans of some panels with some tokens, from number `first` on. With `in_bf16`, both are pairs.
 INLINE void add_float_tile(const Span* spans, int panels, const uint32_t* band, int first, int tokens, bool in_bf16,
                            Sums* restrict sums) {
@@ -77,7 +81,7 @@ INLINE void add_float_tile(const Span* spans, int panels, const uint32_t* band, 
       UNROLL for (int p = 0; p < panels; ++p) {
         const Floats sum = i ? tile[t][p] : sums[p][first + t];
         const Words weights = spans[p].codes[i];
-        tile[t][p] = in_bf16 ? add_bf16_pairs(sum, weights, x) : multiply_add((Floats)weights, (Floats)x, sum);
+        tile[t][p] = add_floats(sum, weights, x, in_bf16);
         KEEP_ORDER(tile[t][p]);
       }
     }

@@ -61,6 +61,11 @@ static void spread_outliers(Floats* head, int vectors) {
   }
 }
 
+// The same head of two tokens lies too far apart for the CPU to see the pattern.
+INLINE void prefetch_head(const Cache* cache, const float* x) {
+  for (int i = 0; i < cache->head_size; i += 16) __builtin_prefetch(x + i);
+}
+
 // Loads one head of queries, keys or values in the cache's basis, padded with zeros.
 INLINE void load_head(const Cache* cache, const float* x, Floats* head) {
   const int vectors = padded_head(cache) / LANES;
@@ -114,6 +119,7 @@ INLINE void store_head(KVType type, const Cache* cache, const float* x, bool is_
 
 // A work item is one head of one token. They are ordered by head, since neighbouring tokens share cache lines.
 static void store_kv_items(const void* given, int first, int end) {
+  enum { TOKENS_AHEAD = 4 };
   const Job* job = given;
   const Step* step = job->step;
   const bool is_rotated = job->op->is_values && job->op->cache.rotated, is_values = job->op->is_values && !is_rotated;
@@ -124,6 +130,7 @@ static void store_kv_items(const void* given, int first, int end) {
     while (token >= step->starts[sequence + 1]) ++sequence;
     const int at = step->past_lengths[sequence] + token - step->starts[sequence], slot = at % BLOCK_TOKENS;
     const float* x = job->op->x + ((size_t)token * cache->heads + head) * cache->head_size;
+    if (token + TOKENS_AHEAD < job->rows) prefetch_head(cache, x + TOKENS_AHEAD * cache->heads * cache->head_size);
     uint8_t* side = cached(&job->op->cache, step, sequence, at / BLOCK_TOKENS, head, job->op->is_values);
     switch (cache->type) {
       case KV_Q16: store_head(KV_Q16, cache, x, is_values, side, slot); break;

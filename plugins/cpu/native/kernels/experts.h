@@ -49,11 +49,13 @@ static void group(const Job* job) {
 static void scatter(const Op* op, const float* x, const Place* places) {
   if (places[0].row < 0) return;
   prepare_row(op, x, places);
-  const int words = words_in_record(&op->matrix), records = records_in_row(&op->matrix);
+  const Records first = records_of(op, places);
+  const int words = first.words, count = records_in_row(&op->matrix);
   for (const Place* place = places + 1; place < places + op->router.active && place->row >= 0; ++place) {
-    const float* source = first_record(op, places);
-    float* target = first_record(op, place);
-    for (int i = 0; i < records; ++i, source += places->band_rows * words, target += place->band_rows * words) {
+    const Records other = records_of(op, place);
+    for (int i = 0; i < count; ++i) {
+      const float* source = record_at(first, i);
+      float* target = record_at(other, i);
       // Copies of a fixed size, which may overlap, need no call.
       if (words > 4) memcpy(target, source, 8 * sizeof(float));
       memcpy(target + words - 4, source + words - 4, 4 * sizeof(float));

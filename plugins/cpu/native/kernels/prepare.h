@@ -2,9 +2,10 @@
 // quantised weights, and stores them in the order in which products.h reads them.
 //
 // A band is up to BAND tokens, and a record is a few neighbouring columns of one token. Within a band, the records of
-// all its tokens for the same columns lie together.
+// all its tokens for the same columns lie together. In a wide band, which floats.h reads, a run of a token's records
+// takes the place of one.
 
-enum { BAND = 32 };
+enum { BAND = 32, RUN_RECORDS = 16 };  // a run of a band and a tile's weights fit the first-level cache together
 
 // A float record is eight float32, or eight bfloat16 for the CPU's own products of those. A rounded record covers 32
 // columns: eight words of 8-bit codes, their scale, and the sum of the values in each span (the columns whose weights
@@ -27,8 +28,11 @@ INLINE int records_in_row(const Matrix* matrix) {
   return takes_rounded(matrix) ? matrix->columns / 32 : ceil_div(matrix->columns, 8);
 }
 
+INLINE bool is_wide(const Matrix* matrix, int tokens) { return IS_TUNED && !LAYOUTS[matrix->type].bits && tokens > 8; }
+
 static size_t prepared_bytes(const Matrix* matrix, int tokens) {
-  return (size_t)tokens * 4 * records_in_row(matrix) * words_in_record(matrix);
+  const int run = is_wide(matrix, BAND) ? RUN_RECORDS : 1;
+  return (size_t)tokens * 4 * ((records_in_row(matrix) + run - 1) & -run) * words_in_record(matrix);
 }
 
 // Rounds 32 values into one record. Where `dot` adds two products in 16 bits and the weights have 8 bits, the scale
@@ -70,19 +74,36 @@ INLINE Halves to_bf16(Floats values) {
   return __builtin_convertvector((Words)choose(values == values, (Floats)nearest, splat(NAN)) >> 16, Halves);
 }
 
-// The first record of the row at `place`. Its next is as many records further on as its band has rows.
-INLINE float* first_record(const Op* op, const Place* place) {
+// Where one row's records lie.
+typedef struct {
+  float* first;
+  int words, run, band_rows;
+} Records;
+
+INLINE Records records_of(const Op* op, const Place* place) {
+  const int words = words_in_record(&op->matrix), run = is_wide(&op->matrix, place->band_rows) ? RUN_RECORDS : 1;
   float* band = op->out + prepared_bytes(&op->matrix, place->band_start) / 4;
-  return band + (place->row - place->band_start) * words_in_record(&op->matrix);
+  return (Records){band + (place->row - place->band_start) * run * words, words, run, place->band_rows};
+}
+
+INLINE float* record_at(Records records, int index) {
+  return records.first + ((index & -records.run) * records.band_rows + (index & (records.run - 1))) * records.words;
+}
+
+// Stores up to four float records. A run has room for all four, which then take a single copy.
+INLINE void put_records(Records records, int first, int count, const void* values, int bytes) {
+  if (records.run > 1) memcpy(record_at(records, first), values, 4 * bytes);
+  for (int i = 0; records.run == 1 && i < count; ++i)
+    memcpy(record_at(records, first + i), (const char*)values + i * bytes, bytes);
 }
 
 // Prepares the row `x` at one place.
 static void prepare_row(const Op* op, const float* x, const Place* place) {
   const Layout layout = LAYOUTS[op->matrix.type];
-  const int columns = op->matrix.columns, stride = place->band_rows * words_in_record(&op->matrix);
+  const int columns = op->matrix.columns;
   const float factor = op->y && !op->z ? norm_factor(x, columns, op->constant) : 1;
   const Moments moments = op->z ? moments_of(x, columns, op->constant) : (Moments){0};
-  float* const records = first_record(op, place);
+  const Records records = records_of(op, place);
   for (int start = 0; start < columns; start += 32) {
     Floats values[32 / LANES];
     UNROLL for (int i = 0, at = start; i < 32 / LANES; ++i, at += LANES) {
@@ -94,20 +115,17 @@ static void prepare_row(const Op* op, const float* x, const Place* place) {
       }
     }
     if (takes_rounded(&op->matrix)) {
-      round_group(records + start / 32 * stride, values, layout);
-      if (layout.stride > 1) reorder_codes((uint8_t*)(records + start / 32 * stride), layout.stride);
+      round_group(record_at(records, start / 32), values, layout);
+      if (layout.stride > 1) reorder_codes((uint8_t*)record_at(records, start / 32), layout.stride);
       continue;
     }
-    Halves narrow[32 / LANES];
+    const int count = least(4, ceil_div(columns - start, 8));
     if (takes_bf16(&op->matrix)) {
+      Halves narrow[32 / LANES];
       UNROLL for (int i = 0; i < 32 / LANES; ++i) narrow[i] = to_bf16(values[i]);
-    }
-    for (int run = start / 8; run < least(start / 8 + 4, ceil_div(columns, 8)); ++run) {
-      if (takes_bf16(&op->matrix)) {
-        memcpy(records + run * stride, (uint16_t*)narrow + run % 4 * 8, 8 * sizeof(uint16_t));
-      } else {
-        memcpy(records + run * stride, (float*)values + run % 4 * 8, 8 * sizeof(float));
-      }
+      put_records(records, start / 8, count, narrow, sizeof narrow / 4);
+    } else {
+      put_records(records, start / 8, count, values, sizeof values / 4);
     }
   }
 }

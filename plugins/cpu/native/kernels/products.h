@@ -13,11 +13,12 @@ INLINE int own_panels(const Op* op, int tokens) {
 
 static void multiply_by_type(Bundle* bundle) {
   const Matrix* matrix = bundle->matrix;
-  for (int p = bundle->count; bundle->tokens > 1 && p % TILE_PANELS;
-       ++p) {  // a tile's spare places repeat a panel, and are not used
+  const int in_tile = is_wide(matrix, bundle->tokens) ? WIDE_PANELS : bundle->tokens > 1 ? TILE_PANELS : 1;
+  for (int p = bundle->count; p & (in_tile - 1); ++p) {  // a tile's spare places repeat a panel, and are not used
     bundle->panels[p] = bundle->panels[0];
     memset(bundle->sums[p], 0, bundle->tokens * sizeof(Floats));
   }
+  if (is_wide(matrix, bundle->tokens)) return multiply_floats(bundle);
   if (matrix->expanded && LAYOUTS[matrix->type].bits) return multiply_expanded(bundle);
   if (EXTENSIONS & BF16_DOT && takes_bf16(matrix)) return multiply_in_bf16(bundle);
 #if defined(HAS_AMX)
