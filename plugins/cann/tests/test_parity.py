@@ -5,10 +5,12 @@ import pytest
 
 from runtime_core import LLM, ModelError
 from runtime_core.testing.subject import expect_close
-from tests.support.families import FAMILIES, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, HYBRIDS, LATEST_FAMILIES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.sweeps import sweep
 
 TOKENS = np.random.default_rng(0).integers(3, 384, 140).tolist()
 TOLERANCES = {"f16": 0.01, "bf16": 0.08}  # of a row's size
+LATEST = sweep(list(LATEST_FAMILIES), usually=["gpt-oss", "Gemma 4 E2B", "DeepSeek-V3", "Nemotron 3 Nano"])
 
 
 @pytest.mark.parametrize("graphs", ["on", "off"])
@@ -42,17 +44,18 @@ def test_other_families(npu, name, tmp_path):
         assert errors.max() < 0.02  # as in the conformance suite; YaRN sharpens attention, and with it the rounding
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "GLM-4.5 with groups", *HYBRIDS])
+@pytest.mark.parametrize("name", ["Mixtral", "GLM-4.5 with groups", *HYBRIDS, *LATEST])
 def test_experts_and_recurrent_layers_replay(npu, name, tmp_path):
     """Rounding to 16 bits may change a token's experts, so a few rows may differ."""
     pytest.importorskip("transformers")
     from tests.support.reference import load_reference, reference_logits
     from tests.support.tiny import save_tiny
 
-    model = save_tiny(tmp_path, **(MIXTURES | HYBRIDS)[name])
+    model = save_tiny(tmp_path, **FAMILIES[name])
+    options = {"precision": "f16"}
     wanted = reference_logits(load_reference(model), TOKENS[:80])
     for step_tokens in (1, 80):
-        with LLM(model, device="cann", ctx_size=256, max_step_tokens=step_tokens) as llm:
+        with LLM(model, device="cann", ctx_size=256, max_step_tokens=step_tokens, backend_options=options) as llm:
             errors = np.linalg.norm(llm.logits(TOKENS[:80]) - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
             assert bool(llm.stats()["graph_cache"]["hits"]) == (step_tokens == 1)
         assert np.quantile(errors, 0.9) < 0.02

@@ -171,7 +171,9 @@ def test_a_gpu_refuses_attention_that_is_not_causal():
 
 
 @pytest.mark.parametrize("device", ["GPU", "NPU"])
-@pytest.mark.parametrize("operation", ["SoftmaxRouter", "SigmoidRouter", "Experts", "CausalConv", "GatedDelta"])
+@pytest.mark.parametrize(
+    "operation", ["SoftmaxRouter", "SigmoidRouter", "Experts", "ClampedExperts", "CausalConv", "GatedDelta", "Mamba2"]
+)
 def test_an_accelerator_refuses_experts_routers_and_recurrent_operations(operation, device, driver):
     driver.listed["NPU"] = {"NPU_DEVICE_TOTAL_MEM_SIZE": GIB, "NPU_DEVICE_ALLOC_MEM_SIZE": 0}
     with pytest.raises(DeviceError, match=rf"cannot run y \({operation}"):
