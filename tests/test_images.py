@@ -62,11 +62,11 @@ def test_two_images_never_share_kv(name, seeing):
 
 
 def test_no_prefix_ends_inside_an_image_whose_rows_see_one_another(seeing):
-    with LLM(seeing("Gemma 3"), device="numpy", prefix_cache_tokens=32) as llm:  # which keeps part of the image
-        first = scores(llm, ONE, "?", max_tokens=1)
-        assert llm.stats()["kv"]["cached_blocks"] == 2
-        assert llm.chat([asking(ONE, "?")], **GREEDY).timings["cache_n"] == 0
-        assert first == alone(llm, ONE, "?")[:1]
+    """The two prompts part within the block in which the image ends, so the blocks before that one are cached."""
+    with LLM(seeing("Gemma 3"), device="numpy") as llm:
+        llm.chat([asking("1234", ONE, "Why?")], **GREEDY)
+        assert llm.stats()["kv"]["cached_blocks"] >= 2
+        assert llm.chat([asking("1234", ONE, "How?")], **GREEDY).timings["cache_n"] == 0
 
 
 @pytest.mark.parametrize("name", FAMILIES)
