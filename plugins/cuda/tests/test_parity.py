@@ -3,16 +3,19 @@
 import numpy as np
 import pytest
 
+from plugins.cuda.tests.standin.machine import Card
 from runtime_core import LLM
 from runtime_core.testing.subject import expect_close
 
 pytest.importorskip("transformers")
 from tests.support.convert import quantised, write_gguf
-from tests.support.families import FAMILIES, HYBRIDS, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
+from tests.support.families import FAMILIES, HYBRIDS, LATEST_FAMILIES, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.reference import load_reference, log_softmax, reference_logits
+from tests.support.sweeps import sweep
 from tests.support.tiny import random_tokens, save_tiny
 
 TOKENS = random_tokens(135)
+ONE_OF_EACH = ["gpt-oss", "Gemma 4 E2B", "GLM-4.7-Flash", "Nemotron 3 Nano"]
 
 
 @pytest.mark.parametrize("stored", ["folder", "Q4_0"])
@@ -50,15 +53,22 @@ def test_experts_replay_on_the_gpu_or_beside_it(cpu_moe, machine, tmp_path):
     assert bool(machine.kernels["mix_experts"]) != cpu_moe
 
 
-@pytest.mark.parametrize("name", [*MIXTURES, *HYBRIDS])
-def test_mixtures_and_hybrids(name, machine, tmp_path):
+@pytest.mark.parametrize("name", [*MIXTURES, *HYBRIDS, *sweep(LATEST_FAMILIES, usually=ONE_OF_EACH)])
+def test_mixtures_hybrids_and_the_latest_families(name, machine, tmp_path):
     """Rounding may change a choice of experts that is a near tie, so a few rows may differ."""
-    model, tokens = save_tiny(tmp_path, **(MIXTURES | HYBRIDS)[name]), random_tokens(40)
+    model, tokens = save_tiny(tmp_path, **FAMILIES[name]), random_tokens(40)
     expected = reference_logits(load_reference(model), tokens)
     with LLM(model, device="cuda", ctx_size=64, max_step_tokens=18) as llm:
         errors = np.linalg.norm(llm.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.quantile(errors, 0.9) < 0.02
     assert machine.calls["graphLaunch"]
+
+
+def test_shared_kv_crosses_from_one_gpu_to_the_next(machine, tmp_path):
+    machine.cards.append(Card())
+    model, tokens = save_tiny(tmp_path, **FAMILIES["Gemma 4 E2B"]), random_tokens(30)
+    with LLM(model, device="cuda:0=4,cuda:1=2", ctx_size=64, max_step_tokens=12) as llm:
+        expect_close(llm.logits(tokens), reference_logits(load_reference(model), tokens), 0.02, "logits")
 
 
 def test_a_hybrid_verifies_drafts_in_a_graph(machine, tmp_path):
