@@ -425,3 +425,9 @@ def test_a_new_schema_waits_only_so_long_for_its_trial_and_can_be_sent_again(loa
         with pytest.raises(Overloaded, match="try again"):
             load().submit("a", **options)
     assert json.loads(load().generate("a", **options).text) == "waited"
+
+
+def test_a_choice_among_a_thousand_tools_does_not_exhaust_the_lexer(load, monkeypatch):
+    follow(monkeypatch, llm := load("hermes"), '<tool_call>{"name": "tool_7", "arguments": {}}</tool_call>')
+    tools = [{"name": f"tool_{number}", "defer_loading": number > 0} for number in range(1000)]
+    assert calls(llm.chat(ASK, tools=tools, temperature=1).reply) == [("tool_7", "{}")]

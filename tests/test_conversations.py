@@ -10,6 +10,8 @@ from runtime_core import PromptError, Tokenizer
 from runtime_core.answers import AnswerOptions, ChatPreprocessor, ReplyReader
 from runtime_core.answers.forms import HERMES
 from runtime_core.answers.grammar import write_grammar
+from runtime_core.text.images import IMAGE_MARK, take_images
+from tests.support.forms import DEEPSEEK_V3, GEMMA, HARMONY
 from tests.test_json_grammar import matches
 
 SOURCE = os.environ.get("RUNTIME_CORE_TEST_LLAMA_CPP")
@@ -144,3 +146,17 @@ def test_results_are_put_in_the_order_of_their_calls(tiny):
     messages, _ = conversation("user", "2", "tool", "tool")
     chat, options = preprocessor_of(tiny, None).chat, AnswerOptions(tools=TOOLS)
     assert chat([*messages[:2], messages[3], messages[2]], options)[0] == chat(messages, options)[0]
+
+
+def test_a_model_that_has_deepseeks_template_without_its_tokens_is_taught_hermes_format(tiny):
+    _, layout = preprocessor_of(tiny, DEEPSEEK_V3).chat(conversation("user")[0], AnswerOptions(tools=TOOLS))
+    assert layout.form == HERMES
+
+
+def test_the_marks_of_images_survive_each_form(tiny):
+    messages, _ = conversation("user", "1+", "tool", "user")
+    for message in messages:
+        message["content"] = [{"type": "text", "text": message["content"]}, {"type": "image", "image": b""}]
+    for template in (HARMONY, GEMMA):
+        prompt, _ = preprocessor_of(tiny, template).chat(take_images(messages)[0], AnswerOptions(tools=TOOLS))
+        assert IMAGE_MARK.findall(prompt) == ["0", "1", "2", "3"]

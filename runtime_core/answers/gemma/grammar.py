@@ -19,7 +19,7 @@ _TERMINALS = [
     "QUOTED: QUOTE (ANY & ~(ANY QUOTE ANY)) QUOTE",
     rf"""KEY: QUOTED | /{BARE_KEY}/ | /"[^"\n]*"/ | /'[^'\n]*'/""",
 ]
-_LIKE_JSON = {"number", "integer", "boolean", "null"}
+_UNLIKE_JSON = {"object", "array", "string"}
 
 
 def gemma_rules(layout: Layout, functions: Sequence[Function], values: JsonRules, *, has_value: bool) -> list[str]:
@@ -85,11 +85,11 @@ class ArgumentRules(JsonRules):
         part = {key: value for key, value in part.items() if key not in schemas.DEFINITIONS}
         types = schemas.types_of(part)
         in_python = ['"None"'] * ("null" in types)  # the template prints that for null, so the model may too
-        if types and set(types) <= _LIKE_JSON:
+        if types and not _UNLIKE_JSON.intersection(types):
             return self.named(" | ".join([super()._left_to_llguidance(part), *in_python]))
         match part:
             case {"const": value, **rest}:
-                return self._left_to_llguidance({"enum": [value], **rest})
+                return self._left_to_llguidance({**rest, "enum": [value]})
             case {"enum": list(listed), **rest} if fitting := [each for each in listed if _has_type(each, rest)]:
                 self._do_without(rest.keys() - {"type"})
                 words = in_python * (None in fitting)
@@ -106,24 +106,24 @@ class ArgumentRules(JsonRules):
                 return only | rest
             case {"anyOf": [_, *_] as choices, **rest} | {"oneOf": [_, *_] as choices, **rest}:
                 parts = [each if isinstance(each, dict) else {} for each in choices if each is not False]
-                if all(_agree(each, rest) for each in parts):
+                if parts and all(_agree(each, rest) for each in parts):
                     self._do_without(part.keys() & {"oneOf"})
                     return {"anyOf": [rest | each for each in parts]}
-        kept = {key: value for key, value in part.items() if is_plain({key: value}) and value != []}
+        kept = {key: value for key, value in part.items() if is_plain({key: value}) and (key, value) != ("type", [])}
         if not is_plain(kept):  # its keywords are beyond the rules only together
             kept = {key: kept[key] for key in ("type", "properties") if key in kept}
         if "prefixItems" in part:  # beside which `items` means only the later ones
             kept.pop("items", None)
         if "patternProperties" in part:
             kept.pop("additionalProperties", None)
-        self._do_without({key for key in part.keys() - kept.keys() if part[key] != []})
+        self._do_without(part.keys() - kept.keys())
         return kept
 
     def _refers_to_its_type(self, reference: object, rest: Part) -> bool:
         """Whether the reference names a definition, all of whose values have a type that `rest` allows."""
         target = schemas.definition(self._root, reference)
         types = {kind for choice in schemas.choices_of(target, self._root) for kind in schemas.types_of(choice)}
-        return target is not None and types <= _with_integers(schemas.types_of(rest))
+        return target is not None and bool(types) and types <= _with_integers(schemas.types_of(rest))
 
     def _do_without(self, keywords: Collection[str]) -> None:
         if keywords:
