@@ -17,9 +17,11 @@ from runtime_core.models import Model
 from tests.support.convert import quantised, write_gguf
 from tests.support.families import FAMILIES, LATEST_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.mxfp4 import round_to_mxfp4
+from tests.support.processes import python
 from tests.support.reference import load_reference, log_softmax, reference_logits, transpose_without_rounding
 from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json, random_tokens, save_tiny
+from tests.test_hub import downloads, hub  # noqa: F401
 
 TOKENS = random_tokens(80)
 
@@ -80,6 +82,16 @@ def test_mxfp4_stays_at_four_bits_and_is_counted_so(mxfp4):
     assert (report["weight_bytes"], report["tensor_types"]["MXFP4"]) == (stored, 4)
     assert report["active_weight_bytes"] == stored - 2 * (6 - 3) * expert * 17 // 32
     assert graph_of(folder).nbytes == stored
+
+
+@pytest.mark.parametrize("name", sweep(["MXFP4", *LATEST_FAMILIES], usually=["MXFP4"]))
+def test_a_hub_id_is_inspected_from_its_headers(name, saved, mxfp4, hub):  # noqa: F811
+    hub.folder = (mxfp4 if name == "MXFP4" else saved(name))[0]
+    remote = json.loads(python("-m", "runtime_core", "inspect", "owner/tiny", "--json").stdout)
+    local = inspect(hub.folder)
+    keys = local.keys() - {"path", "judged_on"}
+    assert {key: remote[key] for key in keys} == {key: local[key] for key in keys}
+    assert "model.safetensors" not in downloads(hub)
 
 
 DOWN = "model.layers.1.mlp.experts.down_proj"

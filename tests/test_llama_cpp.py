@@ -118,6 +118,8 @@ def test_a_file_from_its_own_converter_gives_transformers_logits(name, tmp_path)
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "GLM-4.7-Flash"])
 def test_an_mtp_head_from_its_own_converter(name, monkeypatch, tmp_path):
     add_head(folder := save_tiny(tmp_path / "model", **FAMILIES[name]))
+    if name == "GLM-4.7-Flash":  # llama.cpp knows the published model's router by its sizes
+        edit_json(folder / "config.json", scoring_func="sigmoid")
     path = convert(folder, tmp_path / "model.gguf")
     for draft in ("mtp", convert(folder, tmp_path / "mtp-model.gguf", "--mtp")):
         with LLM(path, draft=draft, device="numpy") as llm:

@@ -56,6 +56,10 @@ class Settings:
             raise self.wrong(name, "a positive number of a usual size")
         return value  # type: ignore[no-any-return]
 
+    def count(self, name: str) -> int:
+        """Return a whole number that is 0 if it is absent, and must otherwise be 0 or `positive`."""
+        return self.positive(name, int) if self.get(name, int) else 0
+
     def list_of(self, name: str, kind: type[T]) -> list[T]:
         """Return the value as a list, which is empty if the key is absent. A single value counts as a list of one."""
         value = self.values.get(self._stored(name))

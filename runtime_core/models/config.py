@@ -39,7 +39,7 @@ class DecoderConfig:
     context: int  # the length that it was trained for
     embedding_factor: float
     logit_factor: float
-    per_layer_width: int | None  # of each layer's own input, if it has one
+    per_layer_width: int  # of each layer's own input, or 0
     mtp_layers: int  # of a multi-token prediction head, which follow the model's layers in its files
 
     @classmethod
@@ -69,7 +69,6 @@ class DecoderConfig:
         ]
         if isinstance(feed_forwards[0], MLPBesideExperts):
             family = replace(family, norms=family.norms._replace(before_feed_forward=None))
-        has_inputs = family.per_layer_inputs and settings.get("hidden_size_per_layer_input", int)
         capped = settings.get("final_logit_softcapping", float)
         width = settings.positive("hidden_size", int)
 
@@ -88,7 +87,7 @@ class DecoderConfig:
             context=settings.positive("max_position_embeddings", int, 2048),
             embedding_factor=width**0.5 if family.scaled_embedding else multiplier("embedding_multiplier"),
             logit_factor=1 / multiplier("logits_scaling"),
-            per_layer_width=settings.positive("hidden_size_per_layer_input", int) if has_inputs else None,
+            per_layer_width=settings.count("hidden_size_per_layer_input") if family.per_layer_inputs else 0,
             mtp_layers=min(settings.get("num_nextn_predict_layers", int) or 0, _MOST_LAYERS),
         )
 

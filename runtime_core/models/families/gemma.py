@@ -52,7 +52,7 @@ def _gemma4_layer(settings: Settings, layer: int) -> dict[str, Any]:
         own["head_dim"] = settings.positive("global_head_dim", int, 512)
         if settings.get("attention_k_eq_v", bool) and settings.get("num_global_key_value_heads", int):
             own["num_key_value_heads"] = settings.positive("num_global_key_value_heads", int)
-    first_shared = settings.positive("num_hidden_layers", int) - (settings.get("num_kv_shared_layers", int) or 0)
+    first_shared = settings.positive("num_hidden_layers", int) - settings.count("num_kv_shared_layers")
     if settings.get("use_double_wide_mlp", bool) and layer >= first_shared:
         own["intermediate_size"] = 2 * settings.positive("intermediate_size", int)
     return own

@@ -34,8 +34,7 @@ class AttentionMixer:
     def read(cls, settings: Settings, family: Family, *, layers: int, ctx_size: int | None) -> list["AttentionMixer"]:
         """Read and check the attention of each layer."""
         refuse_extensions(settings)
-        shared = family.shares_kv and settings.get("num_kv_shared_layers", int)
-        first_shared = layers - settings.positive("num_kv_shared_layers", int) if shared else layers
+        first_shared = layers - settings.count("num_kv_shared_layers") if family.shares_kv else layers
         keys_as_values = family.shares_kv and bool(settings.get("attention_k_eq_v", bool))
         ropes: dict[tuple[bool, int], Rope] = {}
         mixers = []

@@ -17,7 +17,7 @@ from runtime_core.models.tensors import grouped_rows, reorder_outputs
 class LatentAttentionMixer:
     heads: int
     rank: int  # the latent's width
-    query_rank: int | None  # the width through which queries are projected, if they are in two steps
+    query_rank: int  # the width through which queries are projected, or 0 if that is one step
     plain_size: int  # of the part of a query or key that has no RoPE
     rotated_size: int
     value_size: int
@@ -33,7 +33,7 @@ class LatentAttentionMixer:
         return cls(
             heads=settings.positive("num_attention_heads", int),
             rank=settings.positive("kv_lora_rank", int),
-            query_rank=settings.positive("q_lora_rank", int) if settings.get("q_lora_rank", int) else None,
+            query_rank=settings.count("q_lora_rank"),
             plain_size=read_head_size(settings, "qk_nope_head_dim"),
             rotated_size=rotated_size,
             value_size=read_head_size(settings, "v_head_dim"),

@@ -47,7 +47,7 @@ class MixtureOfExperts:
     router: Router
     experts: RoutedExperts | ClampedExperts
     shared: DenseMLP | GatedSharedExpert | None  # the shared experts as one MLP, which every token takes
-    latent_width: int | None  # to which rows are projected for the routed experts, if they are
+    latent_width: int  # to which rows are projected for the routed experts, or 0
     has_own_stage: ClassVar[bool] = True
 
     @classmethod
@@ -68,12 +68,11 @@ class MixtureOfExperts:
             experts = RoutedExperts(
                 count=router.experts, active=router.active, hidden_width=width, activation=activation
             )
-        is_latent = mixture.latent and settings.get("moe_latent_size", int)
         return cls(
             router=router,
             experts=experts,
             shared=_read_shared(settings, mixture, width, activation),
-            latent_width=settings.positive("moe_latent_size", int) if is_latent else None,
+            latent_width=settings.count("moe_latent_size") if mixture.latent else 0,
         )
 
     def apply(self, build: NodeBuilder, layer: str, x: Node) -> Node:
@@ -132,10 +131,7 @@ def _read_shared(
 ) -> DenseMLP | GatedSharedExpert | None:
     if mixture.gated_shared_expert:
         return GatedSharedExpert(hidden_width=settings.positive("shared_expert_intermediate_size", int))
-    if mixture.shared_experts and settings.get("n_shared_experts", int):
-        width = expert_width * settings.positive("n_shared_experts", int)
-    elif mixture.shared_width_setting and settings.get(mixture.shared_width_setting, int):
-        width = settings.positive(mixture.shared_width_setting, int)
-    else:
-        return None
-    return DenseMLP(hidden_width=width, activation=activation, module="mlp.shared_experts")
+    width = expert_width * settings.count("n_shared_experts") if mixture.shared_experts else 0
+    if mixture.shared_width_setting:
+        width = settings.count(mixture.shared_width_setting)
+    return DenseMLP(hidden_width=width, activation=activation, module="mlp.shared_experts") if width else None
