@@ -233,7 +233,7 @@ def test_a_quantised_gguf_file_gives_the_same_on_every_backend(name, saved, exac
     ("name", "changes", "message"),
     [
         ("gpt-oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "the quantisation 'bitsandbytes'"),
-        ("gpt-oss", {"intermediate_size": 32}, "experts.gate_up_proj has the shape [6, 64, 192]"),
+        ("gpt-oss", {"intermediate_size": 32}, "experts.gate_up_proj_bias has the shape [6, 192]"),
         ("gpt-oss", {"swiglu_limit": 0}, "swiglu_limit is 0"),
         ("Gemma 4 E2B", {"use_bidirectional_attention": "all"}, "bidirectional attention"),
         ("Gemma 4 E2B", {"num_kv_shared_layers": 4}, "num_kv_shared_layers is 4"),

@@ -94,6 +94,7 @@ class ClampedExperts:
         self, build: NodeBuilder, name: str, rows: int, columns: int, parts: int = 1
     ) -> list[tuple[Matrices, Weight]]:
         """Read the matrices and the biases of so many projections, whose outputs alternate in one tensor."""
+        bias = build.tensors.take(f"{name}_bias", self.count, parts * rows)
         outputs = [np.arange(part, parts * rows, parts) for part in range(parts)]
         stored = build.tensors.peek(name)
         chosen: list[Matrices]
@@ -103,7 +104,6 @@ class ClampedExperts:
         else:
             whole = unstack(build.tensors.take(name, self.count, parts * rows, columns))
             chosen = [tuple(reorder_outputs(each, own) for each in whole) if parts > 1 else whole for own in outputs]
-        bias = build.tensors.take(f"{name}_bias", self.count, parts * rows)
         biases = [float_weight(bias.name, bias.to_float()[:, own]) for own in outputs]
         return [(_quantised(build, matrices), own) for matrices, own in zip(chosen, biases, strict=True)]
 
