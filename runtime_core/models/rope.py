@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from runtime_core.formats import Settings
 from runtime_core.formats.checkpoint import unsupported
-from runtime_core.models.families import Family
+from runtime_core.models.family import Family
 from runtime_core.models.tensors import Tensors
 
 _Table = NDArray[np.float64]

@@ -18,7 +18,7 @@ from runtime_core.formats import Checkpoint, PluginCheckpoint
 from runtime_core.formats.checkpoint import Settings, damaged, unsupported
 from runtime_core.graph import LOGITS, Graph, Node, Weight, WeightType, ops
 from runtime_core.models.config import DecoderConfig
-from runtime_core.models.families import Family
+from runtime_core.models.family import Family
 from runtime_core.models.layers.builder import LinearWeights, NodeBuilder
 from runtime_core.models.tensors import Tensors
 

@@ -15,7 +15,7 @@ from runtime_core.formats.checkpoint import damaged
 from runtime_core.graph import LOGITS, Graph, WeightType, ops
 from runtime_core.models.config import DecoderConfig
 from runtime_core.models.decoder import FINAL_STATES
-from runtime_core.models.families.family import PRE_NORMS
+from runtime_core.models.family import PRE_NORMS
 from runtime_core.models.layers import Layer, NodeBuilder
 from runtime_core.models.tensors import Tensors
 

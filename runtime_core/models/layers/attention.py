@@ -10,7 +10,7 @@ import numpy as np
 from runtime_core.formats import Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.graph import Node, ops
-from runtime_core.models.families import Family
+from runtime_core.models.family import Family
 from runtime_core.models.layers.builder import LinearWeights, NodeBuilder
 from runtime_core.models.rope import Rope
 from runtime_core.models.tensors import grouped_rows

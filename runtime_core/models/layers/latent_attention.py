@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from runtime_core.formats import Settings
 from runtime_core.graph import Node, Weight, ops
 from runtime_core.graph.derived import Transposed
-from runtime_core.models.families import Family
+from runtime_core.models.family import Family
 from runtime_core.models.layers.attention import read_head_size, refuse_extensions
 from runtime_core.models.layers.builder import LinearWeights, NodeBuilder
 from runtime_core.models.rope import Rope

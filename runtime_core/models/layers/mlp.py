@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from runtime_core.formats import Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.graph import Node, ops
-from runtime_core.models.families import Family
+from runtime_core.models.family import Family
 from runtime_core.models.layers.builder import NodeBuilder
 
 Activation = Literal["silu", "gelu", "relu2"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from runtime_core.formats import Settings
 from runtime_core.graph import Node, ops
-from runtime_core.models.families import Family, Mixture
+from runtime_core.models.family import Family, Mixture
 from runtime_core.models.layers.builder import NodeBuilder
 from runtime_core.models.layers.experts import ClampedExperts, Matrices, RoutedExperts
 from runtime_core.models.layers.mlp import Activation, DenseMLP, read_activation

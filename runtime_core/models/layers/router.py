@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runtime_core.formats import Settings
 from runtime_core.formats.checkpoint import unsupported
 from runtime_core.graph import Node, ops
-from runtime_core.models.families import Mixture
+from runtime_core.models.family import Mixture
 from runtime_core.models.layers.builder import NodeBuilder
 
 _MOST_EXPERTS = 1024

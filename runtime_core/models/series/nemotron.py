@@ -3,7 +3,7 @@
 from typing import Any
 
 from runtime_core.formats import Settings
-from runtime_core.models.families.family import Family, Mixture, Norms, listed_by_layer
+from runtime_core.models.family import Family, Mixture, Norms, listed_by_layer
 
 _SAME_KIND = {"linear_attention": "mamba", "attention": "full_attention"}
 _KIND_BY_LETTER = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from runtime_core.formats import Settings
-from runtime_core.models.families.family import Family, Mixture
-from runtime_core.models.families.nemotron import mamba_layer_types
+from runtime_core.models.family import Family, Mixture
+from runtime_core.models.series.nemotron import mamba_layer_types
 
 
 def _granite_rope_in_gguf(settings: Settings, layer: int) -> bool:

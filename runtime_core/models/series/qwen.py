@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from runtime_core.formats import Settings
-from runtime_core.models.families.family import Family, Mixture, every_layer
+from runtime_core.models.family import Family, Mixture, every_layer
 
 
 def _qwen_window(settings: Settings, layer: int) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from runtime_core.formats import Settings
-from runtime_core.models.families.family import Family, nothing
+from runtime_core.models.family import Family, nothing
 
 
 def _lfm2_attends(settings: Settings, layer: int) -> bool:

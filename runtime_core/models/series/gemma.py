@@ -5,7 +5,7 @@ from typing import Any
 
 from runtime_core.formats import Settings
 from runtime_core.formats.checkpoint import unsupported
-from runtime_core.models.families.family import SANDWICH_NORMS, Family, Mixture, listed_by_layer, nothing
+from runtime_core.models.family import SANDWICH_NORMS, Family, Mixture, listed_by_layer, nothing
 
 _BY_LAYER = {"head_dim", "num_key_value_heads"}  # all that transformers reads from Gemma 4's `per_layer_config`
 

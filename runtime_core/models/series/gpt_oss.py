@@ -1,6 +1,6 @@
 """gpt-oss."""
 
-from runtime_core.models.families.family import Family, Mixture
+from runtime_core.models.family import Family, Mixture
 
 GPT_OSS = Family(
     defaults={

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from runtime_core.formats import Settings
-from runtime_core.models.families.family import Family, Mixture
+from runtime_core.models.family import Family, Mixture
 
 
 def _after_dense_layers(settings: Settings, layer: int) -> bool:
