@@ -40,7 +40,7 @@ def gpu(machine):
 
 def scale(gpu, address, factor):
     address = np.uint64(address)
-    gpu.launch("elementwise", (1,), 32, _SCALE, address, address, factor, address, 1)
+    gpu.launch("elementwise", (1,), 32, _SCALE, address, address, factor, 0.0, address, 1)
 
 
 def upload(gpu, value):
@@ -111,7 +111,7 @@ def test_a_launch_with_wrong_arguments_or_too_many_threads_fails(gpu):
     address = np.uint64(upload(gpu, 1))
     for threads, factor in ((32, 3), (512, 3.0)):
         with pytest.raises(DeviceError, match="in elementwise"):
-            gpu.launch("elementwise", (1,), threads, _SCALE, address, address, factor, address, 1)
+            gpu.launch("elementwise", (1,), threads, _SCALE, address, address, factor, 0.0, address, 1)
 
 
 def test_memory_runs_out_by_itself_and_on_request(gpu, machine):
