@@ -72,6 +72,24 @@ def _gate(type_name, subject):
     compare(subject, ops.Multiply(name="y", left=up, right=ops.GELU(name="active", x=gate)), steps=[[1], [9], [33]])
 
 
+def _vit_mlp(width, is_read_too, subject):
+    """A backend may fuse the norm and the activation into the products, unless something else reads them."""
+    gain, bias = (random_weight(name, width, type_name="F32", mean=1, spread=0.2) for name in ("gain", "bias"))
+    normed = ops.LayerNorm(name="normed", x=embed(width, mean=3), gain=gain, bias=bias, epsilon=1e-5)
+    up = linear("up", normed, 75, bias=True)
+    clamped = ops.Clamp(name="clamped", x=linear("beside", normed, 20, "BF16"), low=-1, high=2)
+    down = linear("y", ops.GELU(name="active", x=up), width)
+    compare(subject, down, clamped, *([normed, up] if is_read_too else []), steps=[[1], [9], [46]])
+
+
+def _mamba(subject):
+    heads, head_size, state_size = 4, 21, 7
+    vectors = {"rate": -0.5, "bias": -2, "skip": 0}
+    weights = {name: random_weight(name, heads, type_name="F32", mean=mean, spread=0.1) for name, mean in vectors.items()}
+    xbc = embed(heads * head_size + 4 * state_size)
+    compare(subject, ops.Mamba2(name="y", xbc=xbc, dt=embed(heads, "dt"), groups=2, state_size=state_size, **weights))
+
+
 def _two_caches(subject):
     x, outputs = norm(embed(64)), []
     for name in "ab":
@@ -96,6 +114,9 @@ SHAPES = {
     },
     **{f"{b} rows of {a}": partial(_odd_matrix, a, b) for a, b in ((1, 1), (7, 9), (130, 17), (136, 33), (2304, 8))},
     **{f"a gate in {name}": partial(_gate, name) for name in KERNEL_TYPES},
+    "a ViT's MLP with BF16": partial(_vit_mlp, 300, False),
+    "a ViT's MLP with BF16, whose values are all read": partial(_vit_mlp, 37, True),
+    "Mamba-2 with odd sizes": _mamba,
     "six products of one source, with two caches": _two_caches,
     **{f"a residual stream of {factor:g}": partial(_scaled_residual, factor) for factor in (1e-2, 1e6)},
 }

@@ -108,9 +108,10 @@ typedef struct {
   const Run* runs;  // the columns that a gather takes
 } Op;
 
-typedef struct {
+typedef struct Step {
   const int32_t *tokens, *positions, *starts, *past_lengths, *block_tables, *window_tables, *rows;
   const int32_t *sources, *targets, *replayed, *tentative;  // as in `Recurrence`; null without recurrent operations
   uint8_t* const* caches;
   int token_count, sequence_count, row_count, table_width;
+  const struct Step* selected;  // `rows` as a step of their own, if the plan attends from them alone; see tail.py
 } Step;

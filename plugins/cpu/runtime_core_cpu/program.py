@@ -15,6 +15,7 @@ from runtime_core_cpu.plan import Plan
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.storage import Storage, address_of
+from runtime_core_cpu.tail import of_selected_rows, with_selected_tail
 from runtime_core_cpu.threads import Threads
 
 # A step interleaves a mapped weight again for every 32 tokens, so one as long as an image's does better to wait.
@@ -37,6 +38,8 @@ class CpuProgram(backend.Program):
         self.block_size = settings.kv_layout.block_size
         self._run_native = settings.isa.run
         self._threads = threads
+        given, graph = graph, with_selected_tail(graph)
+        self._has_tail = graph is not given
         self._graph = graph  # which keeps the files of mapped experts open
         self._storage = Storage(settings, pool, threads)
         self._shared = shared
@@ -86,11 +89,10 @@ class CpuProgram(backend.Program):
             self._packer.wait()
         for name, rows in self._inputs.items():
             rows[: len(step.inputs[name])] = step.inputs[name]
-        tables = step.block_tables, step.tables(windowed=True)
-        arrays = (step.tokens, step.positions, step.starts, step.past_lengths, *tables, step.rows)
-        sizes = (len(step.tokens), len(step.past_lengths), len(step.rows), step.block_tables.shape[1])
-        slots = [array.ctypes.data for array in step.recurrence] if step.recurrence else [None] * 4
-        native = structs.Step(*(array.ctypes.data for array in arrays), *slots, caches, *sizes)
+        native = _describe(step, caches)
+        if self._has_tail:
+            selected = of_selected_rows(step)
+            native.selected = ctypes.pointer(_describe(selected, caches))
         with self._threads.turn():
             self._run_native(self._threads.handle, self._operations, len(self._operations), native)
         self._threads.is_started_up = True
@@ -128,3 +130,12 @@ class CpuExecutable(backend.Executable):
 
     def run(self, step: Step) -> Outputs:
         return self._program.run(step, ctypes.addressof(self._caches))
+
+
+def _describe(step: Step, caches: int) -> structs.Step:
+    """The native struct, which points into the step's arrays."""
+    tables = step.block_tables, step.tables(windowed=True)
+    arrays = (step.tokens, step.positions, step.starts, step.past_lengths, *tables, step.rows)
+    sizes = (len(step.tokens), len(step.past_lengths), len(step.rows), step.block_tables.shape[1])
+    slots = [array.ctypes.data for array in step.recurrence] if step.recurrence else [None] * 4
+    return structs.Step(*(array.ctypes.data for array in arrays), *slots, caches, *sizes)

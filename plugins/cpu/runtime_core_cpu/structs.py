@@ -58,11 +58,15 @@ class Op(Structure):
 
 
 class Step(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "tokens positions starts past_lengths block_tables window_tables rows"),
-        *_fields(c_void_p, "sources targets replayed tentative caches"),
-        *_fields(c_int, "token_count sequence_count row_count table_width"),
-    )
+    pass
+
+
+Step._fields_ = (
+    *_fields(c_void_p, "tokens positions starts past_lengths block_tables window_tables rows"),
+    *_fields(c_void_p, "sources targets replayed tentative caches"),
+    *_fields(c_int, "token_count sequence_count row_count table_width"),
+    ("selected", POINTER(Step)),
+)
 
 
 class Isa(Structure):

@@ -76,20 +76,25 @@ class Remote(ArrayAllocator):
         self._call(_PACK, self._put(bytes(matrix)))
 
     def run(self, _, operations, count, step):
-        tokens, sequences, step = step.token_count, step.sequence_count, structs.Step.from_buffer_copy(step)
         caches = max([1 + op.cache.index for op in operations if op.cache.heads], default=0)
         caches += len({op.recurrent.index for op in operations if op.recurrent.slot_floats})
+        self._call(_RUN, self._put(bytes(operations)), count, self._put_step(step, caches))
+
+    def copy_of(self, weight):
+        """The address of a copy of the weight, since the other process does not have the weight's file."""
+        return self._put(weight.storage[weight.offset : weight.offset + weight._stored_bytes])
+
+    def _put_step(self, step, caches):
+        tokens, sequences, step = step.token_count, step.sequence_count, structs.Step.from_buffer_copy(step)
         words = {"tokens": tokens, "positions": tokens, "starts": sequences + 1, "past_lengths": sequences}
         words |= {"rows": step.row_count, "caches": 2 * caches}
         words |= dict.fromkeys(("block_tables", "window_tables"), sequences * step.table_width)
         words |= dict.fromkeys(("sources", "targets", "replayed", "tentative") if step.sources else (), sequences)
         for name, length in words.items():
             setattr(step, name, self._put(ctypes.string_at(getattr(step, name), 4 * length)))
-        self._call(_RUN, self._put(bytes(operations)), count, self._put(bytes(step)))
-
-    def copy_of(self, weight):
-        """The address of a copy of the weight, since the other process does not have the weight's file."""
-        return self._put(weight.storage[weight.offset : weight.offset + weight._stored_bytes])
+        if step.selected:
+            step.selected = ctypes.cast(self._put_step(step.selected[0], caches), ctypes.POINTER(structs.Step))
+        return self._put(bytes(step))
 
     def _put(self, content):
         place = self.allocate(len(content))

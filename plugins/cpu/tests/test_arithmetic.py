@@ -1,6 +1,7 @@
 """What is exact: packing, rounding, and a sequence's independence of all else."""
 
 import contextlib
+import math
 
 import gguf
 import numpy as np
@@ -147,3 +148,25 @@ def test_a_models_logits_do_not_depend_on_chunks_or_threads(options, tmp_path):
         with LLM(model, device="cpu", threads=threads, max_step_tokens=chunk, backend_options=options) as llm:
             results.add(llm.logits(random_tokens(80)).tobytes())
     assert len(results) == 1
+
+
+def test_functions_at_their_extremes(options):
+    """A NaN must stay one, and the exact GELU must keep its tails."""
+    x = table(np.array([[np.nan, -1e30, 1e30, *np.linspace(-7, 7, 197)]]))
+    values = x.table.to_float()[0]
+    expected = {
+        ops.ReLU(name="y", x=x): np.maximum(values, 0),
+        ops.Clamp(name="y", x=x, low=-1, high=2.5): values.clip(-1, 2.5),
+        ops.ErfGELU(name="y", x=x): [value * math.erfc(-value / 2**0.5) / 2 for value in values.tolist()],
+    }
+    for node, wanted in expected.items():
+        with loaded(node, options) as (run, _):
+            np.testing.assert_allclose(run([0])[0], wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_a_sink_far_from_the_scores_takes_all_or_nothing():
+    plain = attention(16, 2, 1)
+    sinks = table(np.array([[1e4, -1e4]])).table
+    node = ops.SinkAttention(name="y", queries=plain.queries, cache=plain.cache, scale=plain.scale, sinks=sinks)
+    with loaded(node, {}) as (run, _), loaded(plain, {}) as (run_plain, _):
+        np.testing.assert_array_equal(run(range(9)), run_plain(range(9)) * (np.arange(32) >= 16))

@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 
 from plugins.cpu.tests.test_arithmetic import DISTINCT_SETS
+from runtime_core.graph import Node, ops
 from runtime_core.testing import Subject
 from tests.support.conformance import assert_passes, cases
 from tests.support.shapes import SHAPES
@@ -14,6 +15,9 @@ pytestmark = pytest.mark.all_threads
 BEST = DISTINCT_SETS[0]
 # Checks of the caches and of bookkeeping, which is Python that every instruction set shares.
 BOOKKEEPING = ("model: lookalikes", "stale buffers", "eviction", "keys", "leaks")
+# Only the abstract bases, a whole model in one node, and a factor that the host computes are not the kernels' business.
+NATIVE = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Node)}
+NATIVE -= {Node, ops.BaseAttention, ops.BaseExperts, ops.Recurrent, ops.Opaque, ops.ScaleByPosition}
 
 
 def repeats(name, setting):
@@ -43,10 +47,10 @@ def test_conformance(check, instructions, numbers):
     """With rounding turned off, an operation gives NumPy's result to five digits."""
     options = {"instructions": instructions}
     if numbers == "rounded":
-        assert_passes(check, "cpu", backend_options=options)
+        assert_passes(check, "cpu", native=NATIVE, backend_options=options)
     else:
         options |= {"activations": "f32", "kv_type": "f32"}
-        assert_passes(check, "cpu", backend_options=options, tolerance=1e-5)
+        assert_passes(check, "cpu", native=NATIVE, backend_options=options, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("instructions", DISTINCT_SETS)

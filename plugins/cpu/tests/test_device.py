@@ -1,3 +1,4 @@
+import contextlib
 import sys
 import time
 
@@ -5,9 +6,13 @@ import psutil
 import pytest
 
 from runtime_core import LLM
+from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.errors import OptionError
+from runtime_core.graph import Graph, Step, ops
+from runtime_core.scheduler import Scheduler, choose_device
 from runtime_core.testing.tiny import random_tokens, write_tiny_model
 from runtime_core_cpu.library import instruction_sets
+from tests.support.shapes import embed, linear
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -70,3 +75,18 @@ def test_the_files_pages_are_let_go(tmp_path):
         llm.generate(random_tokens(40), **GREEDY)
         (mapped,) = [region for region in psutil.Process().memory_maps() if region.path == str(model)]
         assert mapped.rss < model.stat().st_size / 2
+
+
+@on_linux
+def test_scratch_for_the_largest_step_is_not_resident_until_it_is_used():
+    """A tower is loaded for its largest image."""
+    graph = Graph({"y": linear("down", ops.GELU(name="active", x=linear("up", embed(64), 4096)), 64)})
+    before = psutil.Process().memory_info().rss
+    limits = Limits(tokens=16_384, sequences=1)
+    with contextlib.closing(
+        Scheduler(graph, [(1, [choose_device("cpu")])], DeviceOptions(threads=1), limits)
+    ) as scheduler:
+        scheduler.reset(context=64, max_blocks=2)
+        scheduler.grow(2)
+        scheduler.run(Step.padding(graph, 16))
+        assert psutil.Process().memory_info().rss - before < scheduler.runners[0].program.nbytes / 10

@@ -65,6 +65,24 @@ def test_an_expert_that_no_token_chose_is_not_computed(kept):
     assert not rows[2].any()
 
 
+@pytest.mark.parametrize("kept", ["packed", "mapped"])
+@pytest.mark.parametrize("gate_type", ["MXFP4", "Q8_0"])
+def test_clamped_experts_stay_in_four_bits_at_a_width_of_2880(gate_type, kept):
+    plain = experts((gate_type, "MXFP4", "MXFP4"), count=3, width=2880, hidden_width=96)
+    fields = {name: getattr(plain, name) for name in ("name", "x", "routing", "active", "gate", "up", "down")}
+    widths = {"gate_bias": 96, "up_bias": 96, "down_bias": 2880}
+    biases = {name: random_weight(name, 3, width, type_name="F32") for name, width in widths.items()}
+    node = ops.ClampedExperts(**fields, **biases, limit=1.5, steepness=1.702)
+    given = {"experts": kept, "activations": "f32"}
+    with paired(Subject("cpu", backend_options=given, tolerance=1e-5), Graph({"y": node})) as pair:
+        for counts in ([1], [20]):
+            pair.advance(counts)
+        sizes = [buffer.nbytes for buffer in pair.runner.program._storage._buffers]
+    tables = plain.x.table.nbytes + plain.routing.table.nbytes
+    stored = sum(weight.nbytes for weights in node.projections for weight in weights)
+    assert sizes[0] == pytest.approx(tables + stored * (kept == "packed"), rel=0.02)
+
+
 @pytest.mark.parametrize("sigmoid", [False, True])
 def test_a_router_hides_no_nan(sigmoid, options):  # noqa: F811
     logits = np.ones((4, 20))

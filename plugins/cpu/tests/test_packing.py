@@ -1,6 +1,7 @@
 """A model runs from its file while its weights are packed in the background."""
 
 import threading
+import time
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from runtime_core.backend import host_device
 from runtime_core.graph import WEIGHT_TYPES, Weight, ops
 from runtime_core.testing.tiny import random_tokens, write_tiny_model
 from runtime_core_cpu import list_devices, packing
+from tests.support.shapes import embed, linear
 
 TOKENS = random_tokens(40)
 
@@ -57,6 +59,15 @@ def test_results_are_the_same_before_during_and_after(model, allowance):
         llm.warm_up()
         assert count_mapped(llm) == 0
         assert logits(llm) == expected
+
+
+def test_a_step_as_long_as_an_images_waits_for_the_packer(monkeypatch):
+    pack_part = packing.pack_part
+    monkeypatch.setattr(packing, "BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr(packing, "pack_part", lambda *arguments: time.sleep(0.01) or pack_part(*arguments))
+    with loaded(linear("y", embed(64), 256), {}) as (run, program):
+        run([1] * 1024)
+        assert not any(op.matrix.mapped for op in program._operations)
 
 
 def test_closing_stops_the_packer(model, monkeypatch):

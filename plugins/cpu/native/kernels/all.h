@@ -47,7 +47,8 @@ static Work* work_by_rows(Kind kind) {
 
 static void run(Threads* threads, const Op* ops, int count, const Step* step) {
   for (const Op* op = ops; op < ops + count; op += 1 + op->siblings) {
-    const Job job = {op, step, op->selected ? step->row_count : step->token_count};
+    const bool in_tail = op->selected && step->selected && op->kind != SELECT;
+    const Job job = {op, in_tail ? step->selected : step, op->selected ? step->row_count : step->token_count};
     if (!job.rows) continue;
     if (op->kind == PRODUCT) {
       op->bands ? multiply_experts(threads, &job) : multiply(threads, &job);

@@ -40,7 +40,7 @@ def norm_fields(build: Builder, node: ops.RMSNorm | ops.LayerNorm) -> dict[str, 
 
 def rotate(build: Builder, node: ops.RoPE, x: Node) -> None:
     frequencies = build.storage.constant(node.frequencies)
-    angles = Temporary(("angles", frequencies), build.row_bytes(node.head_size))
+    angles = Temporary(("angles", frequencies, node.selected), build.row_bytes(node.head_size))
     if angles not in build.angles:
         build.angles.add(angles)
         build.add(structs.ANGLES, node, y=frequencies, out=angles, width=node.head_size)
