@@ -54,7 +54,9 @@ def test_a_folder(name, case, exact):
     assert_gives(expected, folder, **exact)
 
 
-@pytest.mark.parametrize("name", MINOR_VARIANTS)
+@pytest.mark.parametrize(
+    "name", sweep(MINOR_VARIANTS, usually=[name for name in MINOR_VARIANTS if name not in FAMILIES])
+)
 def test_a_folder_of_a_minor_variant(name, case):
     folder, expected = case(name)
     assert_gives(expected, folder)

@@ -205,7 +205,7 @@ SPLITS = [(name, "layers") for name in LATEST_FAMILIES] + [
 
 @pytest.mark.parametrize(
     ("name", "moved"),
-    sweep(SPLITS, usually=[("Gemma 4 E2B", "layers"), SPLITS[-4], ("Nemotron 3 Super", "experts")]),
+    sweep(SPLITS, usually=[("Gemma 4 E2B", "layers"), ("Nemotron 3 Super", "experts")]),
 )
 def test_a_batch_and_a_cached_prefix_across_devices(name, moved, saved, probe):
     pytest.importorskip("runtime_core_cpu")

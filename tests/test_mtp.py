@@ -12,6 +12,7 @@ from runtime_core.cli import main
 from tests.support.convert import write_gguf
 from tests.support.families import FAMILIES, HYBRIDS, MIXTURES
 from tests.support.mtp import add_head, first_chain, keep_only_the_head, make_predictable, reference_chain
+from tests.support.sweeps import sweep
 from tests.support.tiny import VOCAB_SIZE, edit_json, random_tokens, save_tiny
 
 GREEDY = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
@@ -89,7 +90,9 @@ def test_a_head_with_experts_is_the_same_in_gguf_and_changes_no_answer(name, mon
     np.testing.assert_allclose(*chains, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["GLM-4.7-Flash", "DeepSeek-V3", "Nemotron 3 Nano"])
+@pytest.mark.parametrize(
+    "name", sweep(["GLM-4.7-Flash", "DeepSeek-V3", "Nemotron 3 Nano"], usually=["GLM-4.7-Flash", "Nemotron 3 Nano"])
+)
 def test_a_head_with_latent_attention_or_of_two_layers(name, monkeypatch, tmp_path):
     head = add_head(folder := save_tiny(tmp_path / "model", **FAMILIES[name]))
     model = write_gguf(folder, tmp_path / "model.gguf") if name == "GLM-4.7-Flash" else folder

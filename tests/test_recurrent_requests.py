@@ -84,7 +84,7 @@ def script_guesses(monkeypatch, drafter, prompts, results, rights):
     monkeypatch.setattr(drafter, "guess", guessing)
 
 
-@pytest.mark.parametrize("family", sweep(["qwen", "lfm2", "nemotron", "granite"], usually=["qwen", "lfm2", "granite"]))
+@pytest.mark.parametrize("family", sweep(["qwen", "lfm2", "nemotron", "granite"], usually=["qwen", "lfm2"]))
 def test_a_batch_of_prefills_saves_each_state_at_its_own_position(family, exact, request):
     model = request.getfixturevalue(family)
     with LLM(model.path, max_step_tokens=90, **exact) as llm:
@@ -124,7 +124,7 @@ DRAFTERS = {"ngram": NgramDrafter, "itself": ModelDrafter, "eagle3": Eagle3Draft
 ROLLBACKS = [*product(["qwen", "nemotron"], DRAFTERS), ("granite", "ngram")]
 
 
-@pytest.mark.parametrize(("family", "draft"), sweep(ROLLBACKS, usually=ROLLBACKS[:5]))
+@pytest.mark.parametrize(("family", "draft"), sweep(ROLLBACKS, usually=ROLLBACKS[:4]))
 def test_rollback_after_any_number_of_right_guesses(family, draft, exact, monkeypatch, request, tmp_path):
     """Rounds with no draft follow some with accepted ones, and the answers are then continued from their states."""
     model = request.getfixturevalue(family)
