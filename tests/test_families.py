@@ -25,7 +25,7 @@ from tests.support.families import (
     ONLY_IN_FOLDERS,
     ORIGINAL_CONTEXT,
 )
-from tests.support.reference import load_reference, log_softmax, reference_logits, transpose_without_rounding
+from tests.support.reference import load_reference, log_softmax, reference_logits
 from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json, random_tokens, save_tiny
 
@@ -222,9 +222,8 @@ def _rounded(name, weight, transposed=False):
 
 
 @pytest.mark.parametrize("name", sweep([*HYBRIDS, *LATEST_FAMILIES], usually=[*HYBRIDS, "gpt-oss"]))
-def test_a_model_that_is_quantised_as_it_loads(name, case, exact, caplog, monkeypatch):
+def test_a_model_that_is_quantised_as_it_loads(name, case, exact, caplog):
     """Against transformers on the same rounded weights, since some of a matrix's rows must be picked out of blocks."""
-    transpose_without_rounding(monkeypatch)
     folder, _ = case(name)
     reference = load_reference(folder)
     for part, weight in reference.named_parameters():

@@ -18,7 +18,7 @@ from tests.support.convert import quantised, write_gguf
 from tests.support.families import FAMILIES, LATEST_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.mxfp4 import round_to_mxfp4
 from tests.support.processes import python
-from tests.support.reference import load_reference, log_softmax, reference_logits, transpose_without_rounding
+from tests.support.reference import load_reference, log_softmax, reference_logits
 from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json, random_tokens, save_tiny
 from tests.test_hub import downloads, hub  # noqa: F401
@@ -222,8 +222,7 @@ def test_a_batch_and_a_cached_prefix_across_devices(name, moved, saved, probe):
 
 
 @pytest.mark.parametrize("name", sweep(LATEST_FAMILIES, usually=["DeepSeek-V3"]))
-def test_a_quantised_gguf_file_gives_the_same_on_every_backend(name, saved, exact, monkeypatch, tmp_path):
-    transpose_without_rounding(monkeypatch)
+def test_a_quantised_gguf_file_gives_the_same_on_every_backend(name, saved, exact, tmp_path):
     path = write_gguf(saved(name)[0], tmp_path / "model.gguf", encode=quantised("Q8_0"))
     with LLM(path, device="numpy") as definition, LLM(path, **exact) as llm:
         np.testing.assert_allclose(llm.logits(TOKENS), definition.logits(TOKENS), atol=5e-4)

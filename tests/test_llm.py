@@ -215,3 +215,18 @@ def test_a_paced_reader_gets_the_first_chunk_at_once_and_the_rest_with_the_end(t
         request = llm.submit([5], max_tokens=9, **GREEDY)
         assert gate.reached.wait(30)
         assert asyncio.run(collect(request)) == ([1, 8], request.result())
+
+
+def test_the_tokens_that_a_model_suppresses_are_never_chosen(tiny_copy, tmp_path):
+    with LLM(tiny_copy, device="numpy") as llm:
+        (best,) = llm.generate([5, 6], max_tokens=1).token_ids
+    edit_json(tiny_copy / "generation_config.json", suppress_tokens=[best, VOCAB_SIZE])
+    file = write_gguf(
+        tiny_copy, tmp_path / "a.gguf", edit=lambda w: w.add_array("tokenizer.ggml.suppress_tokens", [best])
+    )
+    for model in (tiny_copy, file):
+        with LLM(model, device="numpy") as llm:
+            chosen = [
+                llm.generate([5, 6], max_tokens=1, logit_bias=bias).token_ids[0] for bias in (None, {0: 1}, {best: 0})
+            ]
+        assert [token == best for token in chosen] == [False, False, True]

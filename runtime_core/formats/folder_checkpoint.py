@@ -1,5 +1,6 @@
 """A model as transformers saves it: JSON settings beside safetensors files."""
 
+import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -119,6 +120,9 @@ class FolderCheckpoint(Checkpoint):
 
     def sampling_defaults(self) -> dict[str, Any]:
         declared = {name: self._generation_config.values.get(name) for name in (*_SAMPLING, "repetition_penalty")}
+        declared["logit_bias"] = (
+            dict.fromkeys(self._generation_config.list_of("suppress_tokens", int), -math.inf) or None
+        )
         if declared["top_k"] == -1:  # how vLLM's users write "keep all"
             declared["top_k"] = 0
         # Without do_sample, transformers decodes greedily, whatever else is set.

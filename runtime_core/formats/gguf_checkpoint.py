@@ -1,5 +1,6 @@
 """A GGUF model, with llama.cpp's names translated to transformers'."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -90,6 +91,8 @@ class GGUFCheckpoint(Checkpoint):
     def sampling_defaults(self) -> dict[str, Any]:
         keys = {**_SAMPLING, "repetition_penalty": "penalty_repeat"}
         declared = {name: self.settings.values.get(f"general.sampling.{key}") for name, key in keys.items()}
+        suppressed = self.settings.list_of("tokenizer.ggml.suppress_tokens", int)
+        declared["logit_bias"] = dict.fromkeys(suppressed, -math.inf) or None
         return {name: value for name, value in declared.items() if value is not None}
 
     def _implied_settings(self) -> dict[str, Any]:

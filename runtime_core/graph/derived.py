@@ -37,7 +37,7 @@ class _Selection(_Computed):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transposed(_Computed):
-    """`source` as a stack of `count` matrices, each transposed. It is float16, unless the source is float32."""
+    """`source` as a stack of `count` matrices, each transposed. A quantised one becomes float32."""
 
     source: Weight
     count: int
@@ -45,14 +45,15 @@ class Transposed(_Computed):
     @classmethod
     def of(cls, source: Weight, count: int) -> "Transposed":
         shape = (count * source.columns, source.rows // count)
-        kind = WEIGHT_TYPES["F32" if source.type.name == "F32" else "F16"]
+        kind = WEIGHT_TYPES["F32"] if source.type.bits else source.type
         return cls(name=source.name, type=kind, shape=shape, storage=b"", source=source, count=count)
 
     def stored(self, rows: Rows = ALL_ROWS) -> Bytes:
         matrices, columns = np.divmod(np.arange(self.rows)[rows], self.source.columns)
-        values = np.empty((len(matrices), self.columns), np.float32 if self.type.name == "F32" else np.float16)
+        values = np.empty((len(matrices), self.columns), f"u{self.type.row_bytes(1)}")
         for matrix in np.unique(matrices):
             wanted = matrices == matrix
-            source = self.source.to_float(slice(matrix * self.columns, (matrix + 1) * self.columns))
-            values[wanted] = source.T[columns[wanted]]
+            own = slice(matrix * self.columns, (matrix + 1) * self.columns)
+            source = self.source.to_float(own) if self.source.type.bits else self.source.stored(own)
+            values[wanted] = source.view(values.dtype).T[columns[wanted]]
         return values.view(np.uint8)

@@ -101,8 +101,10 @@ class Options(AnswerOptions, SamplingOptions):
         from_model = {
             name: OPTIONS[name].checked(f"the model's default {name}", value, vocab_size)
             for name, value in model_defaults.items()
-            if name not in values
+            if name not in values and name != "logit_bias"
         }
+        if banned := model_defaults.get("logit_bias"):  # as in transformers, an id beyond the vocabulary bans nothing
+            from_model["logit_bias"] = {token: bias for token, bias in banned.items() if 0 <= token < vocab_size}
         return cls(**with_model_defaults(values, from_model))
 
 
@@ -159,7 +161,10 @@ def with_model_defaults(given: Mapping[str, Any], model_defaults: Mapping[str, A
     """
     others = given.get("typical_p", 1) < 1 or given.get("top_n_sigma", 0) > 0 or given.get("xtc_probability")
     implied = {"temperature": 1.0} if others or given.keys() & {"top_k", "top_p", "min_p"} else {}
-    return {**implied, **model_defaults, **given}
+    merged = {**implied, **model_defaults, **given}
+    if "logit_bias" in model_defaults:  # the tokens that it suppresses stay so, unless the request names them
+        merged["logit_bias"] = {**model_defaults["logit_bias"], **given.get("logit_bias", {})}
+    return merged
 
 
 def check_options(**options: Any) -> None:

@@ -1,6 +1,5 @@
 """Answers from transformers in float32, to compare ours with."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -8,8 +7,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from runtime_core.graph import WEIGHT_TYPES
-from runtime_core.graph.derived import Transposed
 from tests.support.convert import adjacent_pairs
 
 # Plain English with some numbers and code, long enough for 384 tokens.
@@ -44,12 +41,6 @@ def load_with_weights_of(folder, path):
             values = values[adjacent_pairs(len(values), config.hidden_size // config.num_attention_heads).argsort()]
         weight.data = torch.tensor(values)
     return reference
-
-
-def transpose_without_rounding(monkeypatch):
-    """Decomposed latent attention rounds a quantised matrix to float16, which would hide a fault of that size."""
-    transposed = Transposed.of
-    monkeypatch.setattr(Transposed, "of", lambda *given: replace(transposed(*given), type=WEIGHT_TYPES["F32"]))
 
 
 def reference_logits(reference, tokens):

@@ -85,7 +85,9 @@ def _vit_mlp(width, is_read_too, subject):
 def _mamba(subject):
     heads, head_size, state_size = 4, 21, 7
     vectors = {"rate": -0.5, "bias": -2, "skip": 0}
-    weights = {name: random_weight(name, heads, type_name="F32", mean=mean, spread=0.1) for name, mean in vectors.items()}
+    weights = {
+        name: random_weight(name, heads, type_name="F32", mean=mean, spread=0.1) for name, mean in vectors.items()
+    }
     xbc = embed(heads * head_size + 4 * state_size)
     compare(subject, ops.Mamba2(name="y", xbc=xbc, dt=embed(heads, "dt"), groups=2, state_size=state_size, **weights))
 
