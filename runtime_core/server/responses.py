@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import anyio.to_thread
@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from runtime_core import Chunk, Error, Request, Result
 from runtime_core.server.failures import Failure
 from runtime_core.server.service import Service
+from runtime_core.server.tasks import DISCONNECTED, first_of, wait_for_disconnect
 
 Json = dict[str, Any]
 
@@ -25,7 +26,6 @@ _STREAM_HEADERS = [
 _PACE_SECONDS = 0.05  # between an answer's writes, each of which takes half a millisecond from the engine's cores
 READER_SECONDS = 120  # how long a client may stop reading; its answer is held in memory meanwhile
 KEEP_ALIVE_SECONDS = 10  # of silence in a stream, as during a long prefill, after which it sends a comment
-_DISCONNECTED = object()
 
 
 class ResponseFormatter(ABC):
@@ -76,14 +76,14 @@ class GenerationResponse(Response):
         self._arrival = time.perf_counter()
         outcome = await first_of(self._answer, self._service.watch, lambda: wait_for_disconnect(receive))
         failure = Failure.from_error(outcome) if isinstance(outcome, Exception) else None
-        if failure or outcome is _DISCONNECTED:
+        if failure or outcome is DISCONNECTED:
             self._service.metrics.count_unfinished(failure.status if failure else None)
         with anyio.move_on_after(READER_SECONDS):
             if self._has_begun:
                 await self._write(self._formatter.failure_events(failure) if failure else [], last=True)
             elif failure:
                 await failure.response()(scope, receive, send)
-            elif outcome is not _DISCONNECTED:
+            elif outcome is not DISCONNECTED:
                 await outcome(scope, receive, send)
 
     async def _answer(self) -> Any:
@@ -155,26 +155,3 @@ def encode_events(events: Iterable[Json | str], *, named: bool = False) -> bytes
             lines.append(f"event: {event['type']}\n")
         lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
     return "".join(lines).encode()
-
-
-async def wait_for_disconnect(receive: Receive) -> object:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    return _DISCONNECTED
-
-
-async def first_of(*tasks: Callable[[], Awaitable[Any]]) -> Any:
-    """Run the tasks together, return the result or the exception of the first to end, and cancel the others."""
-    outcomes = []
-
-    async def run(task: Callable[[], Awaitable[Any]]) -> None:
-        try:
-            outcomes.append(await task())
-        except Exception as error:
-            outcomes.append(error)
-        group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        for task in tasks:
-            group.start_soon(run, task)
-    return outcomes[0]

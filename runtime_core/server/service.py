@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import anyio.from_thread
 import anyio.to_thread
@@ -15,8 +15,11 @@ from runtime_core.server.failures import Failure
 from runtime_core.server.metrics import Metrics
 from runtime_core.server.settings import Settings
 from runtime_core.server.store import ResponseStore
+from runtime_core.server.tasks import first_of, in_own_thread
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MAX_ALTERNATIVES = 256  # log-probabilities a token, over all of a request's answers; they take much memory
 _STATS_SECONDS = 2  # how long /stats and /metrics wait for a step to end, before they report older counters
@@ -104,6 +107,18 @@ class Service:
             self._live.difference_update(requests)
             for request in requests:
                 request.cancel()
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a call that waits for the model and generates nothing, such as `LLM.embed`, in one place of the queue."""
+        self._check_room(1, self.llm.max_sequences + self.settings.max_queue)
+        self._arriving += 1
+        try:
+            outcome = await first_of(lambda: in_own_thread(function, *arguments), self.watch)
+        finally:
+            self._arriving -= 1
+        if isinstance(outcome, Exception):
+            raise outcome
+        return cast(T, outcome)
 
     async def stats(self) -> dict[str, Any]:
         """Return the engine's counters. During a long step, return those that were read last."""

@@ -1,5 +1,6 @@
 """Queues, disconnects, slow readers and a stuck engine. A gate holds the engine, so nothing depends on timing."""
 
+import asyncio
 import contextlib
 import gc
 import socket
@@ -11,8 +12,8 @@ from unittest import mock
 import anyio
 import pytest
 
-from runtime_core import LLM, DeviceError, Request
-from runtime_core.server import responses
+from runtime_core import LLM, DeviceError, Error, Request
+from runtime_core.server import Service, Settings, responses
 from tests.support.probe import Gate
 from tests.support.servers import in_a_thread, read, until
 
@@ -154,3 +155,18 @@ def test_two_hundred_clients_get_their_own_answers_or_a_refusal_and_nothing_is_k
     assert [text for text, right in zip(texts, expected, strict=True) if text not in (None, right)] == []
     assert sum(text is not None for text in texts) >= 56
     until(no_request_is_alive, seconds=20)
+
+
+def test_other_work_takes_a_place_in_the_queue_and_ends_with_a_drain(alone):
+    async def main():
+        assert await service.compute(divmod, 7, 2) == (3, 1)
+        held = [asyncio.create_task(service.compute(done.wait, 30)) for _ in range(alone.max_sequences)]
+        await asyncio.sleep(0)
+        with pytest.raises(Error, match="queue of 64 answers is full"):
+            await service.compute(int)
+        service.drain(0)
+        assert all("shut down" in str(error) for error in await asyncio.gather(*held, return_exceptions=True))
+        done.set()
+
+    service, done = Service(alone, Settings(max_queue=0)), threading.Event()
+    asyncio.run(main())

@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from runtime_core.server.cluster.affinity import prefixes_of
 from runtime_core.server.failures import Failure
-from runtime_core.server.responses import READER_SECONDS, encode_events, first_of, wait_for_disconnect
+from runtime_core.server.responses import READER_SECONDS, encode_events
+from runtime_core.server.tasks import first_of, wait_for_disconnect
 
 RAY_ERRORS = (RayError, RayServeException)
 RECEIPT_SECONDS = 10  # for a replica to take a request; Ray itself would wait for ever
