@@ -14,6 +14,7 @@ typedef struct {
   Panel panels[BUNDLE];
   const uint32_t* band;
   int count, blocks, tokens;
+  int advance;  // how many panels further on each of the next bundle's lies
   Sums sums[BUNDLE];
 } Bundle;
 
@@ -109,9 +110,9 @@ typedef struct {
   int near, far;
 } Lead;
 
-// A mapped panel is read in all its rows at once, so it is the next panel that is fetched meanwhile, in order.
+// A mapped panel is read in all its rows at once, so it is the one that takes its place that is fetched meanwhile.
 INLINE Lead lead_of(Layout layout, const Bundle* bundle) {
-  if (bundle->matrix->mapped) return (Lead){bundle->blocks * layout.bytes * LANES, 0};
+  if (bundle->matrix->mapped) return (Lead){bundle->advance * bundle->blocks * layout.bytes * LANES, 0};
   return (Lead){most(near_prefetch(bundle->tokens), layout.bytes * LANES), far_prefetch(bundle->tokens)};
 }
 
@@ -198,10 +199,32 @@ INLINE void add_mapped_blocks(Type type, Bundle* restrict bundle) {
   }
 }
 
+// The same for blocks of one group. Their packing is inlined, so that they never leave the registers.
+INLINE void add_mapped_groups(Type type, Bundle* restrict bundle) {
+  const Layout layout = LAYOUTS[type];
+  const int words = record_words(layout), row_bytes = bundle->blocks * layout.bytes;
+  for (int p = 0; p < bundle->count; ++p) {
+    const Panel panel = bundle->panels[p];
+    const uint32_t* records = bundle->band;
+    Sums sums;
+    sums[0] = bundle->sums[p][0];
+    for (int at = 0; at < row_bytes; at += layout.bytes, records += words) {
+      Words space[MOST_RECORD_WORDS];
+      alignas(64) PackedBlock packed;
+      const uint8_t* block = packed;
+      prefetch_group(layout, panel, at, (Lead){row_bytes * LANES, 0}, 0);
+      pack_block(type, packed, panel.start + at, panel.row_stride);
+      add_group(type, &block, 1, NULL, 0, spread(records, words, 1, space), 1, false, &sums);
+    }
+    bundle->sums[p][0] = sums[0];
+  }
+}
+
 // A single token gets code of its own, without the loop over tokens.
 INLINE void multiply_bundle(Type type, Bundle* bundle, bool in_bf16) {
   if (bundle->tokens > 1) return add_bundle(type, bundle, bundle->tokens, TILE_PANELS, in_bf16);
   if (bundle->matrix->mapped && unrolls_groups(type)) return add_mapped_blocks(type, bundle);
+  if (bundle->matrix->mapped && IS_TUNED && LAYOUTS[type].weights == 32) return add_mapped_groups(type, bundle);
   add_bundle(type, bundle, 1, 1, in_bf16);
 }
 

@@ -3,7 +3,8 @@
 // The panels in a bundle. With more tokens, memory bandwidth matters less and sharing the input matters more.
 // Each row of a mapped panel is a stream of its own, so fewer of those fit the L1 cache.
 INLINE int bundle_size(const Matrix* matrix, int tokens) {
-  return tokens > 8 ? BUNDLE : matrix->mapped ? most(2, streams_for(tokens) / 2) : streams_for(tokens);
+  const int panels = tokens > 8 ? BUNDLE : streams_for(tokens);
+  return matrix->mapped ? most(2, panels / 2) : panels;
 }
 
 // The panels of a product's own matrix in a bundle. A gate's panels take as many places again.
@@ -76,6 +77,7 @@ static void multiply_panels(const Op* op, int first, int end, int first_token, i
   Bundle bundle;
   bundle.band = (const uint32_t*)op->x + prepared_bytes(matrix, first_token) / 4;
   bundle.blocks = blocks_in_row(matrix), bundle.tokens = tokens, bundle.matrix = matrix;
+  bundle.advance = streams ? 1 : size;
   for (int start = first; start < (streams ? first + stride : end); start += streams ? 1 : size) {
     bundle.count = 0;
     for (int panel = start; panel < least(end, start + size * stride); panel += stride) {
