@@ -34,7 +34,23 @@ def with_a_clear_colour():
     return indexed
 
 
+# The orientation, and a resolution that is text where it should be a fraction.
+ODD_TAGS = b"II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
 SAVED = {
+    **{
+        f"{kind} with the orientation {orientation}": (turned(orientation, stored, kind), PIXELS)
+        for kind in ("PNG", "TIFF")
+        for orientation, stored in {
+            4: PIXELS[::-1],
+            5: PIXELS.swapaxes(0, 1),
+            7: PIXELS[::-1, ::-1].swapaxes(0, 1),
+        }.items()
+    },
+    "odd EXIF tags": (saved(Image.fromarray(np.rot90(PIXELS)), "JPEG", exif=b"Exif\0\0" + ODD_TAGS), PIXELS),
+    "unreadable EXIF data": (saved(CLEAN, exif=b"Exif\0\0nonsense"), PIXELS),
+    "TIFF of floats": (saved(Image.fromarray(GREY / np.float32(255)), "TIFF"), GREY[..., None]),
+    "32-bit TIFF of 8-bit levels": (saved(Image.fromarray(GREY.astype(np.int32)), "TIFF"), GREY[..., None]),
+    "dark 16-bit PNG": (saved(Image.fromarray(GREY.astype(np.uint16))), 0),
     "JPEG turned right": (turned(6, np.rot90(PIXELS)), PIXELS),
     "JPEG upside down": (turned(3, np.rot90(PIXELS, 2)), PIXELS),
     "JPEG mirrored": (turned(2, PIXELS[:, ::-1]), PIXELS),
