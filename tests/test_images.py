@@ -1,14 +1,18 @@
 """Requests with images: caches, batches, refusals, and how the tower is found."""
 
+import gc
 import json
+import logging
 import shutil
+import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from runtime_core import LLM, ModelError, PromptError, PromptTooLong
+from runtime_core import LLM, ClosedError, ModelError, PromptError, PromptTooLong
 from runtime_core.cli import main
 from runtime_core.graph import ops
 from runtime_core.vision.recent import Recent
@@ -79,6 +83,8 @@ def test_batches_drafts_and_preemption_change_no_answer(name, seeing):
         requests = [llm.submit(chat, num_assistant_tokens=3, **GREEDY) for chat in chats]
         llm.reset()
         assert [request.result().token_ids for request in requests] == expected
+        # In the batch, the answers may end before the draft has caught up with their prompts.
+        assert llm.chat(chats[0], num_assistant_tokens=3, **GREEDY).token_ids == expected[0]
         assert llm.stats()["draft"]["drafted"]
 
 
@@ -120,6 +126,7 @@ def test_every_way_to_give_a_picture_is_alike(smol, tmp_path):
     ONE.save(path := tmp_path / "one.png")
     url = data_url(ONE)
     parts = [{"type": "image", "image": source} for source in (ONE, path, str(path), saved(ONE), url)]
+    parts += [{"type": "image", "path": path}, {"type": "image", "url": url}]  # as transformers takes them
     parts += [{"type": "image_url", "image_url": source} for source in (url, {"url": url.rstrip("=")})]
     assert len({smol.chat([{"role": "user", "content": [part]}], **GREEDY).text for part in parts}) == 1
 
@@ -129,9 +136,12 @@ def test_a_users_text_is_never_taken_for_an_image(smol):
 
 
 def test_a_template_that_takes_only_lists_gets_them(seeing):
-    template = TEMPLATE.replace("message.content is string", "false").replace("IMAGE", "<image>")
+    template = TEMPLATE.replace("message.content is string", "message.content[0].type == 'audio'").replace(
+        "IMAGE", "<image>"
+    )
     with LLM(seeing("SmolVLM"), device="numpy", chat_template=template) as llm:
         assert "Hello" in llm.apply_chat_template([{"role": "user", "content": "Hello"}])
+        assert "Again" in llm.apply_chat_template([asking("Hi"), {"role": "assistant", "content": ""}, asking("Again")])
 
 
 @pytest.mark.parametrize(
@@ -150,11 +160,52 @@ def test_a_bad_image_is_refused(part, error, cause, smol):
         smol.chat([{"role": "user", "content": [part] * 100}])
 
 
+def test_too_many_bytes_are_refused(smol, monkeypatch):
+    monkeypatch.setattr("runtime_core.text.images.MOST_IMAGE_BYTES", 100)
+    with pytest.raises(PromptError, match="over 100 bytes"):
+        smol.chat([asking(saved(ONE))])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("mmproj", [None, False])
+def test_a_closed_model_keeps_no_file_mapped(mmproj, seeing, tmp_path):
+    folder = shutil.copytree(seeing("Gemma 3"), tmp_path / "model")
+    with LLM(folder, device="numpy", mmproj=mmproj) as llm:
+        llm.chat([asking(ONE if llm.sees_images else "Hello")], max_tokens=1)
+        assert str(folder) in Path("/proc/self/maps").read_text()
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    with pytest.raises(ClosedError if mmproj is None else PromptError):
+        llm.chat([asking(ONE)])
+
+
+def test_a_copy_without_its_tower_does_not_claim_to_see(seeing, tmp_path):
+    file = shutil.copytree(seeing("Qwen3.5"), tmp_path / "model") / "model.safetensors"
+    save_file({name: x for name, x in load_file(file).items() if "visual" not in name}, file)
+    with LLM(file.parent, device="numpy") as llm:
+        assert not llm.sees_images
+
+
+@pytest.mark.parametrize("setting", ["num_heads", "mrope_section"])
+def test_a_wrong_setting_for_images_is_named_and_harms_no_text(setting, seeing, tmp_path):
+    file = shutil.copytree(seeing("Qwen3.5"), tmp_path / "model") / "config.json"
+    config = json.loads(file.read_text())
+    if setting == "num_heads":
+        config["vision_config"][setting] = 0
+    else:
+        config["text_config"]["rope_parameters"][setting] = [1.0, 1.0, 2.0]
+    file.write_text(json.dumps(config))
+    with LLM(file.parent, device="numpy") as llm:
+        with pytest.raises((ModelError, PromptError), match=setting):
+            llm.chat([asking(ONE)])
+        llm.chat([asking("Hello")], max_tokens=1)
+
+
 def test_a_model_that_cannot_see_refuses_an_image(tiny, tiny_gguf, seeing, probe):
     probe.refuses = lambda node: isinstance(node, ops.SpanAttention)
     for model, options, cause in [
         (tiny, {}, "no vision tower"),
-        (tiny_gguf, {}, "put its mmproj beside it"),
+        (tiny_gguf, {}, "name its mmproj"),
         (seeing("SmolVLM"), {"mmproj": False}, "turned off"),
         (seeing("Gemma 3"), {}, "for text alone"),
     ]:
@@ -207,6 +258,8 @@ def smol_gguf(seeing, tmp_path_factory):
         ("smol.Q4_K_M.gguf", "smol.mmproj-Q8_0.gguf", None, True),
         ("Smol-UD-Q4_K_XL.gguf", "mmproj-model-BF16.gguf", "Smol-Q8_0.gguf", True),
         ("Q8_0/Smol-Q8_0.gguf", "mmproj-F16.gguf", None, True),
+        ("model/Smol-Q8_0.gguf", "model/mmproj-F16.gguf", None, True),
+        ("smol_256m_q4_0.gguf", "mmproj_smol_256m_fp16.gguf", None, True),
         ("Smol-Q8_0.gguf", "mmproj-F16.gguf", "Other-Q8_0.gguf", False),
         ("SmolLM-Q8_0.gguf", "mmproj-SmolVLM-F16.gguf", None, False),
     ],
@@ -224,6 +277,15 @@ def test_an_mmproj_is_found_only_where_its_name_ties_it_to_the_model(
         assert scores(llm, ONE, QUESTION) == alone(smol, ONE, QUESTION)
 
 
+def test_an_mmproj_is_found_from_any_working_directory(seeing, smol_gguf, tmp_path, monkeypatch):
+    shutil.copy(smol_gguf, tmp_path / "smol.gguf")
+    write_mmproj(seeing("SmolVLM"), tmp_path / "mmproj.gguf")
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    with LLM("../smol.gguf", device="numpy") as llm:
+        assert llm.sees_images
+
+
 def test_a_wrong_mmproj_is_refused_at_load(seeing, smol_gguf, tmp_path):
     with pytest.raises(ModelError, match="is no mmproj"):
         LLM(smol_gguf, mmproj=smol_gguf)
@@ -239,7 +301,9 @@ def test_the_commands_show_pictures(seeing, smol, tmp_path, capsys, monkeypatch)
     capsys.readouterr()
     assert main(["run", *common, "--image", str(other), "-p", "Why?"]) == 0
     assert capsys.readouterr().out == expected
-    lines = iter(["/image missing.png", f"/image '{other}'", "Why?", "/exit"])
+    dropped = f"/image '{other}'", "/image " + str(other).replace(" ", r"\ ")
+    lines = iter(["/image missing.png", "/image ~nobody-here/a.png", "/image", *dropped, "Why?", "/exit"])
+    expected = smol.chat([asking(ONE, OTHER, OTHER, "Why?")], max_tokens=8).text + "\n"
     monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
     assert main(["chat", *common]) == 0
     shown = capsys.readouterr()
@@ -280,3 +344,15 @@ def test_every_chat_route_takes_images_and_opens_nothing(smol, tmp_path):
             ("/v1/responses", "input"),
         ):
             assert server.ask(path, {key: by_path}).status == 400
+
+
+def test_the_server_drops_no_image_and_logs_none(smol, caplog):
+    url = data_url(ONE)
+    data = url.partition(",")[2]
+    with in_a_thread(smol, max_body_bytes=2000, log_prompts=True) as server, caplog.at_level(logging.INFO):
+        for path, body in bodies(url):  # spaced as Java and Swift write it
+            assert server.ask(path, json.dumps(body, separators=(",", " : ")).encode()).status == 200
+        assert (caplog.text.count(data[:20]), caplog.text.count("Why?"), data[:40] in caplog.text) == (3, 3, False)
+        as_for_ollama = {"messages": [{"role": "user", "content": "Why?", "images": [data[:100]]}]}
+        assert "image_url" in server.ask("/v1/chat/completions", as_for_ollama).json()["error"]["message"]
+        assert server.ask("/completion", {"prompt": "[img-1]", "image_data": [{"id": 1, "data": "AA"}]}).status == 400

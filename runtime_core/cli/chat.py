@@ -1,6 +1,8 @@
 """`chat`: a conversation in the terminal."""
 
 import contextlib
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,8 +33,8 @@ def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None, 
             try:
                 if line == "/clear":
                     messages, images = first_messages(system), []
-                elif line.startswith("/image "):
-                    images += read_images([Path(line.removeprefix("/image ").strip(" '\""))])  # quoted if dropped in
+                elif line.partition(" ")[0] == "/image":
+                    images += read_images([_typed_path(line.removeprefix("/image"))])
                 elif line:
                     asked, images = [*messages, user_message(line, images)], []
                     messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, options)}]
@@ -51,6 +53,13 @@ def _read_turn() -> str | None:
         terminal.write("\n" if first else "")
         return None if isinstance(ending, EOFError) else ""
     return text.strip()
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal quotes the path of a file that is dropped into it, or escapes its spaces and brackets."""
+    if not (path := text.strip(" '\"")):
+        raise runtime_core.PromptError("/image needs a file", remedy="type /image FILE")
+    return Path(path if os.name == "nt" or os.path.exists(path) else re.sub(r"\\(.)", r"\1", path))
 
 
 def _answer(llm: "runtime_core.LLM", messages: list[dict[str, Any]], options: dict[str, Any]) -> str:

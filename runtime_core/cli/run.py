@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,7 +65,7 @@ def first_messages(system: str | None) -> list[dict[str, Any]]:
 def read_images(paths: list[Path]) -> list[bytes]:
     """Read the files at once, so that a wrong path fails before the model loads, and a chat keeps what it was shown."""
     try:
-        return [path.expanduser().read_bytes() for path in paths]
+        return [Path(os.path.expanduser(path)).read_bytes() for path in paths]
     except OSError as error:
         raise runtime_core.PromptError(
             f"cannot read {error.filename}: {error.strerror}", remedy="check the path"

@@ -66,7 +66,9 @@ _RENAMED = {  # applied in this order
     r"^merger\.linear_fc2": "mm.2",
 }
 _NOT_FOR_IMAGES = re.compile(r"audio|\.head\.|^(mm\.)?a\.")  # SigLIP's pooling head is left in some files
-_TYPE_IN_A_NAME = re.compile(r"mmproj|\bmodel\b|\.gguf$|\b(ud|qat|i1|b?f16|f32|mxfp4\w*|[it]?q\d\w*|\d{5}-of-\d{5})\b")
+_TYPE_IN_A_NAME = re.compile(
+    r"mmproj|\.gguf$|(?<![a-z\d])(model|ud|qat|i1|(b?f|fp)16|fp?32|mxfp4\w*|[it]?q\d\w*|\d{5}-of-\d{5})(?![a-z\d])"
+)
 
 
 class TowerInFolder(FolderCheckpoint):
@@ -131,7 +133,8 @@ def open_tower(model: Checkpoint, mmproj: str | os.PathLike[str] | None = None) 
     if isinstance(model, FolderCheckpoint):
         config = Settings(model.settings.path, read_json(model.settings.path))
         has_tower = config.get("model_type", str) in _KINDS and "vision_config" in config.values
-        return TowerInFolder(model, config) if has_tower else None
+        tower = TowerInFolder(model, config) if has_tower else None
+        return tower if tower and tower.tensors else None  # a copy for text may keep the tower's settings
     if isinstance(model, GGUFCheckpoint) and model.architecture in _DECODERS:
         for path in _candidates(model):
             try:
@@ -149,14 +152,18 @@ def _candidates(model: GGUFCheckpoint) -> list[Path]:
     """
     if fetched := model.fetch_mmproj():
         return [fetched]
-    folder = model.path.parent
-    if not _stem(folder.name):  # a repository may keep each type in a folder of its own
-        folder = folder.parent
+    folder = Path(os.path.abspath(model.path)).parent
+    tied = _tied_in(folder, _stem(model.path.name))
+    if not tied and not _stem(folder.name):  # a repository may keep each type in a folder of its own
+        tied = _tied_in(folder.parent, _stem(model.path.name))
+    return sorted(tied, key=os.path.getsize)
+
+
+def _tied_in(folder: Path, stem: str) -> list[Path]:
     names = os.listdir(folder) if os.access(folder, os.R_OK) else []
-    own = _stem(model.path.name)
-    is_alone = {_stem(name) for name in gguf_models(names)} <= {own}
-    tied = [folder / name for name in mmproj_files(names) if _stem(name) == own or (is_alone and not _stem(name))]
-    return sorted(filter(Path.is_file, tied), key=os.path.getsize)
+    is_alone = {_stem(name) for name in gguf_models(names)} <= {stem}
+    tied = [folder / name for name in mmproj_files(names) if _stem(name) == stem or (is_alone and not _stem(name))]
+    return list(filter(Path.is_file, tied))
 
 
 def _stem(name: str) -> str:

@@ -23,7 +23,7 @@ MAX_MEMBERS = 300_000  # of all objects, for the same reason; enough for a bias 
 BODY_SECONDS = 120
 _ROOM_WITH_IMAGES = 8  # times `max_body_bytes`
 _CHAT_ROUTES = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/apply-template")
-_IMAGE_START = re.compile(rb';base64,|"data": ?"')  # in a data URL, and in Anthropic's form
+_IMAGE = re.compile(rb'(?:;base64,|"data"\s*:\s*")([^"]*)')  # in a data URL, and in Anthropic's form
 _LARGE_BYTES = 2**19
 _DISCARD_SECONDS = 10
 _OPEN_PATHS = ("/", "/health", "/v1/health")
@@ -108,7 +108,7 @@ class Guard:
         async for piece in request.stream():
             is_first_beyond = len(body) <= most < len(body) + len(piece)
             body += piece
-            if len(body) > in_all or (is_first_beyond and not _IMAGE_START.search(body)):
+            if len(body) > in_all or (is_first_beyond and not _IMAGE.search(body)):
                 raise too_large
         if len(body) > most and await anyio.to_thread.run_sync(_bytes_beside_images, body) > most:
             raise too_large
@@ -130,11 +130,7 @@ async def _refuse(failure: Failure, request: Request, send: Send) -> None:
 
 
 def _bytes_beside_images(body: bytearray) -> int:
-    total, end = len(body), 0
-    while start := _IMAGE_START.search(body, end):
-        end = max(start.end(), body.find(b'"', start.end()))
-        total -= end - start.end()
-    return total
+    return len(body) - sum(image.end(1) - image.start(1) for image in _IMAGE.finditer(body))
 
 
 def _check_json(body: bytes) -> None:

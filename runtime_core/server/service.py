@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_ALTERNATIVES = 256  # log-probabilities a token, over all of a request's answers; they take much memory
+_IMAGE_DATA = re.compile(r"(;base64,[^' ]{20})[^' ]+")  # of which a log needs only the start
 _STATS_SECONDS = 2  # how long /stats and /metrics wait for a step to end, before they report older counters
 
 
@@ -93,7 +95,7 @@ class Service:
                 400, f"the answers would list over {_MAX_ALTERNATIVES} alternatives a token", remedy="ask for fewer"
             )
         if self.settings.log_prompts:
-            log.info("prompts: %a", prompts)
+            log.info("prompts: %s", _IMAGE_DATA.sub(r"\1...", ascii(prompts)))
         self._arriving += len(prompts)
         try:
             # Templates, tokenizers and grammars take time, so they run in a thread. It is awaited even if cancelled.

@@ -14,6 +14,7 @@ MOST_IMAGE_BYTES = 2**28
 _NONCE = secrets.token_hex(8)  # so that no user's text is taken for a mark
 IMAGE_MARK = re.compile(rf"qz{_NONCE}i(\d+)zq")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_EXAMPLE = "{'type': 'image_url', 'image_url': {'url': 'data:image/png;base64,...'}}"
 
 
 def take_images(conversation: Any) -> tuple[Any, list[Any]]:
@@ -26,11 +27,16 @@ def take_images(conversation: Any) -> tuple[Any, list[Any]]:
     images: list[Any] = []
 
     def marked(part: Mapping[str, Any]) -> str:
-        images.append(_source(part, f"image {len(images) + 1}"))
+        image = _source(part, what := f"image {len(images) + 1}")
+        if isinstance(image, bytes) and len(image) > MOST_IMAGE_BYTES:
+            raise PromptError(f"{what} has over {MOST_IMAGE_BYTES:,} bytes", remedy="scale it down")
+        images.append(image)
         return f"qz{_NONCE}i{len(images) - 1}zq"
 
     def plain(message: Any) -> Any:
         match message:
+            case {"images": given} if given:  # Ollama's form, which a template would pass over
+                raise PromptError("a message has the field images", remedy=f"put each in its content, as {_EXAMPLE}")
             case {"content": list(parts)} if any(map(_is_image, parts)) and all(map(_is_image_or_text, parts)):
                 runs = groupby(parts, _is_image)
                 texts = (
@@ -53,7 +59,8 @@ def as_parts(text: str) -> list[dict[str, str]]:
             {"type": "text", "text": mark[0]},
         ]
         start = mark.end()
-    return [part for part in (*parts, {"type": "text", "text": text[start:]}) if part.get("text") != ""]
+    last = {"type": "text", "text": text[start:]}
+    return [part for part in (*parts, last) if part.get("text") != ""] or [last]  # some templates need a first part
 
 
 def is_text(part: object) -> bool:
@@ -72,13 +79,15 @@ def _source(part: Mapping[str, Any], what: str) -> Any:
     match part:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return _decoded(url, what)
-        case {"type": "image", "image": str(url)} if url.startswith(("data:", "http://", "https://")):
-            return _decoded(url, what)
-        case {"type": "image", "image": str() | os.PathLike() as path}:
-            return _read(path, what)
-        case {"type": "image", "image": image} if isinstance(image, bytes) or hasattr(image, "getexif"):
-            return image
-    raise PromptError(f"{what} is {part!r:.80}", remedy="give {'type': 'image_url', 'image_url': {'url': 'data:...'}}")
+        case {"type": "image", "image": source} | {"type": "image", "url": source} | {"type": "image", "path": source}:
+            if isinstance(source, str) and source.startswith(("data:", "http://", "https://")):
+                return _decoded(source, what)
+            if isinstance(source, str | os.PathLike):
+                return _read(source, what)
+            if isinstance(source, bytes) or hasattr(source, "getexif"):
+                return source
+    remedy = f"give {{'type': 'image', 'image': X}} with a path, a file's bytes or a PIL image, or {_EXAMPLE}"
+    raise PromptError(f"{what} is {part!r:.80}", remedy=remedy)
 
 
 def _decoded(url: str, what: str) -> bytes:
@@ -94,9 +103,6 @@ def _decoded(url: str, what: str) -> bytes:
 def _read(path: str | os.PathLike[str], what: str) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            content = file.read(MOST_IMAGE_BYTES + 1)
+            return file.read(MOST_IMAGE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise PromptError(f"{what} cannot be read ({error!s:.200})", remedy="check its path") from error
-    if len(content) > MOST_IMAGE_BYTES:
-        raise PromptError(f"{what} has over {MOST_IMAGE_BYTES:,} bytes", remedy="scale it down")
-    return content

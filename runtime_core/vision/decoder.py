@@ -1,6 +1,8 @@
 """Makes a decoder's graph take the rows of images, and fills in those inputs for each step."""
 
+from collections.abc import Callable
 from dataclasses import fields
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -56,7 +58,8 @@ class ImageInputs:
     A piece is encoded only when a step reaches its rows, so one that the prefix cache covers never is.
     """
 
-    def __init__(self, graph: Graph, tower: Tower, encoder: Encoder) -> None:
+    def __init__(self, graph: Graph, tower: Tower, encoder: Encoder, *, on_close: Callable[[], None]) -> None:
+        self._on_close = on_close
         self._encoder = encoder
         self._embedded = graph.cuts[0]
         self._table = graph.find(ops.Embed)[0].table
@@ -85,6 +88,7 @@ class ImageInputs:
         return self._encoder.stats()
 
     def close(self) -> None:
+        self._on_close()
         self._encoder.close()
 
     def _embedding(self, token: int) -> Floats:
@@ -104,10 +108,14 @@ def _positions(spans: list[Span], past: int, count: int) -> Ints:
     """The (time, row, column) of a sequence's tokens. An image takes only as many positions as its longer side."""
     indexes = np.arange(past, past + count, dtype=np.int32)
     positions = indexes[:, None].repeat(3, axis=1)
-    for span in spans:
+    spared = 0  # by the images before these tokens, which in a decode step are all of them
+    for span in takewhile(lambda span: span.start < past + count, spans):
         rows, columns = span.content.grid
+        if span.stop <= past:
+            spared += rows * columns - max(rows, columns)
+            continue
         own = (indexes >= span.start) & (indexes < span.stop)
         offsets = indexes[own] - span.start
         positions[own] += np.stack([-offsets, offsets // columns - offsets, offsets % columns - offsets], axis=1)
         positions[indexes >= span.stop] -= rows * columns - max(rows, columns)
-    return positions
+    return positions - spared

@@ -19,7 +19,7 @@ STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/eve
 # Options of OpenAI, llama-server and OpenVINO Model Server that would change the answer, with the values that do not.
 # Any other unknown field is ignored, as those servers do.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs", "response_fields", "lora"], ()),
+    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs", "response_fields", "lora", "image_data"], ()),
     **dict.fromkeys(["functions", "audio", "web_search_options", "grammar_lazy", "grammar_triggers"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["mirostat", "dynatemp_range", "n_indent", "tree_depth", "diversity_penalty"], ()),
@@ -236,6 +236,7 @@ class Message(Body):
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     refusal: str | None = Field(None, exclude=True)
+    images: list[Any] | None = None  # Ollama's form, which the model refuses with a remedy
     function_call: None = None  # the old form of `tool_calls`, which is refused
 
     def for_template(self) -> dict[str, Any]:

@@ -119,6 +119,5 @@ def unreadable(what: str, given: object) -> Failure:
     """The failure for a part of a conversation that is malformed, or that no model here can read."""
     kind = given.get("type") if isinstance(given, dict) else None
     described = f"of the type {kind!r:.40}" if kind else f"{given!r:.60}"
-    return Failure(
-        400, f"{what} {described} is malformed or not supported", remedy="send text, images, calls and their results"
-    )
+    remedy = "send text, images in base64, calls and their results"
+    return Failure(400, f"{what} {described} is malformed or not supported", remedy=remedy)

@@ -111,7 +111,9 @@ class Tower(ABC):
 
     @property
     def heads(self) -> int:
-        heads = self.settings.positive("num_attention_heads", int, self.settings.get("num_heads", int))
+        heads = self.size(
+            "num_heads" if self.settings.get("num_attention_heads", int) is None else "num_attention_heads"
+        )
         if self.size("hidden_size") % (4 * heads):
             raise self.settings.wrong("hidden_size", f"a multiple of four times the {heads} heads")
         return heads
