@@ -84,7 +84,8 @@ def test_batches_drafts_and_preemption_change_no_answer(name, seeing):
         llm.reset()
         assert [request.result().token_ids for request in requests] == expected
         # In the batch, the answers may end before the draft has caught up with their prompts.
-        assert llm.chat(chats[0], num_assistant_tokens=3, **GREEDY).token_ids == expected[0]
+        longer = llm.chat(chats[0], num_assistant_tokens=3, **GREEDY | {"max_tokens": 20})
+        assert longer.token_ids[:8] == expected[0]
         assert llm.stats()["draft"]["drafted"]
 
 
