@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.shapes import VECTOR_VALUES, Shape, kind_of
+from benchmarks.shapes import VECTOR_VALUES, Described, kind_of
 from runtime_core.graph import WEIGHT_TYPES
 from runtime_core.testing.tiny import random_weight
 
@@ -23,19 +23,21 @@ FILE_TYPES = ("F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M")
 _POOL_BLOCKS = 32_771  # a prime, so that this many rows differ, whatever their length
 _WRITE_BYTES = 2**22
 _INTO_THE_RESIDUAL = ("attn_output", "ssm_out", "ffn_down")
+_FOR_SHORTER_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # where a row is not whole blocks of 256
 
 
 def write_random_model(
     path: Path,
-    shape: Shape,
+    shape: Described,
     file_type: str,
     add_vocabulary: Callable[[gguf.GGUFWriter], object] | None = None,
     *,
     parts: int = 1,
 ) -> Path:
-    """Write a GGUF file in one of `FILE_TYPES`, or with all matrices in one type. By default its tokens are made up.
+    """Write a GGUF file in one of `FILE_TYPES`, in MXFP4_MOE, or with all matrices in one type.
 
-    Writes to one file take turns, so it is quicker in about so many `parts`. Returns the path of the first.
+    By default its tokens are made up. Writes to one file take turns, so it is quicker in about so many `parts`.
+    Returns the path of the first.
     """
     sizes, types = shape.tensors(), tensor_types(shape, file_type)
     nbytes = {name: _nbytes(size, types[name]) for name, size in sizes.items()}
@@ -68,18 +70,20 @@ def write_random_model(
     return paths[0]
 
 
-def file_bytes(shape: Shape, file_type: str) -> int:
+def file_bytes(shape: Described, file_type: str) -> int:
     types = tensor_types(shape, file_type)
     return sum(_nbytes(size, types[name]) for name, size in shape.tensors().items())
 
 
-def tensor_types(shape: Shape, file_type: str) -> dict[str, str]:
+def tensor_types(shape: Described, file_type: str) -> dict[str, str]:
     """Each tensor's type, as llama.cpp's quantiser chooses it."""
     types = {}
     for name, size in shape.tensors().items():
         kind = kind_of(name)
-        if len(size) == 1 or kind in ("ffn_gate_inp", "ssm_conv1d"):
+        if _is_constant(name, size) or kind in ("ffn_gate_inp", "ssm_conv1d"):
             types[name] = "F32"
+        elif file_type == "MXFP4_MOE":
+            types[name] = "MXFP4" if kind.endswith("_exps") else "Q8_0"
         elif file_type in ("Q4_0", "Q4_K_M") and kind == ("token_embd" if shape.tied else "output"):
             types[name] = "Q6_K"
         elif file_type == "Q4_K_M":
@@ -87,7 +91,14 @@ def tensor_types(shape: Shape, file_type: str) -> dict[str, str]:
             types[name] = "Q6_K" if has_more else "Q4_K"
         else:
             types[name] = file_type
+        if size[-1] % WEIGHT_TYPES[types[name]].block_size:
+            types[name] = _FOR_SHORTER_BLOCKS[types[name]]
     return types
+
+
+def _is_constant(name: str, size: tuple[int, ...]) -> bool:
+    """Whether it is a vector, or has one for each expert, head or group."""
+    return len(size) == 1 or name.endswith(".bias") or kind_of(name) in ("ssm_a", "ssm_d", "ssm_norm")
 
 
 def _gets_more_bits(name: str, layers: int) -> bool:
@@ -100,22 +111,24 @@ def _nbytes(size: tuple[int, ...], type_name: str) -> int:
     return math.prod(size[:-1]) * WEIGHT_TYPES[type_name].row_bytes(size[-1])
 
 
-def _vector_value(name: str, shape: Shape) -> float:
+def _vector_value(name: str, shape: Described) -> float:
     """The last norm's gain makes up for a head that is as large as the embedding."""
-    return shape.width**-0.5 if kind_of(name) == "output_norm" else VECTOR_VALUES.get(kind_of(name), 1)
+    if kind_of(name) == "output_norm":
+        return shape.width**-0.5
+    return VECTOR_VALUES.get(kind_of(name), 0 if name.endswith(".bias") else 1)
 
 
-def _spread(name: str, shape: Shape) -> float:
+def _spread(name: str, shape: Described) -> float:
     kind = kind_of(name)
     if kind in ("token_embd", "output", "ssm_conv1d"):
         return 1
     return shape.width**-0.5 * (0.2 * shape.layers**-0.5 if kind.startswith(_INTO_THE_RESIDUAL) else 1)
 
 
-def _pieces(name: str, size: tuple[int, ...], type_name: str, shape: Shape) -> list[memoryview]:
+def _pieces(name: str, size: tuple[int, ...], type_name: str, shape: Described) -> list[memoryview]:
     """A tensor's bytes. A matrix's are views of a pool, which it goes round from a block of its own."""
-    if len(size) == 1:
-        return [np.full(size, _vector_value(name, shape), np.float32).data]
+    if _is_constant(name, size):
+        return [np.full(math.prod(size), _vector_value(name, shape), np.float32).data]
     stored = WEIGHT_TYPES[type_name]
     first_blocks = {"token_embd": 0, "output": -size[-1] // stored.block_size}
     start = first_blocks.get(kind_of(name), zlib.crc32(name.encode())) % _POOL_BLOCKS * stored.block_bytes

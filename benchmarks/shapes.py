@@ -1,6 +1,7 @@
 """The sizes of Qwen's dense, sparse and hybrid models, and the settings and tensors that a GGUF file has for them."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import gguf
 
@@ -13,6 +14,20 @@ _DELTA_SIZE, _TAPS, _ATTENTION_INTERVAL = 128, 4, 4
 def kind_of(tensor: str) -> str:
     """A tensor's name without its layer and its suffix, such as attn_q."""
     return tensor.split(".", 2 if tensor.startswith("blk.") else 0)[-1].removesuffix(".weight").removesuffix(".bias")
+
+
+class Described(Protocol):
+    """What is needed to write a model of random weights."""
+
+    architecture: str
+    layers: int
+    width: int
+    vocab_size: int
+    tied: bool
+
+    def add_settings(self, writer: gguf.GGUFWriter) -> None: ...
+
+    def tensors(self) -> Sizes: ...
 
 
 @dataclass(frozen=True, kw_only=True)
