@@ -24,7 +24,8 @@ from runtime_core.engine.sequence import Sequence as EngineSequence
 from runtime_core.engine.sequence import Span
 from runtime_core.errors import ClosedError, OptionError, PromptError, PromptTooLong
 from runtime_core.formats import ModelSource, open_checkpoint
-from runtime_core.graph import LOGITS
+from runtime_core.formats.tasks import Task, task_of
+from runtime_core.graph import LOGITS, ops
 from runtime_core.models import Model, only_a_draft
 from runtime_core.options import checks, defaults
 from runtime_core.options.generation import GenerationOptions, Options
@@ -43,11 +44,18 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 Conversation = Sequence[Message | Reply]
 
+_TASKS = {  # for each: the model that does it, what it is to do, and how to ask for it
+    "generate": ("a generative model", "generate text", "chat or generate (run, /v1/chat/completions)"),
+    "embed": ("an embedding model", "embed texts", "embed (/v1/embeddings)"),
+    "rerank": ("a reranker", "rerank documents", "rerank (/v1/rerank)"),
+}
+
 
 class LLM:
     """A model loaded on a device, from a GGUF file, a model's folder or a hub id.
 
-    Any number of threads may use it at once, and their requests are batched together.
+    Any number of threads may use it at once, and their requests are batched together. Its `task` is "generate",
+    "embed" or "rerank", as the model's files say.
     """
 
     def __init__(
@@ -88,7 +96,16 @@ class LLM:
         checkpoint = open_checkpoint(model)
         if checkpoint.draft_head or is_only_an_mtp_head(checkpoint):
             raise only_a_draft(checkpoint)
-        config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
+        self.task = task_of(checkpoint)
+        pooling = None
+        if self.task != "generate":
+            from runtime_core import embeddings  # only now, so that other models start no later
+
+            if draft is not None or mmproj:
+                cause = f"{checkpoint.path} is {_TASKS[self.task][0]}, which takes no draft and no images"
+                raise OptionError(cause, remedy="leave out draft and mmproj")
+            pooling = embeddings.PoolingModel(checkpoint, ctx_size=ctx_size, quantize=quantize)
+        config = pooling or Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
         # The tokenizer is built while the weights load. Only a damaged vocabulary is found that late.
         tokenizer = functools.cache(lambda: Tokenizer(checkpoint, chat_template=chat_template))
         if chat_template is None and checkpoint.is_downloaded:
@@ -107,18 +124,25 @@ class LLM:
             tokenizer=tokenizer,
         )
         self.draft_strategy = draft_loader.strategy
-        self._vision = vision = Vision(checkpoint, mmproj, config.quantize)
+        self._vision = vision = Vision(checkpoint, False if pooling else mmproj, config.quantize)
         # The graph is built after every other check, since it may download the weights.
-        graph, for_images = vision.graphs(draft_loader.build(config, checkpoint))
+        if isinstance(config, Model):
+            graph, for_images = vision.graphs(draft_loader.build(config, checkpoint))
+            self.vocab_size = vocab_size = graph.outputs[LOGITS].width
+        else:
+            graph, for_images = config.graph_with_weights(checkpoint), None
+            self.vocab_size = vocab_size = graph.find(ops.Embed)[0].table.rows
+        # Under two-way attention a text is whole in one step, and no other text can use its KV.
+        self._two_way = two_way = bool(pooling and pooling.two_way)
+        least_step = (ctx_size or config.context) if two_way else 1
         self._longest_draft = draft_loader.tentative
         limits = Limits(
-            tokens=step_tokens(max_step_tokens, graph, candidates),
+            tokens=max(least_step, step_tokens(max_step_tokens, graph, candidates)),
             sequences=max_sequences,
             tentative=draft_loader.tentative,
         )
         name = str(checkpoint.path)
         self._longest_context = config.longest_context
-        self.vocab_size = vocab_size = graph.outputs[LOGITS].width
         timeline = Timeline(trace)
 
         def load() -> Engine:
@@ -142,10 +166,10 @@ class LLM:
                 scheduler,
                 model=name,
                 speculator=speculator,
-                trained_context=config.context,
+                trained_context=min(config.context, scheduler.limits.tokens) if two_way else config.context,
                 kv_cache_bytes=kv_cache_bytes,
-                prefix_cache_tokens=prefix_cache_tokens,
-                images=vision.load(scheduler, options),
+                prefix_cache_tokens=0 if two_way else prefix_cache_tokens,
+                span_inputs=pooling.token_types if pooling else vision.load(scheduler, options),
             )
 
         self._worker = Worker(load)
@@ -153,11 +177,18 @@ class LLM:
         try:
             self.tokenizer = tokenizer()
             self._preprocessor = ChatPreprocessor(self.tokenizer, vocab_size)
+            if pooling:
+                self._pooler = embeddings.Pooler(pooling, self.tokenizer, self._worker, vocab_size)
             self._worker.loaded.result()
             scheduler = self._worker.post(lambda engine: engine.scheduler).result()
             self.device = scheduler.name
             self._candidates = scheduler.candidates
             self.max_sequences = scheduler.limits.sequences
+            if two_way:
+                self._longest_context = min(scheduler.limits.tokens, config.longest_context or scheduler.limits.tokens)
+                self._check_context(ctx_size or 1)
+                if self._longest_context < least_step:
+                    log.warning("%s takes texts of only %d tokens with this model", self.device, self._longest_context)
             self._reset(ctx_size)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
@@ -170,7 +201,7 @@ class LLM:
 
     @property
     def ctx_size(self) -> int:
-        """The most tokens that a prompt and its answer may have together."""
+        """The most tokens that a prompt and its answer may have together, or a text to embed."""
         return self._ctx_size
 
     @property
@@ -212,8 +243,47 @@ class LLM:
         self._worker.post(lambda engine: engine.add(generation))
         return generation.request
 
+    def embed(
+        self,
+        texts: Iterable[Prompt],
+        *,
+        normalize: bool = True,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> NDArray[np.float32]:
+        """Return each text's vector, as float32 [texts, width]. If one text is refused, none is run.
+
+        A vector is cut to its first `dimensions` values, and then scaled to length 1 if `normalize`. `prompt_name`
+        picks one of the model's prompts. `progress` is called for each finished text in turn, with its token count.
+        """
+        self._require("embed")
+        return self._pooler.embed(
+            texts,
+            self._ctx_size,
+            normalize=normalize,
+            dimensions=dimensions,
+            truncate=truncate,
+            prompt_name=prompt_name,
+            progress=progress,
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> NDArray[np.float32]:
+        """Return the model's logit for each document, in the given order. A higher one answers the query better."""
+        self._require("rerank")
+        return self._pooler.rerank(query, documents, self._ctx_size, truncate=truncate, progress=progress)
+
     def apply_chat_template(self, messages: Conversation, **options: Unpack[GenerationOptions]) -> str:
         """Return the prompt that `chat` would run. Unlike `Tokenizer`'s, it describes tools if the template cannot."""
+        self._require("generate")
         messages, images = take_images(messages)
         prompt, _ = self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))
         return (
@@ -225,20 +295,17 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> NDArray[np.float32]:
         """Return the logits after each token, as float32 [tokens, vocabulary], or only the `last` rows."""
+        self._require("generate")
         tokens = self._check_prompt(token_ids)
         rows = len(tokens) if last is None else checks.integer("last", last, least=1, most=len(tokens))
-        scoring = Scoring(tokens, last=rows, vocab_size=self.vocab_size)
+        scoring = Scoring(tokens, last=rows, width=self.vocab_size)
         with self._running([scoring]):
-            return scoring.logits.result()
+            return scoring.rows.result()
 
     def reset(self, *, ctx_size: int | None = None, pool: str | None = None) -> None:
         """Drop all KV, and change the context size or the pool's strategy if given. Requests under way go on."""
         ctx_size = _size("ctx_size", ctx_size) or self._ctx_size
-        if ctx_size > (self._longest_context or ctx_size):
-            raise OptionError(
-                f"ctx_size is {ctx_size}, and beyond {self._longest_context} tokens this model has other RoPE tables",
-                remedy="load it again with that ctx_size",
-            )
+        self._check_context(ctx_size)
         self._reset(ctx_size, pool)
 
     def warm_up(self) -> None:
@@ -269,11 +336,28 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _require(self, task: Task) -> None:
+        if task != self.task:
+            (kind, _, use), (wanted, action, _) = _TASKS[self.task], _TASKS[task]
+            raise PromptError(f"this is {kind}, which cannot {action}", remedy=f"use {use}, or load {wanted}")
+
+    def _check_context(self, ctx_size: int) -> None:
+        if ctx_size <= (longest := self._longest_context or ctx_size):
+            return
+        if self._two_way:
+            cause = f"ctx_size is {ctx_size}, and the model on {self.device} takes whole texts of up to {longest}"
+            raise OptionError(cause, remedy="lower ctx_size")
+        raise OptionError(
+            f"ctx_size is {ctx_size}, and beyond {longest} tokens this model has other RoPE tables",
+            remedy="load it again with that ctx_size",
+        )
+
     def _reset(self, ctx_size: int | None, pool: str | None = None) -> None:
         self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size, pool)).result()
 
     def _prepare(self, prompt: Any, given: Mapping[str, Any], *, chat: bool = False) -> Generation:
         """Check a request and build its sequence, on the caller's thread. The engine has not seen it yet."""
+        self._require("generate")
         options = Options.settle(given, self.sampling_defaults, self.vocab_size)
         if not self.draft_strategy and (options.num_assistant_tokens or options.assistant_confidence_threshold):
             raise OptionError(

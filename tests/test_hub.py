@@ -9,7 +9,9 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
+from runtime_core import LLM
 from tests.support.convert import quantised, write_gguf
+from tests.support.embedders import save_embedder
 from tests.support.processes import python
 from tests.support.tiny import edit_json, save_tiny
 from tests.support.vision import picture, save_seeing, write_mmproj, write_text_part
@@ -90,6 +92,17 @@ def test_a_model_is_fetched_with_progress_and_then_needs_no_hub(shard_size, hub,
     hub.requests.clear()
     again = run("owner/tiny")
     assert (again.stdout, again.stderr, hub.requests) == (first.stdout, "", [])
+
+
+def test_an_embedder_comes_with_its_modules_even_if_transformers_cached_it_without_them(hub, tmp_path):
+    hub.folder = save_embedder(tmp_path / "served", "bert", {"pooling_mode": "cls"}, dense=[(8, "Tanh", True)])
+    python(
+        "-c",
+        "import huggingface_hub as hub\nfor x in ('config.json', 'tokenizer.json'): hub.hf_hub_download('owner/tiny', x)",
+    )
+    vector = json.loads(python("-m", "runtime_core", "embed", "owner/tiny", "-p", "a", "--device", "numpy").stdout)
+    with LLM(hub.folder, device="numpy") as llm:
+        assert vector == pytest.approx(llm.embed(["a"])[0].tolist(), abs=1e-6)
 
 
 def test_no_weights_are_fetched_to_inspect_or_to_refuse(hub):

@@ -6,7 +6,7 @@ import sys
 import typer
 
 import runtime_core
-from runtime_core.cli import bench, chat, check, reports, run, serve, terminal
+from runtime_core.cli import bench, chat, check, embed, reports, run, serve, terminal
 
 app = typer.Typer(
     help="Run language models on whatever hardware this machine has.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, chat.chat, serve.serve, bench.bench, check.check),
+    *(run.run, chat.chat, embed.embed, serve.serve, bench.bench, check.check),
     *(reports.devices, reports.inspect, reports.tokenize, reports.cache),
 ):
     app.command()(terminal.with_clean_output(command))

@@ -37,9 +37,9 @@ class Engine:
         trained_context: int,
         kv_cache_bytes: int | None,
         prefix_cache_tokens: int | None,
-        images: SpanInputs | None = None,
+        span_inputs: SpanInputs | None = None,
     ) -> None:
-        self._images = images
+        self._span_inputs = span_inputs
         self.scheduler = scheduler
         self._model = model
         self._speculator = speculator
@@ -104,13 +104,14 @@ class Engine:
             for name, counters in groups.items():
                 totals[name].update(counters)
         backend_seconds = sum(runner.backend_seconds for runner in self.scheduler.runners)
+        images = self._span_inputs.stats() if self._span_inputs else {}
         return {
             **{name: dict(counters) for name, counters in totals.items()},
             "kv": kv,
             "requests": {"running": len(self._batches.running), "waiting": len(self._batches.waiting)},
             "steps": {"count": self.scheduler.steps, "backend_seconds": backend_seconds},
             **({"draft": self._speculator.stats()} if self._speculator else {}),
-            **({"images": self._images.stats()} if self._images else {}),
+            **({"images": images} if images else {}),
             "devices": {name: {**groups, "kv": dict(kv)} for name, groups in devices.items()},
         }
 
@@ -121,8 +122,8 @@ class Engine:
                 sequence.fail(reason)
         if self._speculator:
             self._speculator.close()
-        if self._images:
-            self._images.close()
+        if self._span_inputs:
+            self._span_inputs.close()
         self.scheduler.close()
 
     def _new_batch_scheduler(self) -> BatchScheduler:
@@ -138,7 +139,7 @@ class Engine:
         step, row_ends = build_step(batch, self._speculator.reads if self._speculator else ())
         try:
             outputs = self.scheduler.run(
-                replace(step, inputs=self._images.inputs(batch, step)) if self._images else step
+                replace(step, inputs=self._span_inputs.inputs(batch, step)) if self._span_inputs else step
             )
         except Error as error:
             return self._isolate_failure(batch, error)

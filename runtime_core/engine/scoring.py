@@ -1,4 +1,4 @@
-"""A sequence of given tokens whose logits are wanted."""
+"""A sequence of given tokens whose logits, or whose rows of another output, are wanted."""
 
 from concurrent.futures import Future
 
@@ -11,12 +11,12 @@ from runtime_core.graph import LOGITS
 
 
 class Scoring(Sequence):
-    """Collects the logits of its `last` tokens, and then completes the future `logits`."""
+    """Collects an output's rows for its `last` tokens, and then completes the future `rows`."""
 
-    def __init__(self, tokens: list[int], *, last: int, vocab_size: int) -> None:
-        super().__init__(tokens, first_wanted=len(tokens) - last, output=LOGITS)
-        self.logits: Future[NDArray[np.float32]] = Future()
-        self._rows = np.empty((last, vocab_size), np.float32)
+    def __init__(self, tokens: list[int], *, last: int, width: int, output: str = LOGITS) -> None:
+        super().__init__(tokens, first_wanted=len(tokens) - last, output=output)
+        self.rows: Future[NDArray[np.float32]] = Future()
+        self._rows = np.empty((last, width), np.float32)
 
     def fit(self, context: int) -> None:
         if len(self.tokens) > context:
@@ -31,12 +31,12 @@ class Scoring(Sequence):
         self.first_wanted += len(rows)
         if self.first_wanted == len(self.tokens):
             self.finished = True
-            self.logits.set_result(self._rows)
+            self.rows.set_result(self._rows)
 
     def cancel(self) -> None:
         self.finished = True
-        self.logits.cancel()
+        self.rows.cancel()
 
     def fail(self, error: Error) -> None:
         self.finished = True
-        self.logits.set_exception(error)
+        self.rows.set_exception(error)

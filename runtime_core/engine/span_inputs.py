@@ -1,4 +1,4 @@
-"""What the engine asks of a model whose prompts may hold spans. `vision.decoder` implements it."""
+"""What the engine asks of a model whose prompts may hold spans. `vision` and `embeddings` implement it."""
 
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ class SpanInputs(Protocol):
     def inputs(self, batch: Batch, step: Step) -> dict[str, Floats]:
         """The rows of the graph's `Input` nodes for this step, which has not run yet."""
 
-    def stats(self) -> dict[str, Any]: ...
+    def stats(self) -> dict[str, Any]:
+        """The counters of images, if the spans are images."""
 
     def close(self) -> None: ...

@@ -108,6 +108,12 @@ class GGUFVocabulary:
     unknown: int | None
     add_space_prefix: bool
     model_name: str
+    # Only an encoder's vocabulary has the rest.
+    first: int | None = None  # the token before a text, such as [CLS]
+    separator: int | None = None  # the token after a text
+    lowercase: bool = True  # for WordPiece
+    strip_accents: bool = True
+    character_map: bytes = b""  # SentencePiece's compiled normalisation, for Unigram
 
 
 class Checkpoint(ABC):

@@ -70,6 +70,8 @@ SETTINGS = {
     "shared_intermediate_size": "expert_shared_feed_forward_length",
     "moe_shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "moe_latent_size": "moe_latent_size",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "pooling_type": "pooling_type",
 }
 TENSORS = {
     "model.embed_tokens": "token_embd",

@@ -1,5 +1,7 @@
 """A GGUF file's vocabulary, its special tokens and those that end an answer."""
 
+from typing import Any
+
 from runtime_core.errors import ModelError
 from runtime_core.formats.checkpoint import GGUFVocabulary, Settings, damaged
 
@@ -47,6 +49,7 @@ class GGUFTokens:
             unknown=self._token_id("unknown"),
             add_space_prefix=self._settings.get("tokenizer.ggml.add_space_prefix", bool) is not False,
             model_name=self._settings.get("general.name", str) or "",
+            **self._of_an_encoder(),
         )
 
     def special_tokens(self) -> dict[str, str]:
@@ -61,6 +64,24 @@ class GGUFTokens:
             token
             for token, (text, kind) in enumerate(zip(self._tokens, types, strict=False))
             if text in _END_OF_TURN or (kind == _CONTROL_TYPE and text in _END_IF_CONTROL)
+        }
+
+    def _of_an_encoder(self) -> dict[str, Any]:
+        if self._settings.get("tokenizer.ggml.model", str) not in ("bert", "t5"):
+            return {}
+
+        def first_stated(*roles: str) -> int | None:
+            return next((token for token in map(self._token_id, roles) if token is not None), None)
+
+        lowercase = self._settings.get("tokenizer.ggml.normalizer.lowercase", bool) is not False
+        strip_accents = self._settings.get("tokenizer.ggml.normalizer.strip_accents", bool)
+        character_map = self._settings.list_of("tokenizer.ggml.precompiled_charsmap", int)
+        return {
+            "first": first_stated("cls", "bos"),
+            "separator": first_stated("seperator", "eos"),  # so spelt in the format
+            "lowercase": lowercase,
+            "strip_accents": lowercase if strip_accents is None else strip_accents,
+            "character_map": bytes(byte & 0xFF for byte in character_map),
         }
 
     @property

@@ -21,7 +21,7 @@ from runtime_core.models.layers import (
     ShortConvMixer,
 )
 
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
 _RECURRENT_MIXERS: dict[str, Callable[[Settings], Mixer]] = {
     "linear_attention": DeltaNetMixer.read,
     "conv": ShortConvMixer.read,
@@ -60,8 +60,8 @@ class DecoderConfig:
         if family.optional_qk_norm and not settings.get("use_qk_norm", bool):
             family = replace(family, qk_norm=None)
         count = settings.positive("num_hidden_layers", int)
-        if count > _MOST_LAYERS:
-            raise settings.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        if count > MOST_LAYERS:
+            raise settings.wrong("num_hidden_layers", f"at most {MOST_LAYERS}")
         mixers = _mixers(settings, family, count, ctx_size)
         feed_forwards = [
             None if family.single_sublayers and mixer else _feed_forward(settings, family, index)
@@ -88,7 +88,7 @@ class DecoderConfig:
             embedding_factor=width**0.5 if family.scaled_embedding else multiplier("embedding_multiplier"),
             logit_factor=1 / multiplier("logits_scaling"),
             per_layer_width=settings.count("hidden_size_per_layer_input") if family.per_layer_inputs else 0,
-            mtp_layers=min(settings.get("num_nextn_predict_layers", int) or 0, _MOST_LAYERS),
+            mtp_layers=min(settings.get("num_nextn_predict_layers", int) or 0, MOST_LAYERS),
         )
 
     @property

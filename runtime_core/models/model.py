@@ -17,7 +17,7 @@ class Model:
     """A model's checked settings. The constructor reads no weights, so a refusal comes before any download."""
 
     def __init__(self, checkpoint: Checkpoint, *, ctx_size: int | None = None, quantize: str | None = None) -> None:
-        self.quantize = _weight_type(quantize)
+        self.quantize = weight_type(quantize)
         if isinstance(checkpoint, PluginCheckpoint):
             if quantize:
                 raise OptionError(
@@ -103,7 +103,7 @@ def _matrices(graph: Graph) -> list[Weight]:
     return [node.weight for node in graph.find(ops.Linear) if node not in routers] + experts
 
 
-def _weight_type(quantize: str | None) -> WeightType | None:
+def weight_type(quantize: str | None) -> WeightType | None:
     if quantize is not None and str(quantize).upper() not in ("Q8_0", "Q4_0"):
         raise OptionError(f"quantize is {quantize!r:.60}", remedy="choose from: q8_0, q4_0")
     return WEIGHT_TYPES[quantize.upper()] if quantize else None

@@ -6,9 +6,11 @@ from runtime_core.backend import DeviceOptions, KVLayout, Limits, host_device
 from runtime_core.backend.discovery import Plugin
 from runtime_core.drafts.detection import is_only_an_mtp_head, strategy_of, strategy_of_export
 from runtime_core.drafts.heads import HEADS, head_config
+from runtime_core.embeddings import PoolingModel
 from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
+from runtime_core.formats.tasks import task_of
 from runtime_core.graph import Graph, Weight, ops
 from runtime_core.models import Model, describe_active_weights, describe_weights
 from runtime_core.options import checks
@@ -65,7 +67,8 @@ def inspect(
             return report | head_config(checkpoint).describe() | {"supported": True, "problem": None, "fits": None}
         if is_only_an_mtp_head(checkpoint):
             return report | Model(checkpoint).describe() | {"supported": True, "problem": None, "fits": None}
-        config = Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
+        kind = Model if task_of(checkpoint) == "generate" else PoolingModel
+        config = kind(checkpoint, ctx_size=ctx_size, quantize=quantize)
         graph = config.graph(checkpoint)
         if isinstance(checkpoint, GGUFCheckpoint):
             refuse_unknown(checkpoint.vocabulary())
@@ -116,7 +119,12 @@ class _Room(NamedTuple):
 
 
 def _fit(
-    graph: Graph, model: Model, device: str | None, cpu_moe: bool | int, kv_type: str | None, context: int
+    graph: Graph,
+    model: Model | PoolingModel,
+    device: str | None,
+    cpu_moe: bool | int,
+    kv_type: str | None,
+    context: int,
 ) -> dict[str, Any]:
     """Judge whether the model fits with KV for this context, on the device or else on the host."""
     longest = max(context, model.context)
@@ -157,7 +165,14 @@ def _room_on_host(graph: Graph, context: int, copies: float) -> _Room:
 
 
 def _room_on(
-    device: str, cpu_moe: bool | int, kv_type: str | None, graph: Graph, model: Model, context: int, *, at_most: int
+    device: str,
+    cpu_moe: bool | int,
+    kv_type: str | None,
+    graph: Graph,
+    model: Model | PoolingModel,
+    context: int,
+    *,
+    at_most: int,
 ) -> _Room:
     """Describe the placement that loading would choose, and count the tokens of KV that fit there."""
     opened = OpenedDevices(DeviceOptions(threads=1, model_bytes=graph.nbytes, kv_type=kv_type), Timeline())

@@ -9,7 +9,7 @@ import runtime_core
 from runtime_core.server.access_log import AccessLog
 from runtime_core.server.failures import Failure
 from runtime_core.server.guard import Guard
-from runtime_core.server.routes import anthropic, llama_server, openai, openai_responses, page, status
+from runtime_core.server.routes import anthropic, embeddings, llama_server, openai, openai_responses, page, status
 from runtime_core.server.routes.bodies import FailureBody
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
@@ -29,11 +29,14 @@ def create_app(service: Service) -> FastAPI:
     for prefix in ("/v1", "/v3"):
         app.include_router(openai.router, prefix=prefix)
         app.include_router(openai_responses.router, prefix=prefix)
+        app.include_router(embeddings.router, prefix=prefix)
     app.include_router(anthropic.router)
     app.include_router(llama_server.router)  # before OpenAI's bare routes, so that /completions is llama-server's
     for prefix in ("", "/v3/v1"):
         app.include_router(openai.router, prefix=prefix, include_in_schema=False)
         app.include_router(openai_responses.router, prefix=prefix, include_in_schema=False)
+    for prefix in ("", "/v2", "/v3/v1", "/v3/v2"):  # Cohere's client adds /v1 or /v2 to the address that it is given
+        app.include_router(embeddings.router, prefix=prefix, include_in_schema=False)
     app.include_router(status.router)
     return add_page_and_guards(app, service.settings)
 

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from runtime_core.errors import UnsupportedError
 from runtime_core.formats import GGUFVocabulary
+from runtime_core.text.encoder_pipelines import unigram, wordpiece
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
@@ -110,7 +111,7 @@ def _with_byte_fallback(
     return pipeline
 
 
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": wordpiece, "t5": unigram}
 
 
 def _unsupported(vocabulary: GGUFVocabulary, what: str, known: str) -> UnsupportedError:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -25,6 +25,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+class Frame(NamedTuple):
+    """The special tokens around a text, or around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    last_type: int  # the token type from the last text on; earlier tokens have the type 0
+
+
 class Tokenizer:
     """The tokenizer and the chat template of a model, from a file, a folder or a hub id. It loads no weights."""
 
@@ -40,10 +49,13 @@ class Tokenizer:
         special = checkpoint.special_tokens()
         bos, eos = (self._ids_of(special.get(name)) for name in ("bos_token", "eos_token"))
         self._bos = bos
-        stated = checkpoint.adds("bos")
-        has_prefix = adds_bos(vocabulary, stated) if isinstance(vocabulary, GGUFVocabulary) else stated
-        self._prefix = bos if has_prefix else []
-        self._suffix = eos if checkpoint.adds("eos") else []
+        self._prefix: list[int] = []
+        self._suffix: list[int] = []
+        if self._pipeline.post_processor is None:  # otherwise the pipeline adds them itself
+            stated = checkpoint.adds("bos")
+            has_prefix = adds_bos(vocabulary, stated) if isinstance(vocabulary, GGUFVocabulary) else stated
+            self._prefix = bos if has_prefix else []
+            self._suffix = eos if checkpoint.adds("eos") else []
         self.end_tokens = frozenset(checkpoint.end_tokens()).union(eos)
         if len(harmony_ends := self._ids_of("<|return|>") + self._ids_of("<|call|>")) == 2:
             # In Harmony, <|end|> closes only one of an answer's messages. Some files also forget <|call|>.
@@ -65,14 +77,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         """Return a text's token ids. `add_special` adds BOS if the model wants one and the text has none yet."""
-        if not isinstance(text, str):
-            raise PromptError(f"the text is {text!r:.60}", remedy="give a str")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(
-                f"character {error.start} of the text is not valid Unicode", remedy="give it as UTF-8"
-            ) from None
+        check_text(text)
         if len(text) > _LONG_TEXT:  # this call lets other threads run meanwhile, but starts threads of its own
             ids: list[int] = self._pipeline.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
         else:
@@ -82,6 +87,20 @@ class Tokenizer:
             if self._bos and ids[:2] == 2 * self._bos and text.startswith(self._pipeline.id_to_token(ids[0]) or ""):
                 return ids[1:]
         return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the token ids of each text, with no special tokens added."""
+        if sum(len(check_text(text)) for text in texts) <= _LONG_TEXT:
+            return [self.encode(text) for text in texts]
+        return [each.ids for each in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def frame(self, *, pair: bool = False) -> Frame:
+        """Return the special tokens that the model expects around one text, or around a pair."""
+        sample = self._pipeline.encode("a", "b" if pair else None)
+        own = [index for index, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        between = [sample.ids[index] for index in range(own[0], own[-1]) if index not in own]
+        before, after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        return Frame(self._prefix + before, between, after + self._suffix, sample.type_ids[own[-1]])
 
     def decode(self, token_ids: Iterable[int], *, skip_special: bool = False) -> str:
         ids = check_token_ids(token_ids, self.vocab_size)
@@ -146,6 +165,18 @@ def check_vocabulary(checkpoint: Checkpoint) -> None:
     """Raise at once if the vocabulary is missing or of an unknown kind. Building a `Tokenizer` takes far longer."""
     if isinstance(vocabulary := checkpoint.vocabulary(), GGUFVocabulary):
         refuse_unknown(vocabulary)
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise PromptError(f"the text is {text!r:.60}", remedy="give a str")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"character {error.start} of the text is not valid Unicode", remedy="give it as UTF-8"
+        ) from None
+    return text
 
 
 def check_token_ids(token_ids: Iterable[object], vocab_size: int) -> list[int]:

@@ -1,6 +1,7 @@
 """A repository that holds a model as transformers saves it."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoi
 from runtime_core.formats.hub import client
 from runtime_core.formats.hub.gguf import how_to_choose
 from runtime_core.formats.safetensors_file import element_type
+from runtime_core.formats.tasks import MODULES, read_modules, task_of
 from runtime_core.graph import Weight
 
 _SMALL_FILES = [
@@ -21,6 +23,7 @@ _SMALL_FILES = [
     *("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", WEIGHTS_INDEX),
     *("preprocessor_config.json", "processor_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+    *(MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
 ]
 
 
@@ -30,11 +33,12 @@ class HubFolder(FolderCheckpoint):
     def __init__(self, repository: str) -> None:
         self._repository = repository
         folder = client.cached(repository, _SMALL_FILES)
-        if folder is None or _missing_file(folder):
+        if folder is None or _missing_file(folder) or _may_lack_modules(repository, folder):
             folder = client.download(repository, _SMALL_FILES)
         if missing := _missing_file(folder):
             raise self._lacks(missing)
         super().__init__(folder)
+        self._fetch_from_modules("config.json", kinds=("Pooling", "Dense", "LogitScore"))
 
     @property
     def is_downloaded(self) -> bool:
@@ -48,7 +52,13 @@ class HubFolder(FolderCheckpoint):
             client.download(self._repository, self.shard_names(), revision)
         if not self._has_weights():
             raise self._lacks("safetensors weights")
+        self._fetch_from_modules("model.safetensors", kinds=("Dense",))
         return FolderCheckpoint(self.path)
+
+    def _fetch_from_modules(self, name: str, kinds: tuple[str, ...]) -> None:
+        files = [f"{module.folder}/{name}" for module in read_modules(self.path) if module.kind in kinds]
+        if missing := [file for file in files if not (self.path / file).exists()]:
+            client.download(self._repository, missing, self.path.name)
 
     def _has_weights(self) -> bool:
         return all((self.path / name).exists() for name in self.shard_names())
@@ -82,3 +92,10 @@ def _missing_file(folder: Path) -> str | None:
     if not (folder / "config.json").exists():
         return "config.json"
     return None if (folder / "tokenizer.json").exists() or FolderCheckpoint(folder).draft_head else "tokenizer.json"
+
+
+def _may_lack_modules(repository: str, folder: Path) -> bool:
+    """Whether transformers may have cached an embedder without the files that say how it pools."""
+    if (folder / MODULES).exists():
+        return False
+    return task_of(FolderCheckpoint(folder)) == "embed" or bool(re.search("embed|rerank", repository.lower()))
