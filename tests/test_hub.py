@@ -98,7 +98,7 @@ def test_an_embedder_comes_with_its_modules_even_if_transformers_cached_it_witho
     hub.folder = save_embedder(tmp_path / "served", "bert", {"pooling_mode": "cls"}, dense=[(8, "Tanh", True)])
     python(
         "-c",
-        "import huggingface_hub as hub\nfor x in ('config.json', 'tokenizer.json'): hub.hf_hub_download('owner/tiny', x)",
+        "import huggingface_hub as h; h.snapshot_download('owner/tiny', allow_patterns=['config.json', 'tok*'])",
     )
     vector = json.loads(python("-m", "runtime_core", "embed", "owner/tiny", "-p", "a", "--device", "numpy").stdout)
     with LLM(hub.folder, device="numpy") as llm:

@@ -103,7 +103,7 @@ def test_bos_is_added_once_to_text_and_never_to_chat_or_ids(container, tiny_copy
     assert (chat[0], chat.count(BOS), BOS in ids, len(ids)) == (BOS, 1, False, 4)
 
 
-@pytest.mark.parametrize(("key", "value"), [("tokenizer.ggml.pre", "unheard-of"), ("tokenizer.ggml.model", "bert")])
+@pytest.mark.parametrize(("key", "value"), [("tokenizer.ggml.pre", "unheard-of"), ("tokenizer.ggml.model", "rwkv")])
 def test_an_unknown_vocabulary_is_named_and_never_guessed(key, value, tiny, tmp_path):
     path = write_gguf(tiny, tmp_path / "model.gguf", edit=lambda writer: writer.add_string(key, value))
     with pytest.raises(UnsupportedError, match=value):

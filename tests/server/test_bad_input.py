@@ -88,7 +88,7 @@ def test_bad_prompts_routes_and_methods(server):
     assert_refused(server.ask("/completion", {"prompt": 100 * ["a"], "n": 100}), 400, "ask for fewer")
     assert_refused(server.ask("/detokenize", {"tokens": [10**6]}), 400, "not a token id")
     assert_refused(server.ask("/tokenize", {"content": 2**21 * "a"}), 400, "send it in parts")
-    assert_refused(server.ask("/v1/embeddings", {}), 404, "Not Found")
+    assert_refused(server.ask("/v1/moderations", {}), 404, "Not Found")
     assert_refused(server.ask("/completion"), 405, "Method Not Allowed")
 
 
