@@ -13,7 +13,9 @@
 #define NOINLINE __attribute__((noinline))
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define UNROLL_BY(count) PRAGMA(GCC unroll count)
+#if !defined(UNROLL)  // by a test that would rather compile quickly
 #define UNROLL UNROLL_BY(32)
+#endif
 
 // Lets the functions between these two use more instructions than the rest of the library.
 #if defined(BEGIN_TARGET)  // by a test that emulates the instructions

@@ -1,5 +1,6 @@
 """Turns a graph into the native operations that run it, and gives every value a place in one scratch buffer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from runtime_core import backend
@@ -39,8 +40,9 @@ class Plan:
         self.caches = build.caches
         self.slot_bytes = build.slot_bytes
         uses = [[value for op in stage for value in op.values() if isinstance(value, Place)] for stage in self._stages]
+        lifetimes: list[Iterable[Place]] = [graph.find(ops.Input), *uses, graph.outputs.values()]
         self.offsets, self.nbytes = backend.plan_scratch(
-            [graph.find(ops.Input), *uses, graph.outputs.values()],
+            lifetimes,
             lambda value: value.nbytes if isinstance(value, Temporary) else build.row_bytes(value.width),
             alignment=64,
         )

@@ -91,8 +91,8 @@ class CpuProgram(backend.Program):
             rows[: len(step.inputs[name])] = step.inputs[name]
         native = _describe(step, caches)
         if self._has_tail:
-            selected = of_selected_rows(step)
-            native.selected = ctypes.pointer(_describe(selected, caches))
+            tail = of_selected_rows(step)  # named, so that its arrays outlive the call
+            native.selected = ctypes.pointer(_describe(tail, caches))
         with self._threads.turn():
             self._run_native(self._threads.handle, self._operations, len(self._operations), native)
         self._threads.is_started_up = True

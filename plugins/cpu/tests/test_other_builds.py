@@ -152,7 +152,7 @@ test_other_builds.check_the_kernels()
 def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     name = next(iter(instruction_sets()))
     source = "avx512_vnni" if name == "avx512_bf16" else name
-    flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-O1", "-DUNROLL=", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     library = build(["gcc"], tmp_path / "sanitized.so", *flags, NATIVE / f"isa/{source}.c")
     preloaded = [
         subprocess.check_output(["gcc", f"-print-file-name=lib{each}.so"], text=True) for each in ("asan", "stdc++")

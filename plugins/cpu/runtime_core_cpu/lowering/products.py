@@ -41,7 +41,8 @@ class Projections:
         source, products = projection.source, projection.products
         norm = norm_fields(build, projection.norm) if projection.norm else {}
         if isinstance(source, ops.LayerNorm) and source in self.absorbed:
-            source, norm = source.x, norm_fields(build, source)
+            norm = norm_fields(build, source)
+            source = source.x
         prepared = {}
         weight_of_each_type = {product.linear.weight.type: product.linear.weight for product in products}
         for kind, weight in weight_of_each_type.items():
