@@ -297,6 +297,13 @@ def benchmark_experts(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_families(session: nox.Session) -> None:
+    """Measure cut-down shapes of Gemma 4, gpt-oss, GLM-4.7-Flash and Nemotron 3 beside llama.cpp."""
+    session.install(*_group("reference"), *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.families", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_images(session: nox.Session) -> None:
     """Measure the time from a picture to the first token, beside llama-server, which is compiled first."""
     session.install(*_group("reference"), "sentencepiece", *_editable(["cpu"]))

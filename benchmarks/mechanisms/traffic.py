@@ -34,6 +34,7 @@ class Request:
     length = property(lambda self: len(self.tokens))
     pending = ready = property(lambda self: len(self.tokens) - self.computed)
     state = None
+    spans = ()
 
     def start(self) -> None:
         pass
