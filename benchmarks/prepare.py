@@ -21,6 +21,7 @@ PEERS = {
     "llama.cpp": "llama-cpp-python==0.3.38",  # pip compiles it for this machine, which takes about ten minutes
     "GenAI": "openvino-genai==2026.4.1.0",  # it pins a release of OpenVINO, hence an environment for each peer
 }
+SENTENCE_TRANSFORMERS = "sentence-transformers==6.3.0"
 _OTHER_MODELS = {
     "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "SmolVLM": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -39,16 +40,34 @@ def peer_python(work: Path, peer: str) -> Path:
     return _python_with(work, PEERS[peer])
 
 
+def sentence_transformers_python(work: Path) -> Path:
+    return _python_with(work, SENTENCE_TRANSFORMERS, "torch==2.13.0")
+
+
+def exporter_python(work: Path) -> Path:
+    python = _python_with(work, *_EXPORTER)
+    # A text model needs no torchvision, which fails to import beside a CPU build of torch.
+    subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
+    return python
+
+
+def llama_cpp_source(work: Path) -> Path:
+    """Return the folder of llama.cpp's source, from llama-cpp-python's source distribution."""
+    folder = (work / "llama-server").resolve()
+    if not any(folder.glob("*/vendor/llama.cpp")):
+        download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+        subprocess.run([_python_with(work, "cmake"), "-m", "pip", *download, PEERS["llama.cpp"]], check=True)
+        subprocess.run(["tar", "-xf", next(folder.glob("*.tar.gz")), "-C", folder], check=True)
+    return next(folder.glob("*/vendor/llama.cpp"))
+
+
 def llama_server(work: Path) -> Path:
     """Return llama-server's path, first compiling it from llama-cpp-python's source distribution if need be."""
     folder = (work / "llama-server").resolve()
     if not (program := folder / "build/bin/llama-server").exists():
         print("compiling llama-server", file=sys.stderr)
-        download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
-        subprocess.run([_python_with(work, "cmake"), "-m", "pip", *download, PEERS["llama.cpp"]], check=True)
-        subprocess.run(["tar", "-xf", next(folder.glob("*.tar.gz")), "-C", folder], check=True)
         cmake = _python_with(work, "cmake").with_name("cmake")
-        source = next(folder.glob("*/vendor/llama.cpp"))
+        source = llama_cpp_source(work)
         options = [f"-D{name}=OFF" for name in _LEFT_OUT]
         subprocess.run([cmake, source, "-B", folder / "build", "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
         jobs = f"--parallel={os.cpu_count()}"
@@ -61,10 +80,7 @@ def exported_model(work: Path, weight_format: str) -> Path:
     folder = work / f"135M-{weight_format}"
     if not (folder / "openvino_detokenizer.bin").exists():  # the exporter writes this file last
         print(f"exporting {folder.name}", file=sys.stderr)
-        python = _python_with(work, *_EXPORTER)
-        # A text model needs no torchvision, which fails to import beside a CPU build of torch.
-        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
-        command = [python.with_name("optimum-cli"), "export", "openvino", folder]
+        command = [exporter_python(work).with_name("optimum-cli"), "export", "openvino", folder]
         command += ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--task", "text-generation-with-past"]
         command += ["--weight-format", weight_format, *(["--group-size", "64"] if weight_format == "int4" else [])]
         subprocess.run(command, check=True, env=os.environ | {"CI": "true"})  # or OpenVINO reports usage

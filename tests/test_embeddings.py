@@ -1,12 +1,14 @@
 """Embedders and rerankers with tiny random weights, against transformers."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from safetensors.torch import load_file, save_file
 
 import runtime_core
 from runtime_core import LLM, ModelError, OptionError, PromptError, PromptTooLong, UnsupportedError
@@ -127,6 +129,14 @@ def test_texts_share_steps_and_do_not_affect_one_another(bert, backend):
             ):
                 assert_allclose(vectors, alone[order], atol=1e-5)
         assert llm.stats()["kv"]["used_blocks"] == 0
+
+
+def test_weights_can_be_rounded_to_bf16_as_torch_rounds_them(bert, bert_copy, exact):
+    weights = load_file(bert / "model.safetensors")
+    matrices = [name for name in weights if re.search(r"(query|key|value|dense|word_embeddings)\.weight", name)]
+    save_file(weights | {name: weights[name].bfloat16() for name in matrices}, bert_copy / "model.safetensors")
+    with LLM(bert, quantize="bf16", **exact) as rounded, LLM(bert_copy, **exact) as stored:
+        assert_allclose(rounded.embed(TEXTS), stored.embed(TEXTS), atol=1e-5)
 
 
 def test_several_poolings_are_joined_and_may_leave_out_the_prompt(bert_copy):

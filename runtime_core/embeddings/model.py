@@ -24,7 +24,7 @@ class PoolingModel:
     """The counterpart of `models.Model`. The constructor reads no weights, so a refusal comes before any download."""
 
     def __init__(self, checkpoint: Checkpoint, *, ctx_size: int | None = None, quantize: str | None = None) -> None:
-        self.quantize = weight_type(quantize)
+        self.quantize = weight_type(quantize, ("bf16", "q8_0", "q4_0"))
         self.task = task_of(checkpoint)
         self._backbone = backbone = _backbone(checkpoint, ctx_size, reranks=self.task == "rerank")
         self.recipe = Recipe.read(checkpoint, backbone.usual_pooling)

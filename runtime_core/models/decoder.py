@@ -64,4 +64,4 @@ def build_layers(config: DecoderConfig, build: NodeBuilder, table: Weight, *, se
 
 def table_type_for(quantize: WeightType | None) -> WeightType | None:
     """The type of the embedding and the head, where four bits would cost the most accuracy."""
-    return quantize and WEIGHT_TYPES["Q8_0"]
+    return WEIGHT_TYPES["Q8_0"] if quantize and quantize.bits else quantize

@@ -103,7 +103,7 @@ def _matrices(graph: Graph) -> list[Weight]:
     return [node.weight for node in graph.find(ops.Linear) if node not in routers] + experts
 
 
-def weight_type(quantize: str | None) -> WeightType | None:
-    if quantize is not None and str(quantize).upper() not in ("Q8_0", "Q4_0"):
-        raise OptionError(f"quantize is {quantize!r:.60}", remedy="choose from: q8_0, q4_0")
+def weight_type(quantize: str | None, choices: tuple[str, ...] = ("q8_0", "q4_0")) -> WeightType | None:
+    if quantize is not None and str(quantize).lower() not in choices:
+        raise OptionError(f"quantize is {quantize!r:.60}", remedy=f"choose from: {', '.join(choices)}")
     return WEIGHT_TYPES[quantize.upper()] if quantize else None

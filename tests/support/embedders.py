@@ -81,10 +81,14 @@ def save_reranker(folder, model_type):
     _write_modules(folder, ["", "1_LogitScore"])
     general = {"prompts": {"query": "Judge it."}, "default_prompt_name": "query", "model_type": "CrossEncoder"}
     write_json(folder / "config_sentence_transformers.json", general)
-    processing = {"chat_template": {"add_generation_prompt": True}}
-    write_json(
-        folder / "sentence_bert_config.json", {"transformer_task": "text-generation", "processing_kwargs": processing}
-    )
+    logits = {"method": "forward", "method_output_name": "logits"}
+    transformer = {
+        "transformer_task": "text-generation",
+        "modality_config": {"text": logits, "message": logits | {"format": "flat"}},
+        "module_output_name": "causal_logits",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    write_json(folder / "sentence_bert_config.json", transformer)
     return folder
 
 

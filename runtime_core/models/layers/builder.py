@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from runtime_core.graph import Converted, Node, Weight, WeightType, ops
 from runtime_core.graph.derived import float_weight
 from runtime_core.models.family import Family
+from runtime_core.models.rounded import RoundedToBF16
 from runtime_core.models.tensors import Tensors, reorder_outputs, split_outputs, with_values
 
 
@@ -92,6 +93,6 @@ class NodeBuilder:
 
 def quantised(weight: Weight, kind: WeightType | None) -> Weight:
     """The weight in the type `kind`, unless it is quantised already or its rows do not divide into blocks."""
-    if kind is None or weight.type.bits or weight.columns % kind.block_size:
+    if kind is None or kind is weight.type or weight.type.bits or weight.columns % kind.block_size:
         return weight
-    return Converted.of(weight, kind)
+    return (Converted if kind.bits else RoundedToBF16).of(weight, kind)
