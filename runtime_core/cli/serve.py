@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
+import runtime_core
 from runtime_core import OptionError
 from runtime_core.cli.options import LoadingFlags, start_logging, with_groups
 from runtime_core.cli.sampling import SamplingFlags
@@ -21,6 +22,52 @@ def _serving(*names: str, help: str, **settings: Any) -> Any:
 
 def _on_ray(help: str, **settings: Any) -> Any:
     return Option(help=help, rich_help_panel="Replicas (with the extra ray)", **settings)
+
+
+def _several(help: str, **settings: Any) -> Any:
+    return Option(help=help, rich_help_panel="Several models", **settings)
+
+
+@dataclass(frozen=True)
+class ServedFlags(LoadingFlags):
+    """The loading flags, with any number of models."""
+
+    model: Annotated[
+        str, Argument(help="A GGUF file, a folder or a hub id, which NAME= may precede.", show_default=False)
+    ] = ""
+    others: Annotated[list[str] | None, Argument(help="Further models, each loaded when it is asked for.")] = None
+    models_dir: Annotated[Path | None, _several("Serve every model in this folder.", metavar="DIR")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in super().keywords().items() if name not in ("others", "models_dir")}
+
+    def sources(self, alias: str | None) -> dict[str, str]:
+        """Return the file, folder or hub id of each model, by its name."""
+        from runtime_core import server
+
+        given = [self.model, *(self.others or ())] if self.model else []
+        is_alone = len(given) == 1 and not self.models_dir
+        if not (given or self.models_dir):
+            raise BadParameter("give a model, or --models-dir")
+        if alias and not is_alone:
+            raise BadParameter("it is for one model; write NAME=MODEL for each of several", param_hint="--alias")
+        named = [_with_name(text, is_alone=is_alone) for text in given]
+        if self.models_dir:
+            named += [(name, str(path)) for name, path in server.models_in(self.models_dir).items()]
+        sources: dict[str, str] = {}
+        for name, source in named:
+            if sources.setdefault(alias or name, source) != source:
+                raise OptionError(f"{sources[name]} and {source} are both named {name}", remedy="write NAME=MODEL")
+        return sources
+
+
+def _with_name(text: str, *, is_alone: bool) -> tuple[str, str]:
+    """Split [NAME=]MODEL. Among several, a file is named without its suffix, as in --models-dir."""
+    name, _, source = text.partition("=")
+    if os.path.exists(text):
+        name = Path(text).resolve().name if is_alone else Path(os.path.abspath(text)).name.removesuffix(".gguf")
+        return name, text
+    return (name, source) if name and source else (text, text)
 
 
 @dataclass(frozen=True)
@@ -36,7 +83,7 @@ class ReplicaFlags:
 
 @with_groups
 def serve(
-    loading: LoadingFlags,
+    loading: ServedFlags,
     sampling: SamplingFlags,
     replication: ReplicaFlags,
     host: Annotated[str, _serving(help="The address to listen on.")] = defaults.HOST,
@@ -51,12 +98,16 @@ def serve(
         float, _serving(help="At SIGTERM, the time left to answers under way.")
     ] = defaults.DRAIN_SECONDS,
     log_prompts: Annotated[bool, _serving("--log-prompts", help="Write prompts into the log.")] = False,
+    models_max: Annotated[int, _several("Most loaded at once; 0 leaves it to memory.")] = defaults.MODELS_MAX,
+    idle_seconds: Annotated[float | None, _several("Unload a model after so long without a request.")] = None,
 ) -> None:
     """Serve OpenAI's and llama-server's routes. Sampling options are the defaults for requests."""
     from runtime_core import server  # slow to import
 
+    sources = loading.sources(alias)
+    name, source = next(iter(sources.items()))
     settings = server.Settings(
-        name=alias or (Path(loading.model).resolve().name if os.path.exists(loading.model) else loading.model),
+        name=name,
         api_keys=api_key or server.settings.keys_from_the_environment(),
         allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
         defaults={name: value for name, value in sampling.keywords().items() if value is not None},
@@ -65,11 +116,20 @@ def serve(
         stall_seconds=stall_seconds,
         drain_seconds=drain_seconds,
         log_prompts=log_prompts,
+        models_max=models_max,
+        idle_seconds=idle_seconds,
     )
     start_logging(loading.verbose)
     logging.getLogger(server.__name__).setLevel(logging.INFO)
+    options = loading.keywords()
+    on_demand = len(sources) > 1 or loading.models_dir or idle_seconds
+    if on_demand and not replication.ray_address:
+        for text in filter(None, [loading.model, *(loading.others or ())]):  # a slip need not wait for a request
+            runtime_core.inspect(_with_name(text, is_alone=False)[1])
     if replication == ReplicaFlags():
-        return server.serve(loading.load, settings, host=host, port=port)
+        if on_demand:
+            return server.serve_models(server.Models(sources, options, settings), host=host, port=port)
+        return server.serve(lambda: runtime_core.LLM(source, **options), settings, host=host, port=port, source=source)
     if not (importlib.util.find_spec("ray") and importlib.util.find_spec("grpc")):  # plain Ray comes without gRPC
         raise OptionError(
             "replicas need Ray Serve", remedy='install the extra ray from the repository: pip install ".[ray]"'
@@ -81,5 +141,11 @@ def serve(
         npus=replication.replica_npus,
     )
     server.cluster.serve(
-        loading.model, loading.keywords(), settings, replicas, address=replication.ray_address, host=host, port=port
+        sources if on_demand else source,
+        options,
+        settings,
+        replicas,
+        address=replication.ray_address,
+        host=host,
+        port=port,
     )

@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from runtime_core.server.app import create_app
-from runtime_core.server.process import serve
+from runtime_core.server.folder import models_in
+from runtime_core.server.models import Models
+from runtime_core.server.process import serve, serve_models
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
 
@@ -18,4 +20,4 @@ else:
         return importlib.import_module(f"{__name__}.cluster")
 
 
-__all__ = ["Service", "Settings", "create_app", "serve"]
+__all__ = ["Models", "Service", "Settings", "create_app", "models_in", "serve", "serve_models"]

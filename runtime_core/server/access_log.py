@@ -29,7 +29,8 @@ class AccessLog:
             status = message.get("status", status)
             if status >= 400 and message.get("body"):
                 with suppress(ValueError, LookupError, TypeError):
-                    complaint = f": {json.loads(message['body'])['error']['message']!a:.400}"
+                    error = json.loads(message["body"])["error"]
+                    complaint = f": {error if isinstance(error, str) else error['message']!a:.400}"
             await send(message)
 
         try:

@@ -7,16 +7,27 @@ from starlette.exceptions import HTTPException
 
 import runtime_core
 from runtime_core.server.access_log import AccessLog
+from runtime_core.server.catalog import Catalog
 from runtime_core.server.failures import Failure
 from runtime_core.server.guard import Guard
-from runtime_core.server.routes import anthropic, embeddings, llama_server, openai, openai_responses, page, status
+from runtime_core.server.routes import (
+    anthropic,
+    embeddings,
+    llama_server,
+    ollama,
+    ollama_models,
+    openai,
+    openai_responses,
+    page,
+    status,
+)
 from runtime_core.server.routes.bodies import FailureBody
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
 
 
-def create_app(service: Service) -> FastAPI:
-    """Return an ASGI application that answers every route from `service`."""
+def create_app(service: Service | Catalog) -> FastAPI:
+    """Return an ASGI application that answers every route from one model's `Service`, or from several `Models`."""
     app = FastAPI(
         title="runtime-core",
         version=runtime_core.__version__,
@@ -26,11 +37,16 @@ def create_app(service: Service) -> FastAPI:
         responses={kind: {"model": FailureBody} for kind in ("4XX", "503")},
     )
     app.state.service = service
+    app.state.catalog = (
+        Catalog([service], service.settings, service.responses) if isinstance(service, Service) else service
+    )
     for prefix in ("/v1", "/v3"):
         app.include_router(openai.router, prefix=prefix)
         app.include_router(openai_responses.router, prefix=prefix)
         app.include_router(embeddings.router, prefix=prefix)
     app.include_router(anthropic.router)
+    app.include_router(ollama.router)
+    app.include_router(ollama_models.router)
     app.include_router(llama_server.router)  # before OpenAI's bare routes, so that /completions is llama-server's
     for prefix in ("", "/v3/v1"):
         app.include_router(openai.router, prefix=prefix, include_in_schema=False)
@@ -55,4 +71,4 @@ def add_page_and_guards(app: FastAPI, settings: Settings) -> FastAPI:
 
 
 async def _answer_failure(request: Request, error: Exception) -> Response:
-    return Failure.from_error(error).response()
+    return Failure.from_error(error).response(request.scope)

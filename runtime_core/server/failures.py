@@ -1,4 +1,4 @@
-"""Turns every error into an HTTP status and a body that both OpenAI's and Anthropic's clients read."""
+"""Turns every error into an HTTP status and a body that the route's clients read."""
 
 import logging
 import re
@@ -7,6 +7,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from runtime_core import ClosedError, Error, OptionError, OutOfMemory, Overloaded, PromptError, PromptTooLong
 
@@ -53,12 +54,22 @@ class Failure(Error):
         log.error("a request failed", exc_info=error)
         return cls(500, f"the server failed with {type(error).__name__}", remedy="see its log")
 
+    def copy(self) -> "Failure":
+        """A failure that is raised for many requests would otherwise collect the traceback of each."""
+        return Failure(self.status, self.cause, remedy=self.remedy, param=self.param, code=self.code)
+
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def response(self, scope: Scope) -> JSONResponse:
+        """The response to the request in `scope`. On Ollama's routes, the error is only its message."""
+        body = {"error": str(self)} if is_for_ollama(scope) else self.body()
+        return JSONResponse(body, self.status, self.headers)
+
+
+def is_for_ollama(scope: Scope) -> bool:
+    return bool(scope.get("path", "").removeprefix(scope.get("root_path", "")).startswith("/api/"))
 
 
 def _from_validation(error: RequestValidationError) -> Failure:

@@ -22,8 +22,17 @@ MAX_CONTAINERS = 100_000  # lists and objects; millions would hold the event loo
 MAX_MEMBERS = 300_000  # of all objects, for the same reason; enough for a bias on each token of any vocabulary
 BODY_SECONDS = 120
 _ROOM_WITH_IMAGES = 8  # times `max_body_bytes`
-_CHAT_ROUTES = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/apply-template")
-_IMAGE = re.compile(rb'(?:;base64,|"data"\s*:\s*")([^"]*)')  # in a data URL, and in Anthropic's form
+_CHAT_ROUTES = (
+    "/chat/completions",
+    "/responses",
+    "/messages",
+    "/count_tokens",
+    "/apply-template",
+    "/chat",
+    "/generate",
+)
+# An image in a data URL, in Anthropic's form, or in Ollama's: bare base64 that begins as PNG, JPEG, WebP or GIF does.
+_IMAGE = re.compile(rb'(?:;base64,|"data"\s*:\s*"|"(?=iVBORw0KGgo|/9j/|UklGR|R0lGOD))([^"]*)')
 _LARGE_BYTES = 2**19
 _DISCARD_SECONDS = 10
 _OPEN_PATHS = ("/", "/health", "/v1/health")
@@ -120,7 +129,7 @@ async def _refuse(failure: Failure, request: Request, send: Send) -> None:
 
     Closing a connection with unread data would reset it, and the client could lose the reply.
     """
-    response = failure.response()
+    response = failure.response(request.scope)
     await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
     with anyio.move_on_after(_DISCARD_SECONDS), contextlib.suppress(ClientDisconnect, RuntimeError):  # already read

@@ -1,7 +1,7 @@
 """Prometheus metrics: the server's own latencies and counts, and the engine's counters as they stand."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -20,10 +20,11 @@ _COUNTERS |= {"drafted", "accepted", "steps"}
 
 
 class Metrics:
+    """The metrics of one model."""
+
     def __init__(self) -> None:
         self._stats: dict[str, Any] = {}
         self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
         self._registry.register(self)
         common: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
         self._answers = Counter("answers", "Finished answers", ["finish_reason"], **common)
@@ -58,8 +59,11 @@ class Metrics:
         self._unfinished.labels(status or "disconnect").inc()
 
     def render(self, stats: dict[str, Any]) -> bytes:
+        return as_text([*process_metrics(), *self.families(stats)])
+
+    def families(self, stats: dict[str, Any]) -> list[Metric]:
         self._stats = stats
-        return generate_latest(self._registry)
+        return list(self._registry.collect())
 
     def collect(self) -> Iterator[Metric]:
         """Yield each counter of `LLM.stats`, named after its group and itself. The registry calls this."""
@@ -75,3 +79,49 @@ class Metrics:
         if group in _PER_DEVICE_GROUPS:
             return [([device], own) for device, own in self._stats["devices"].items()]
         return [([], self._stats)]
+
+
+class LoadMetrics:
+    """Counts the loads of the models with these names."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(names)
+        common: dict[str, Any] = {"labelnames": ["model"], "namespace": _PREFIX, "registry": None}
+        self.loads = Counter("model_loads", "Times that the model was loaded", **common)
+        self.failures = Counter("model_load_failures", "Times that it failed to load", **common)
+        for name in self._names:  # so that each series begins at 0
+            self.loads.labels(name)
+            self.failures.labels(name)
+
+    def families(self, loaded: Container[str]) -> list[Metric]:
+        gauge = GaugeMetricFamily(f"{_PREFIX}_model_loaded", "1 while the model is in memory", labels=["model"])
+        for name in self._names:
+            gauge.add_metric([name], name in loaded)
+        return [gauge, *self.loads.collect(), *self.failures.collect()]
+
+
+def process_metrics() -> Iterable[Metric]:
+    return ProcessCollector(registry=None).collect()
+
+
+def labelled(label: str, families: Mapping[str, Iterable[Metric]]) -> list[Metric]:
+    """Merge the families of several sources. Every sample gets its source's key as the value of `label`."""
+    merged: dict[str, Metric] = {}
+    for value, own in families.items():
+        for family in own:
+            whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [each._replace(labels=each.labels | {label: value}) for each in family.samples]
+    return list(merged.values())
+
+
+def as_text(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
+
+
+class _Collected(CollectorRegistry):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        super().__init__()
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

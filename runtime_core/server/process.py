@@ -1,15 +1,16 @@
-"""Serves one model from this process, until a signal comes."""
+"""Serves one model or several from this process, until a signal comes."""
 
 import asyncio
 import ipaddress
 import logging
 import math
+import os
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,6 +19,7 @@ from runtime_core import LLM, OptionError
 from runtime_core.options import defaults
 from runtime_core.server.app import create_app
 from runtime_core.server.connections import LoopErrors, TimedProtocol
+from runtime_core.server.models import Models
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
 
@@ -26,16 +28,29 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 3  # after the drain's deadline, so that the errors reach their clients
 
 
-def serve(load: Callable[[], LLM], settings: Settings, *, host: str = defaults.HOST, port: int = defaults.PORT) -> None:
-    """Serve the model that `load` returns, until SIGINT or SIGTERM. Call this from the main thread."""
-    service = Service(None, settings)
+def serve(
+    load: Callable[[], LLM],
+    settings: Settings,
+    *,
+    host: str = defaults.HOST,
+    port: int = defaults.PORT,
+    source: str | os.PathLike[str] | None = None,
+) -> None:
+    """Serve the model that `load` makes from `source`, until SIGINT or SIGTERM. Call this from the main thread."""
+    service = Service(None, settings, source=source)
 
     @contextmanager
     def loaded() -> Iterator[str]:
         with load() as service.model:
-            yield service.model.device
+            yield f"{settings.name} on {service.model.device}"
 
     run(create_app(service), loaded(), service.drain, settings, host, port)
+
+
+def serve_models(models: Models, *, host: str = defaults.HOST, port: int = defaults.PORT) -> None:
+    """Serve these models until SIGINT or SIGTERM, and then close them. Call this from the main thread."""
+    with models:
+        run(create_app(models), nullcontext(", ".join(models.services)), models.drain, models.settings, host, port)
 
 
 def run(
@@ -46,7 +61,7 @@ def run(
     host: str,
     port: int,
 ) -> None:
-    """Serve `app` until a signal comes. Entering `loaded` loads the model, and gives the device's name for the log.
+    """Serve `app` until a signal comes. Entering `loaded` loads the model, and says for the log what is served.
 
     The port is opened first, so that one in use fails at once, and /health answers 503 while the model loads.
     """
@@ -73,9 +88,9 @@ def run(
         url = url_of(listener)
         thread.start()
         try:
-            with loaded as device:
+            with loaded as served:
                 earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-                log.info("serving %s on %s at %s", settings.name, device, url)
+                log.info("serving %s at %s", served, url)
                 while thread.is_alive():
                     thread.join(0.5)  # Windows delivers no signal during an endless wait
                 for number, handler in earlier.items():

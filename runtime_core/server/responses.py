@@ -19,7 +19,6 @@ from runtime_core.server.tasks import DISCONNECTED, first_of, wait_for_disconnec
 Json = dict[str, Any]
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
@@ -33,6 +32,7 @@ class ResponseFormatter(ABC):
 
     requests: Sequence[Request]  # one for each answer; `GenerationResponse` sets it before it calls a method
     names_events = False  # whether each event's `type` is also sent as its name
+    stream_type = b"text/event-stream; charset=utf-8"
 
     @abstractmethod
     def whole(self, results: list[Result]) -> Any:
@@ -49,6 +49,13 @@ class ResponseFormatter(ABC):
     def failure_events(self, failure: Failure) -> Iterable[Json]:
         """Return the events that end a stream which has begun, and then failed."""
         return [failure.body()]
+
+    def encode(self, events: Iterable[Json | str]) -> bytes:
+        return encode_events(events, named=self.names_events)
+
+    def keep_alive(self) -> bytes:
+        """Return a piece of the stream that adds nothing to the answer."""
+        return b": keep-alive\n\n"
 
 
 class GenerationResponse(Response):
@@ -82,7 +89,7 @@ class GenerationResponse(Response):
             if self._has_begun:
                 await self._write(self._formatter.failure_events(failure) if failure else [], last=True)
             elif failure:
-                await failure.response()(scope, receive, send)
+                await failure.response(scope)(scope, receive, send)
             elif outcome is not DISCONNECTED:
                 await outcome(scope, receive, send)
 
@@ -119,7 +126,7 @@ class GenerationResponse(Response):
                 with anyio.move_on_after(KEEP_ALIVE_SECONDS):
                     entry = await arrived.get()
                 if entry is None:
-                    await self._write_bytes(b": keep-alive\n\n")
+                    await self._write_bytes(self._formatter.keep_alive())
                     continue
                 if isinstance(entry, Error):
                     raise entry
@@ -132,12 +139,13 @@ class GenerationResponse(Response):
                 follower.cancel()
 
     async def _write(self, events: Iterable[Json | str], *, last: bool = False) -> None:
-        await self._write_bytes(encode_events(events, named=self._formatter.names_events), last=last)
+        await self._write_bytes(self._formatter.encode(events), last=last)
 
     async def _write_bytes(self, body: bytes, *, last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+            headers = [(b"content-type", self._formatter.stream_type), *_STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if body or last:
             with anyio.fail_after(None if last else READER_SECONDS):
                 await self._send({"type": "http.response.body", "body": body, "more_body": not last})
@@ -155,3 +163,8 @@ def encode_events(events: Iterable[Json | str], *, named: bool = False) -> bytes
             lines.append(f"event: {event['type']}\n")
         lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
     return "".join(lines).encode()
+
+
+def encode_lines(events: Iterable[Json | str]) -> bytes:
+    """Encode events as newline-delimited JSON."""
+    return "".join(f"{json.dumps(event)}\n" for event in events).encode()

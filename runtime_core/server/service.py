@@ -1,8 +1,9 @@
-"""The model behind the routes, with its health checks and the admission of requests."""
+"""A model behind the routes, with its health checks and the admission of requests."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -28,16 +29,24 @@ _STATS_SECONDS = 2  # how long /stats and /metrics wait for a step to end, befor
 
 
 class Service:
-    """Holds the model for the routes, and admits requests while the queue has room.
+    """Holds one model for the routes, and admits requests while the queue has room.
 
     Requests are admitted only on the event loop. Any thread may set `model`, read `llm` or call `drain`.
     """
 
-    def __init__(self, llm: LLM | None = None, settings: Settings | None = None) -> None:
-        self.model = llm  # None while it loads
+    def __init__(
+        self,
+        llm: LLM | None = None,
+        settings: Settings | None = None,
+        *,
+        source: str | os.PathLike[str] | None = None,
+        responses: ResponseStore | None = None,
+    ) -> None:
+        self.model = llm  # None while it is not loaded
+        self.source = source  # its file, folder or hub id, for the routes that describe it
         self.settings = settings or Settings()
         self.metrics = Metrics()
-        self.responses = ResponseStore()
+        self.responses = responses or ResponseStore()
         self._drain = Drain()
         self._live: set[Request] = set()
         self._arriving = 0  # answers that are admitted and not yet submitted
@@ -48,6 +57,16 @@ class Service:
         """The model. Raises a 503 while it loads, when it has stopped or is stuck, and during a drain."""
         self._drain.refuse_new_work()
         return self._working_model()
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the model was loaded, and its engine has since been closed or has failed."""
+        try:
+            if self.model:
+                self.model.busy_seconds()
+        except ClosedError:
+            return True
+        return False
 
     def tokenize(self, text: str, *, what: str, param: str | None = None, add_special: bool = False) -> list[int]:
         """Tokenize a client's text, unless it is far longer than any prompt. That takes 200 times the text's memory."""
@@ -127,7 +146,7 @@ class Service:
         with contextlib.suppress(TimeoutError, ClosedError):
             if self.model and self.model.busy_seconds() < _STATS_SECONDS:
                 self._stats = await asyncio.to_thread(self.model.stats, timeout=_STATS_SECONDS)
-        return self._stats
+        return self._stats if self.model else {}
 
     def _check_room(self, count: int, places: int) -> None:
         if count > places:

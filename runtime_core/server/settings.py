@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runtime_core
-from runtime_core.options.defaults import DRAIN_SECONDS, MAX_BODY_BYTES, MAX_QUEUE, STALL_SECONDS
+from runtime_core.options.defaults import DRAIN_SECONDS, MAX_BODY_BYTES, MAX_QUEUE, MODELS_MAX, STALL_SECONDS
 
 _KEY_VARIABLES = ("RUNTIME_CORE_API_KEY", "LLAMA_API_KEY")  # the second keeps llama-server's key in force
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str = "model"  # the model's name in replies; a request may give any name
+    name: str = "model"  # the model's name in replies; `Models` has its own names
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)  # generation options, which a request overrides
@@ -22,6 +22,8 @@ class Settings:
     stall_seconds: float = STALL_SECONDS  # a step that runs longer is taken for a stuck device
     drain_seconds: float = DRAIN_SECONDS  # the time that running answers get after SIGTERM
     log_prompts: bool = False
+    models_max: int = MODELS_MAX  # of several models, the most that are loaded at once; with 0, memory alone decides
+    idle_seconds: float | None = None  # of several models, one is unloaded after so long without a request
 
     def __post_init__(self) -> None:
         for name in ("api_keys", "allowed_origins"):
@@ -30,7 +32,8 @@ class Settings:
                 raise runtime_core.OptionError(
                     f"{name} has an empty entry, or is no list", remedy="give a list of texts"
                 )
-        for name, least in (("max_queue", 0), ("max_body_bytes", 1), ("stall_seconds", 0.001), ("drain_seconds", 0)):
+        floors = {"max_queue": 0, "max_body_bytes": 1, "stall_seconds": 0.001, "drain_seconds": 0, "models_max": 0}
+        for name, least in (floors if self.idle_seconds is None else floors | {"idle_seconds": 0.001}).items():
             if not getattr(self, name) >= least:
                 raise runtime_core.OptionError(f"{name} is {getattr(self, name)}", remedy=f"use at least {least}")
         runtime_core.check_options(**self.defaults)

@@ -48,7 +48,7 @@ def test_a_disconnect_cancels_what_runs_and_what_waits(stream, serve, probe):
     gate.open.set()
     stats = server.service.llm.stats()
     assert (len(probe.steps), stats["kv"]["used_blocks"], stats["requests"]) == (3, 0, {"running": 0, "waiting": 0})
-    assert 'runtime_core_unfinished_total{cause="disconnect"} 2' in server.ask("/metrics").text
+    assert 'runtime_core_unfinished_total{cause="disconnect",model="model"} 2' in server.ask("/metrics").text
 
 
 def test_choices_hold_their_places_while_they_are_prepared_and_a_disconnect_stops_that(serve, monkeypatch):
@@ -95,7 +95,7 @@ def test_one_that_stalls_for_too_long_is_told_so(serve, monkeypatch):
         sent.append(message)
 
     monkeypatch.setattr(responses, "READER_SECONDS", 0.01)
-    sent, wording = [], mock.Mock(events=lambda index, chunk: [{}], names_events=False)
+    sent, wording = [], mock.Mock(events=lambda index, chunk: [{}], encode=responses.encode_events)
     wording.failure_events = lambda failure: [failure.body()]
     answer = responses.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
     anyio.run(answer, {}, anyio.sleep_forever, send)

@@ -64,6 +64,7 @@ def test_metrics_count_what_happened(server):
     def scrape():
         families = text_string_to_metric_families(server.ask("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
+        assert {s.labels.pop("model") for s in samples if s.name.startswith("runtime_core_")} == {"tiny"}
         return {" ".join([s.name.removeprefix("runtime_core_"), *s.labels.values()]): s.value for s in samples}
 
     before, body = scrape(), {"prompt": list(range(3, 200)), "n_predict": 20, "num_assistant_tokens": 2}

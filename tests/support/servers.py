@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import uvicorn
 
-from runtime_core.server import Service, Settings, create_app
+from runtime_core.server import Models, Service, Settings, create_app
 from runtime_core.server.process import listen, url_of
 
 
@@ -39,7 +39,7 @@ class Server:
     url: str
     process: subprocess.Popen | None = None
     log: Path | None = None
-    service: Service | None = None
+    service: Service | Models | None = None
 
     def send(self, path, body=None, *, method=None, **headers):
         """Returns the connection, with its reply unread."""
@@ -92,7 +92,20 @@ def in_a_process(model, *flags, env=None):
 
 @contextlib.contextmanager
 def in_a_thread(llm, **settings):
-    service = Service(llm, Settings(**settings))
+    with _running(Service(llm, Settings(**settings))) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def with_models(sources, options=None, **settings):
+    """The same for several models, which the server loads. Its `service` is their `Models`."""
+    options = {"device": "numpy", "threads": 1} | (options or {})
+    with Models(sources, options, Settings(**settings)) as models, _running(models) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def _running(service):
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1))
     with listen("127.0.0.1", 0, service.settings) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # so that a slow reader is soon felt

@@ -23,7 +23,7 @@ def prefixes_of(body: bytes) -> list[int]:
         return []
     parts = [request.get(name) for name in ("tools", "system", "instructions", "messages", "input", "prompt")]
     text = json.dumps(parts, sort_keys=True).encode()
-    hasher = xxhash.xxh3_64()
+    hasher = xxhash.xxh3_64(json.dumps(request.get("model")).encode())  # no model has another's prefixes cached
     hashes = []
     for block in range(min(len(text) // BLOCK, _MAX_BLOCKS)):
         hasher.update(text[block * BLOCK : (block + 1) * BLOCK])

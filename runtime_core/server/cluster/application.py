@@ -17,6 +17,7 @@ from runtime_core.options import defaults
 from runtime_core.server.cluster.frontend import Frontend
 from runtime_core.server.cluster.replica import Replica
 from runtime_core.server.cluster.router import PrefixRouter
+from runtime_core.server.models import Sources, check_models
 from runtime_core.server.settings import Settings, keys_from_the_environment
 
 _UNLIMITED = 10_000  # Ray's limit on an actor's requests; the replica's own queue refuses first, in OpenAI's form
@@ -49,9 +50,11 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     return _call_with_section(_application, "args", arguments)
 
 
-def model_deployment(model: str, options: Mapping[str, Any], settings: Settings, replicas: Replicas) -> Any:
+def model_deployment(model: str | Sources, options: Mapping[str, Any], settings: Settings, replicas: Replicas) -> Any:
     """Return the replicas' deployment. `options` are the keywords of `LLM`, whose names are checked here."""
     _call_with_section(inspect.signature(LLM).bind, "options", {"model": model, **options})
+    if isinstance(model, Mapping):
+        check_models(model, options)
     if options.get("trace") and replicas.count > 1:
         raise OptionError("the replicas would write one trace over another", remedy="trace a single one")
     deployment = serve.deployment(
@@ -86,8 +89,11 @@ class Ingress:
         return self._frontend.app
 
 
-def _application(model: str, options: Any = None, settings: Any = None, replicas: Any = None) -> serve.Application:
-    server_settings = _call_with_section(Settings, "settings", {"name": model, **(settings or {})})
+def _application(
+    model: str | Sources, options: Any = None, settings: Any = None, replicas: Any = None
+) -> serve.Application:
+    named = {} if isinstance(model, Mapping) else {"name": model}
+    server_settings = _call_with_section(Settings, "settings", {**named, **(settings or {})})
     resources = _call_with_section(Replicas, "replicas", replicas or {})
     models = model_deployment(model, options or {}, server_settings, resources)
     ingress = serve.deployment(

@@ -66,8 +66,10 @@ class Frontend:
             raise Failure(503, "no replica is ready", remedy="try again shortly")
         return {"status": "ok"}
 
-    async def _stats(self) -> Json:
-        if not (replies := await _ask_all(self._ready_replicas(), "stats")):
+    async def _stats(self, model: str | None = None) -> Json:
+        if not (replies := await _ask_all(self._ready_replicas(), "stats", model)):
+            if model and await _ask_all(self._ready_replicas(), "stats"):
+                raise Failure(404, f"there is no model {model!r:.100}", remedy="/v1/models lists them", param="model")
             raise Failure(503, "no replica is ready", remedy="try again shortly")
         return merged_stats(dict(replies))
 
@@ -89,10 +91,11 @@ async def _is_one_healthy(replicas: DeploymentHandle) -> bool:
     return False
 
 
-async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
+async def _ask_all(replicas: DeploymentHandle, method: str, *arguments: Any) -> list[Any]:
     """Call a method of every replica, and return the replies of those that succeed."""
     try:
-        replies = await replicas.broadcast(method).results_async(timeout_s=RECEIPT_SECONDS, return_exceptions=True)
+        calls = replicas.broadcast(method, *arguments)
+        replies = await calls.results_async(timeout_s=RECEIPT_SECONDS, return_exceptions=True)
     except (TimeoutError, *RAY_ERRORS):
         return []
     return [reply for reply in replies if not isinstance(reply, BaseException)]

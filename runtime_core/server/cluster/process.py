@@ -18,12 +18,13 @@ from runtime_core.server.cluster import local
 from runtime_core.server.cluster.accelerators import with_accelerators
 from runtime_core.server.cluster.application import Replicas, model_deployment
 from runtime_core.server.cluster.frontend import Frontend
+from runtime_core.server.models import Sources
 from runtime_core.server.process import run
 from runtime_core.server.settings import Settings
 
 
 def serve(
-    model: str,
+    model: str | Sources,
     options: Mapping[str, Any],
     settings: Settings,
     replicas: Replicas,
@@ -32,19 +33,23 @@ def serve(
     host: str = defaults.HOST,
     port: int = defaults.PORT,
 ) -> None:
-    """Serve on the Ray cluster at `address`, or else on a private Ray instance. Call this from the main thread."""
+    """Serve on the Ray cluster at `address`, or else on a private Ray instance. Call this from the main thread.
+
+    If `model` is a dict from names to models, every replica serves them all, and loads each when it is asked for.
+    """
     frontend = Frontend(None, settings)
 
     @contextlib.contextmanager
     def loaded() -> Iterator[str]:
-        if not address:  # a wrong path need not wait for Ray
+        if not (address or isinstance(model, Mapping)):  # a wrong path need not wait for Ray
             runtime_core.inspect(model)
         wanted = with_accelerators(replicas, options.get("device", "auto"), is_local=not address)
         with _connected(address):
             if not address:
                 wanted = _fit_to_machine(wanted, options.get("threads"))
             with _deployed(model_deployment(model, options, settings, wanted)) as frontend.replicas:
-                yield f"{replicas.count} replica{'s' * (replicas.count > 1)}"
+                names = ", ".join(model) if isinstance(model, Mapping) else settings.name
+                yield f"{names} on {replicas.count} replica{'s' * (replicas.count > 1)}"
 
     run(frontend.app, loaded(), frontend.drain, settings, host, port)
 

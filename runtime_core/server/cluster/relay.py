@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from runtime_core.server.cluster.affinity import prefixes_of
-from runtime_core.server.failures import Failure
-from runtime_core.server.responses import READER_SECONDS, encode_events
+from runtime_core.server.failures import Failure, is_for_ollama
+from runtime_core.server.responses import READER_SECONDS, encode_events, encode_lines
 from runtime_core.server.tasks import first_of, wait_for_disconnect
 
 RAY_ERRORS = (RayError, RayServeException)
@@ -38,9 +38,11 @@ class Relay:
         failure = Failure.from_error(outcome)
         with anyio.move_on_after(READER_SECONDS):
             if self._has_begun:  # only a stream has more than one piece, and each piece is whole events
-                await self._send({"type": "http.response.body", "body": encode_events([failure.body()])})
+                is_lines = is_for_ollama(self._scope)
+                last = encode_lines([{"error": str(failure)}]) if is_lines else encode_events([failure.body()])
+                await self._send({"type": "http.response.body", "body": last})
             else:
-                await failure.response()(self._scope, self._receive, self._send)
+                await failure.response(self._scope)(self._scope, self._receive, self._send)
         return failure
 
     async def _answer(self, body: bytes) -> None:

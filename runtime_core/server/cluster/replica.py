@@ -1,4 +1,4 @@
-"""A replica: one copy of the model in a Ray actor, which answers with the single server's routes."""
+"""A replica: one copy of the model, or of each model, in a Ray actor, which answers with the single server's routes."""
 
 import asyncio
 import logging
@@ -11,23 +11,30 @@ from ray import serve
 from starlette.types import Message, Scope
 
 from runtime_core import LLM, Error
-from runtime_core.server import Service, Settings, create_app
+from runtime_core.server import Models, Service, Settings, create_app
+from runtime_core.server.catalog import Catalog
+from runtime_core.server.metrics import as_text
+from runtime_core.server.models import Sources
 from runtime_core.server.responses import Json
 from runtime_core.server.routes import status
 
 
 class Replica:
-    def __init__(self, model: str, options: Mapping[str, Any], settings: Settings, log_level: int) -> None:
+    def __init__(self, model: str | Sources, options: Mapping[str, Any], settings: Settings, log_level: int) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
         log = _start_logging(log_level)
         share = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        self._threads = options.get("threads") or share
+        options = {**options, "threads": self._threads}
         try:
-            llm = LLM(model, **{**options, "threads": options.get("threads") or share})
+            if isinstance(model, Mapping):
+                self._app = create_app(Models(model, options, settings))
+            else:
+                self._app = create_app(Service(LLM(model, **options), settings, source=model))
         except Error as error:
             log.error("%s", error)
             raise
-        self._service = Service(llm, settings)
-        self._app = create_app(self._service)
+        self._catalog: Catalog = self._app.state.catalog
 
     async def respond(self, scope: Scope, body: bytes, *, prefixes: list[int]) -> AsyncIterator[Message]:
         """Yield a receipt at once, and then the reply's ASGI messages. Only `PrefixRouter` reads `prefixes`."""
@@ -53,19 +60,19 @@ class Replica:
 
     async def check_health(self) -> None:
         """Raise if /health would fail. Ray replaces a replica for which this keeps raising."""
-        await status.health(self._service)
+        self._catalog.check_health()
 
-    async def stats(self) -> tuple[str, Json]:
+    async def stats(self, model: str | None = None) -> tuple[str, Json]:
         place = {"node": ray.util.get_node_ip_address(), "pid": psutil.Process().pid}
-        return self._name, await status.stats(self._service) | place | {"threads": self._service.llm.threads}
+        return self._name, await status.stats(self._catalog, model) | place | {"threads": self._threads}
 
     async def metrics(self) -> tuple[str, str]:
-        return self._name, self._service.metrics.render(await self._service.stats()).decode()
+        return self._name, as_text(await self._catalog.metrics()).decode()
 
     def __del__(self) -> None:
-        """Close the model. Ray calls this after the drain, and also when the model did not load."""
-        if hasattr(self, "_service") and self._service.model:
-            self._service.model.close()
+        """Close the models. Ray calls this after the drain, and also when the model did not load."""
+        if hasattr(self, "_catalog"):
+            self._catalog.close()
 
 
 def _start_logging(level: int) -> logging.Logger:

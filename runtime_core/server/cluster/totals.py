@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
+from runtime_core.server.metrics import as_text, labelled
 from runtime_core.server.responses import Json
 
 _NOT_SUMMED = ("ctx_size", "block_size")
@@ -20,21 +20,8 @@ def merged_stats(replicas: Mapping[str, Json]) -> Json:
 
 def merged_metrics(replicas: Mapping[str, str], own: Iterable[Metric]) -> bytes:
     """Label every sample with its replica. Samples are not summed, since a sum would fall when one is replaced."""
-    families = {family.name: family for family in own}
-    for replica, text in replicas.items():
-        for family in text_string_to_metric_families(text):
-            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-            merged.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in family.samples]
-    return generate_latest(_Collected(families.values()))
-
-
-class _Collected(CollectorRegistry):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        super().__init__()
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families
+    families = {replica: text_string_to_metric_families(text) for replica, text in replicas.items()}
+    return as_text([*own, *labelled("replica", families)])
 
 
 def _total(documents: Sequence[Json]) -> Json:

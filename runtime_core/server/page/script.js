@@ -59,10 +59,23 @@ function show(id, value = "–", note = "") {
   write($(id).querySelector(".note"), note);
 }
 
-function showStats({ model, device, ctx_size, resident_bytes, kv, graph_cache: graphs, pool, requests, draft }) {
+const chosen = () => $("models").value || undefined; // on a server with several models
+
+function showModels(states) {
+  const names = Object.keys(states);
+  const listed = Array.from($("models").options, (option) => option.value);
+  if (names.length < 2 || (names.length === listed.length && names.every((name) => listed.includes(name)))) return;
+  $("models").replaceChildren(...names.map((name) => new Option(name, name)));
+  $("models").hidden = false;
+}
+
+function showStats({ model, models, device, ctx_size, resident_bytes, ...counters }) {
+  const { kv, graph_cache: graphs, pool, requests, draft } = counters;
+  showModels(models);
   document.title = `${model} · runtime-core`;
   write($("model"), model);
-  write($("device"), ` · ${device} · context ${count(ctx_size)}`);
+  write($("device"), device ? ` · ${device} · context ${count(ctx_size)}` : ` · ${models[model]}`);
+  if (!device) for (const id of ["kv", "graphs", "pool", "requests", "draft"]) show(id);
   show("resident", size(resident_bytes));
   if (!kv) return; // the engine has been in a long step since the first poll
   show("kv", `${count(kv.used_blocks)} of ${count(kv.total_blocks)}`, `${count(kv.cached_blocks)} cached`);
@@ -112,7 +125,8 @@ async function poll() {
   polling = true;
   let error;
   try {
-    showStats(await (await call("stats", { signal: AbortSignal.timeout(POLL_MS.patience) })).json());
+    const query = chosen() ? `?${new URLSearchParams({ model: chosen() })}` : "";
+    showStats(await (await call(`stats${query}`, { signal: AbortSignal.timeout(POLL_MS.patience) })).json());
   } catch (caught) {
     error = caught;
   }
@@ -161,7 +175,7 @@ new ResizeObserver(([{ target: chat }]) => {
 async function stream(turn, messages, signal) {
   const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
   const temperature = $("temperature").value ? $("temperature").valueAsNumber : undefined;
-  const body = JSON.stringify({ messages: [...system, ...messages], temperature, stream: true });
+  const body = JSON.stringify({ model: chosen(), messages: [...system, ...messages], temperature, stream: true });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const countToken = rateMeter();
   let outcome;
@@ -234,6 +248,8 @@ $("message").onkeydown = (event) => {
 
 $("stop").onclick = (event) => event.detail < 2 && answering.abort(); // not a double click on Send, which lay here
 $("temperature").oninvalid = () => ($("options").open = true); // or the browser cannot point at it
+
+$("models").onchange = poll;
 
 $("new").onclick = () => {
   answering?.abort();

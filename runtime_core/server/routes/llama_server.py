@@ -39,6 +39,7 @@ class Infill(NativeCompletion):
 
 
 class Text(Body):
+    model: str | None = None
     content: str = ""
     add_special: bool = False
     parse_special: Literal[True] = True
@@ -46,6 +47,7 @@ class Text(Body):
 
 
 class Ids(Body):
+    model: str | None = None
     tokens: Tokens = Field(default_factory=list)
 
 

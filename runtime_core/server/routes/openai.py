@@ -14,7 +14,7 @@ from pydantic import Field, field_validator
 from runtime_core import Chunk, Reply, Result, ToolCall, __version__
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
-from runtime_core.server.routes import ServiceDependency, logprobs
+from runtime_core.server.routes import CatalogDependency, ServiceDependency, logprobs
 from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, STREAM_RESPONSES, Chat, PromptBody, StreamOptions
 from runtime_core.server.routes.infill import infill_prompt, infill_stops
 from runtime_core.server.service import Service
@@ -60,20 +60,24 @@ def completions(body: Completion, service: ServiceDependency) -> Response:
 
 
 @router.get("/models")
-async def models(service: ServiceDependency) -> Json:
-    return {"object": "list", "data": [await model(service.settings.name, service)]}
+async def models(catalog: CatalogDependency) -> Json:
+    return {"object": "list", "data": [await model(name, catalog) for name in catalog.services]}
 
 
 @router.get("/models/{name:path}")
-async def model(name: str, service: ServiceDependency) -> Json:
-    """Any name means the one model."""
-    meta = {"n_vocab": service.llm.vocab_size, "n_ctx": service.llm.ctx_size}
+async def model(name: str, catalog: CatalogDependency) -> Json:
+    """This loads no model. If there is only one, any name means it."""
+    service = catalog.find(name)
+    if len(catalog.services) == 1:  # as llama-server does; among several, one model's trouble must not hide the rest
+        catalog.check_health()
+    llm = service.model
     return {
         "id": service.settings.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "runtime-core",
-        "meta": meta,
+        "status": {"value": catalog.state(service)},
+        "meta": llm and {"n_vocab": llm.vocab_size, "n_ctx": llm.ctx_size},
     }
 
 

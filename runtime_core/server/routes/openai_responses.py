@@ -13,7 +13,7 @@ from pydantic import Field
 from runtime_core import Request, Result
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json
-from runtime_core.server.routes import ServiceDependency
+from runtime_core.server.routes import CatalogDependency, ServiceDependency
 from runtime_core.server.routes.bodies import STREAM_RESPONSES, Body, Chat, TranslatedBody
 from runtime_core.server.routes.parts import Part, PartsFormatter, as_chat
 from runtime_core.server.routes.responses_input import (
@@ -103,8 +103,8 @@ def responses(body: Responses, service: ServiceDependency) -> Response:
 
 
 @router.get("/responses/{response_id}")
-def stored_response(response_id: str, service: ServiceDependency) -> Json:
-    return dict(service.responses.get(response_id)["response"])
+def stored_response(response_id: str, catalog: CatalogDependency) -> Json:
+    return dict(catalog.responses.get(response_id)["response"])
 
 
 def _stored_item(reference: Json, service: Service) -> Json:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from runtime_core import Chunk, Reply, Result, ToolCall
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import Json, ResponseFormatter
-from runtime_core.server.routes.bodies import Chat, TranslatedBody
+from runtime_core.server.routes.bodies import Chat, GenerationBody, TranslatedBody
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["thinking", "text", "call"]
+B = TypeVar("B", bound=GenerationBody)
 
 
 @dataclass
@@ -88,8 +89,13 @@ class PartsFormatter(ResponseFormatter):
 
 def as_chat(body: TranslatedBody, **fields: Any) -> Chat:
     """The request for a chat completion that another API's request stands for."""
+    return translated(Chat, body, **fields)
+
+
+def translated(kind: type[B], body: TranslatedBody, **fields: Any) -> B:
+    """A request of this `kind`, with the sampling options in `body` and those of the `fields` that are not None."""
     try:
-        return Chat.model_validate(
+        return kind.model_validate(
             body.chat_options() | {name: value for name, value in fields.items() if value is not None}
         )
     except ValidationError as error:

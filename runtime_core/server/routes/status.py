@@ -5,28 +5,33 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from runtime_core.server.metrics import as_text
 from runtime_core.server.responses import Json
-from runtime_core.server.routes import ServiceDependency
+from runtime_core.server.routes import CatalogDependency
 
 router = APIRouter()
 
 
 @router.get("/health")
 @router.get("/v1/health", include_in_schema=False)
-async def health(service: ServiceDependency) -> Json:
-    """503 while the model loads, when the engine has stopped or is stuck, and during a drain."""
-    service.llm  # noqa: B018  (reading it raises the 503)
+async def health(catalog: CatalogDependency) -> Json:
+    """503 when an engine is stuck and during a drain. With one model, also while it loads and when it has stopped."""
+    catalog.check_health()
     return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(service: ServiceDependency) -> Response:
-    return Response(service.metrics.render(await service.stats()), media_type=CONTENT_TYPE_LATEST)
+async def metrics(catalog: CatalogDependency) -> Response:
+    return Response(as_text(await catalog.metrics()), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/stats")
-async def stats(service: ServiceDependency) -> Json:
-    """`LLM.stats`, and what the page shows beside it."""
-    llm = service.llm
-    about = {"model": service.settings.name, "device": llm.device, "ctx_size": llm.ctx_size}
+async def stats(catalog: CatalogDependency, model: str | None = None) -> Json:
+    """`LLM.stats` of the named model or else of the first, and what the page shows beside it. This loads no model."""
+    catalog.check_health()
+    service = catalog.find(model or next(iter(catalog.services)))
+    about: Json = {"model": service.settings.name}
+    if llm := service.model:
+        about |= {"device": llm.device, "ctx_size": llm.ctx_size}
+    about["models"] = {name: catalog.state(each) for name, each in catalog.services.items()}
     return about | {"resident_bytes": psutil.Process().memory_info().rss} | await service.stats()
