@@ -65,7 +65,7 @@ async def embeddings(body: Embeddings, request: Request, service: ServiceDepende
     llm = service.llm
     given: Any = body.input
     texts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    _check_count(len(texts), "input")
+    check_count(len(texts), "input")
 
     def answer(progress: _Progress) -> dict[str, Any]:
         truncate, prompt_name = body.truncates(llm), body.prompt_name
@@ -79,14 +79,14 @@ async def embeddings(body: Embeddings, request: Request, service: ServiceDepende
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(values)]
         return {"object": "list", "data": data}
 
-    return await _respond(request, service, answer)
+    return await reply_with_usage(request, service, answer)
 
 
 @router.post("/rerank")
 async def rerank(body: Rerank, request: Request, service: ServiceDependency) -> Response:
     llm = service.llm
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    _check_count(len(texts), "documents")
+    check_count(len(texts), "documents")
 
     def answer(progress: _Progress) -> dict[str, Any]:
         logits = llm.rerank(body.query, texts, truncate=body.truncates(llm), progress=progress)
@@ -98,17 +98,19 @@ async def rerank(body: Rerank, request: Request, service: ServiceDependency) -> 
         ]
         return {"id": f"rerank-{secrets.token_hex(12)}", "object": "list", "results": results}
 
-    return await _respond(request, service, answer)
+    return await reply_with_usage(request, service, answer)
 
 
-def _check_count(count: int, param: str) -> None:
+def check_count(count: int, param: str) -> None:
     if count > _MOST_TEXTS:
         raise Failure(
             400, f"the request has {count} texts, and {_MOST_TEXTS} fit", remedy="send it in parts", param=param
         )
 
 
-async def _respond(request: Request, service: Service, answer: Callable[[_Progress], dict[str, Any]]) -> Response:
+async def reply_with_usage(
+    request: Request, service: Service, answer: Callable[[_Progress], dict[str, Any]]
+) -> Response:
     """Compute a reply and add its usage. If the client leaves or the server stops, the work ends at the next text."""
     abandoned = threading.Event()
     counts = []

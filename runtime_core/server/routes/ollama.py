@@ -17,7 +17,7 @@ from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter, encode_lines
 from runtime_core.server.routes import CatalogDependency, Load, LoadDependency, logprobs
 from runtime_core.server.routes.bodies import Chat, PromptBody
-from runtime_core.server.routes.embeddings import _check_count, _respond
+from runtime_core.server.routes.embeddings import check_count, reply_with_usage
 from runtime_core.server.routes.infill import infill_prompt, infill_stops
 from runtime_core.server.routes.ollama_bodies import ChatRequest, EmbedRequest, GenerateRequest, ModelRequest
 from runtime_core.server.service import Service
@@ -40,7 +40,7 @@ async def generate(body: GenerateRequest, catalog: CatalogDependency, load: Load
 @router.post("/embed")
 async def embed(body: EmbedRequest, request: Request, load: LoadDependency) -> Response:
     texts, clock = body.texts(), _Clock()
-    _check_count(len(texts), "input")
+    check_count(len(texts), "input")
     service = await _loaded(body, load)
     clock.note_load()
     llm = service.llm
@@ -54,7 +54,7 @@ async def embed(body: EmbedRequest, request: Request, load: LoadDependency) -> R
         vectors = llm.embed(texts, dimensions=body.dimensions or None, truncate=body.truncate, progress=count)
         return {"embeddings": vectors.tolist(), "prompt_eval_count": sum(counts), **clock.durations()}
 
-    return await _respond(request, service, answer)
+    return await reply_with_usage(request, service, answer)
 
 
 async def _answer(body: ChatRequest | GenerateRequest, catalog: Catalog, load: Load) -> Response:
