@@ -214,7 +214,13 @@ def llama_cpp(session: nox.Session) -> None:
     If RUNTIME_CORE_TEST_LLAMA_CPP names a folder of llama.cpp's source, its own converter runs too.
     """
     session.install(*_group("test"), *_group("llama-cpp"), *_editable([]))
-    _pytest(session, "tests/test_llama_cpp.py", "tests/test_llama_cpp_images.py", "tests/test_conversations.py")
+    _pytest(
+        session,
+        "tests/test_llama_cpp.py",
+        "tests/test_llama_cpp_images.py",
+        "tests/test_llama_cpp_embeddings.py",
+        "tests/test_conversations.py",
+    )
 
 
 @nox.session(default=False)
