@@ -47,7 +47,10 @@ def count_mapped(llm):
     return len({matrix.panels for op in operations for matrix in (op.matrix, op.gate) if matrix.mapped})
 
 
-def test_results_are_the_same_before_during_and_after(model, allowance):
+@pytest.mark.parametrize("only_type", [None, "Q8_0", "Q4_0", "Q4_K", "F16", "BF16"])
+def test_results_are_the_same_before_during_and_after(only_type, model, allowance, tmp_path):
+    """In a single type, a gate runs together with its product, and for a while only one of the two is packed."""
+    model = write_tiny_model(tmp_path / "model.gguf", types=[only_type]) if only_type else model
     with LLM(model, device="cpu", threads=2, backend_options={"packing": "at_load"}) as llm:
         assert count_mapped(llm) == 0
         expected = logits(llm)

@@ -220,11 +220,19 @@ INLINE void add_mapped_groups(Type type, Bundle* restrict bundle) {
   }
 }
 
+// While the weights are being packed, a product's panels may still be mapped when its gate's no longer are.
+INLINE bool is_all_mapped(const Bundle* bundle) {
+  for (int p = 0; p < bundle->count; ++p) {
+    if (!bundle->panels[p].row_stride) return false;
+  }
+  return true;
+}
+
 // A single token gets code of its own, without the loop over tokens.
 INLINE void multiply_bundle(Type type, Bundle* bundle, bool in_bf16) {
   if (bundle->tokens > 1) return add_bundle(type, bundle, bundle->tokens, TILE_PANELS, in_bf16);
   if (bundle->matrix->mapped && unrolls_groups(type)) return add_mapped_blocks(type, bundle);
-  if (bundle->matrix->mapped && IS_TUNED && LAYOUTS[type].weights == 32) return add_mapped_groups(type, bundle);
+  if (IS_TUNED && LAYOUTS[type].weights == 32 && is_all_mapped(bundle)) return add_mapped_groups(type, bundle);
   add_bundle(type, bundle, 1, 1, in_bf16);
 }
 
