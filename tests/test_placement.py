@@ -216,8 +216,10 @@ def test_backends_on_the_host_share_one_budget(deep, install_plugin):
     for name in ("one", "two"):
         (device := Probe()).cache = GraphCache(max_bytes=0)
         install_plugin(name, **device.plugin(free_bytes=1_500_000))
-    with LLM(deep, device="one", max_step_tokens=16) as whole, LLM(deep, device="one,two", max_step_tokens=16) as split:
-        assert whole.ctx_size - 64 <= split.ctx_size <= whole.ctx_size < 1024
+    with LLM(deep, device="one", max_step_tokens=16) as whole:
+        alone = whole.ctx_size
+    with LLM(deep, device="one,two", max_step_tokens=16) as split:
+        assert alone - 64 <= split.ctx_size <= alone < 1024
 
 
 def test_inspect_says_whether_a_model_fits_the_host(deep, monkeypatch):

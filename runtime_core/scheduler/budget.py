@@ -1,25 +1,67 @@
-"""Divides each device's memory among weights, scratch, the graph cache and KV."""
+"""Divides each device's memory among weights, scratch, the graph cache and KV, and among the process's models."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from runtime_core.backend import DeviceKind, Limits
 from runtime_core.graph import Graph, Node, ops
 from runtime_core.options import defaults
 from runtime_core.scheduler.choice import Candidates, Placement
+from runtime_core.scheduler.opened import OpenedDevice
 
 _HOST = "host"
 _USABLE = 0.9  # of the free memory; the rest is for drivers, libraries and other programs
 
 
+class _Lease(NamedTuple):
+    holder: threading.Thread  # a model has one thread, which ends when the model is closed
+    pooled: int
+    mapped: int
+
+
+_leases: WeakKeyDictionary[OpenedDevice, _Lease] = WeakKeyDictionary()
+
+
+def take_lease(device: OpenedDevice, *, pooled: int, mapped: int) -> None:
+    """Keep later models out of memory that this thread's model needs, though the device reports it as free.
+
+    That is `pooled` bytes until the device's pool has taken them, and `mapped` bytes of files, which always look free.
+    """
+    _leases[device] = _Lease(threading.current_thread(), pooled, mapped)
+
+
+def room_to_grow(device: OpenedDevice) -> int:
+    """The free bytes that this thread's model may take: the rest of its own lease, or all that no other has leased."""
+    free = device.pool.allocator.free_bytes()
+    return max(min(free, _untaken(device)), free - _leased_to_others()[memory_of(device.placement)])
+
+
+def _untaken(device: OpenedDevice) -> int:
+    lease = _leases.get(device)
+    return max(0, lease.pooled - device.pool.stats()["reserved_bytes"]) if lease else 0
+
+
+def _leased_to_others() -> Counter[str]:
+    """The bytes that look free in each memory, and that the process's other models have leased."""
+    leased: Counter[str] = Counter()
+    for device in filter(None, (reference() for reference in _leases.keyrefs())):  # a copy, as other threads add keys
+        lease = _leases[device]
+        if lease.holder.is_alive() and lease.holder is not threading.current_thread():
+            leased.update(dict.fromkeys(memories_used_by(device.placement), _untaken(device) + lease.mapped))
+    return leased
+
+
 class MemoryBudget:
-    """An account of planned bytes for each physical memory.
+    """One model's account of planned bytes for each physical memory. It opens with the other models' leases.
 
     CPU backends share the host's account. An integrated device has its own, and is charged to the host's too.
     """
 
     def __init__(self) -> None:
-        self._spent: Counter[str] = Counter()
+        self._spent = _leased_to_others()
         self._charged: dict[str, Placement] = {}
 
     def charge(self, placement: Placement, nbytes: int) -> None:

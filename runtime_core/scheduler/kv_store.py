@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from runtime_core.backend import Buffer, Program, State
 from runtime_core.errors import OutOfMemory, format_bytes
+from runtime_core.scheduler.budget import room_to_grow
 from runtime_core.scheduler.kv_groups import ByGroup, group_of, state_fields
 from runtime_core.scheduler.opened import OpenedDevice
 
@@ -62,7 +63,7 @@ class KVStore:
 
     def _check_room(self, nbytes: int) -> None:
         # The host would grant the memory and kill the process later, and a growth that fails halfway wastes memory.
-        if nbytes > (free := self._pool.allocator.free_bytes()):
+        if nbytes > (free := room_to_grow(self._device)):
             raise OutOfMemory(
                 f"KV needs {format_bytes(nbytes)} more, and {format_bytes(free)} are free", remedy="free memory"
             )

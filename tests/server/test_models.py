@@ -10,15 +10,17 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtime_core import LLM, ClosedError, OptionError, OutOfMemory
+from runtime_core import LLM, ClosedError, OptionError, OutOfMemory, inspect
+from runtime_core.backend import DeviceKind
 from runtime_core.cli import main
 from runtime_core.server import Models, models, models_in
 from runtime_core.testing import write_tiny_model
-from tests.support.probe import Gate
+from tests.support.probe import Gate, Probe, as_plugin
 from tests.support.servers import in_a_process, read, until, with_models
 from tests.support.sweeps import sweep
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+CARD_BYTES = 13 * 2**20  # room for two of the models
 ASK = {"prompt": "abc", "max_tokens": 6, "ignore_eos": True}
 
 
@@ -308,3 +310,54 @@ def test_slips_are_refused_before_the_port_opens(sources, capsys):
         assert message in capsys.readouterr().err
     with pytest.raises(OptionError, match="did you mean 'ctx_size'"):
         Models(sources, {"ctx_siz": 5})
+
+
+@pytest.fixture
+def card(install_plugin):
+    """Installs a GPU with so many free bytes. Like any device, it cannot tell what a model will come to need."""
+
+    def card(free_bytes):
+        install_plugin("card", **as_plugin(Probe, kind=DeviceKind.DISCRETE, automatic=True, free_bytes=free_bytes))
+
+    return card
+
+
+def test_a_model_leases_what_it_has_yet_to_take_until_it_closes(sources, card):
+    def room():
+        return inspect(sources["b"], device="card", ctx_size=10**6)["largest_context"]
+
+    card(2**24)
+    whole = room()
+    with LLM(sources["a"], device="card", max_step_tokens=16) as first:
+        beside = room()
+        assert whole - 2 * first.ctx_size < beside < whole - first.ctx_size + 16
+        with pytest.raises(OptionError, match="can hold"):
+            LLM(sources["b"], device="card", ctx_size=whole - 600)
+        first.generate("a" * 1000, max_tokens=1)
+        assert room() > whole - 256  # that KV is allocated now, so a real device would count it
+    assert room() == whole
+    LLM(sources["b"], device="card", ctx_size=whole - 600).close()
+
+
+@pytest.mark.parametrize("device", ["card", "auto"])
+def test_the_budget_unloads_a_model_before_another_would_shrink_or_spill(device, sources, expected, card):
+    card(CARD_BYTES)
+    with with_models(sources, {"device": device}, models_max=0) as server:
+        for name, then in zip("abc", ["a", "ab", "bc"], strict=True):
+            assert (answer(server, name), loaded(server)) == (expected[name], then)
+            llm = server.service.services[name].llm
+            assert (llm.device, llm.ctx_size) == ("card:CPU", 1024)
+
+
+def test_kv_grows_within_its_own_lease_and_never_into_anothers(sources, card, monkeypatch):
+    card(2**24)
+    with LLM(sources["a"], device="card", max_step_tokens=16) as small, LLM(sources["b"], device="card") as large:
+        for llm in (small, large):
+            pool = llm._worker.post(lambda engine: engine.scheduler.devices[0].pool).result()
+            monkeypatch.setattr(pool.allocator, "free_bytes", lambda: 2**20)  # less than the large one has leased
+        prompts = [letter * 1000 for letter in "cdef"]
+        small.generate_batch(prompts, max_tokens=1)
+        beside = small.stats()["kv"]["total_blocks"]
+        large.close()
+        small.generate_batch(prompts, max_tokens=1, cache_prompt=False)
+        assert 1000 <= 16 * beside < 2000 < 16 * small.stats()["kv"]["total_blocks"]
