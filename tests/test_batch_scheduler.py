@@ -35,6 +35,7 @@ class Counted:
     length = property(lambda self: len(self.tokens))
     pending = ready = property(lambda self: len(self.tokens) - self.computed)
     state = None
+    spans = ()
 
     def start(self):
         pass
