@@ -170,7 +170,7 @@ def matrix(session: nox.Session) -> None:
 
 @nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
 def other_cpus(session: nox.Session) -> None:
-    """The CPU plugin's kernels for the instruction sets that this CPU lacks, under qemu or with emulated intrinsics."""
+    """The CPU plugin's kernels under the sanitizers, and emulated for the instruction sets that this CPU lacks."""
     session.install(*_group("pytest"), "--editable=.", _plugin(session, "cpu"), ZIG)
     session.env["RUNTIME_CORE_TEST_EVERYTHING"] = "1"
     _pytest(session, "plugins/cpu/tests/test_other_builds.py")

@@ -149,6 +149,7 @@ test_other_builds.check_the_kernels()
 """
 
 
+@slow
 def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     name = next(iter(instruction_sets()))
     source = "avx512_vnni" if name == "avx512_bf16" else name
