@@ -105,7 +105,7 @@ class Bert:
         x = ops.Add(name="embeddings.positioned", left=x, right=positions)
         if is_typed := self._reranks and len(types) > 1:
             x = ops.Add(name="embeddings.typed", left=x, right=ops.Input(name=TOKEN_TYPES, columns=width))
-        return _layer_norm(build, "embeddings.LayerNorm", x), types - types[0] if is_typed else None
+        return build.layer_norm("embeddings.LayerNorm", x), types - types[0] if is_typed else None
 
     def _layer(self, build: NodeBuilder, name: str, x: Node) -> Node:
         size = self._width // self._heads
@@ -132,12 +132,7 @@ class Bert:
 
 def _add_and_norm(build: NodeBuilder, name: str, x: Node, branch: Node) -> Node:
     added = ops.Add(name=name, left=x, right=build.linear(f"{name}.dense", branch, x.width))
-    return _layer_norm(build, f"{name}.LayerNorm", added)
-
-
-def _layer_norm(build: NodeBuilder, name: str, x: Node) -> Node:
-    gain, bias = (build.tensors.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-    return ops.LayerNorm(name=name, x=x, gain=gain, bias=bias, epsilon=build.epsilon)
+    return build.layer_norm(f"{name}.LayerNorm", added)
 
 
 def _tensors(checkpoint: Checkpoint) -> Tensors:

@@ -87,6 +87,10 @@ class NodeBuilder:
             gain = reorder_outputs(gain, order[: gain.columns])
         return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self.epsilon)
 
+    def layer_norm(self, name: str, x: Node, epsilon: float | None = None) -> Node:
+        gain, bias = (self.tensors.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return ops.LayerNorm(name=name, x=x, gain=gain, bias=bias, epsilon=epsilon or self.epsilon)
+
     def norm_without_gain(self, name: str, x: Node, size: int) -> Node:
         return ops.RMSNorm(name=name, x=x, gain=float_weight(name, np.ones(size, np.float32)), epsilon=self.epsilon)
 

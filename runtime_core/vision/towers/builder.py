@@ -2,11 +2,8 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from runtime_core.formats.checkpoint import damaged
 from runtime_core.graph import Node, Weight, ops
-from runtime_core.graph.derived import float_weight
 from runtime_core.models.layers import NodeBuilder
 
 PATCHES, POSITIONS, TURNS, MERGED = "patches", "positions", "turns", "merged"  # the names of the graphs' inputs
@@ -33,14 +30,6 @@ class TowerBuilder(NodeBuilder):
     def with_positions(self, x: Node) -> Node:
         """Add the rows of the position table, which the host looks up."""
         return ops.Add(name="v.positioned", left=x, right=ops.Input(name=POSITIONS, columns=x.width))
-
-    def layer_norm(self, name: str, x: Node, epsilon: float | None = None) -> Node:
-        gain, bias = (self.tensors.take(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return ops.LayerNorm(name=name, x=x, gain=gain, bias=bias, epsilon=epsilon or self.epsilon)
-
-    def gainless_norm(self, name: str, x: Node, size: int | None = None) -> Node:
-        gain = float_weight(name, np.ones(size or x.width, np.float32))
-        return ops.RMSNorm(name=name, x=x, gain=gain, epsilon=self.epsilon)
 
     def attention(self, layer: str, queries: Node, keys: Node, values: Node, head_size: int, scale: float) -> Node:
         """Every patch sees every other, since a piece is one sequence in one step."""

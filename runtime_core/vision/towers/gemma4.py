@@ -74,7 +74,9 @@ class Gemma4Tower(Tower):
         name = "mm.input_projection"
         stored = build.stored(f"{name}.weight")
         return build.linear(
-            name, build.gainless_norm("mm.norm", ops.Input(name=MERGED, columns=stored.columns)), stored.rows
+            name,
+            build.norm_without_gain("mm.norm", ops.Input(name=MERGED, columns=stored.columns), stored.columns),
+            stored.rows,
         )
 
     def inputs(self, piece: Piece) -> dict[str, Floats]:
@@ -146,7 +148,7 @@ def _attention(build: TowerBuilder, layer: str, x: Node, turns: Node) -> Node:
         normed = build.norm(f"{name}_norm", _clipped(build, name, x, order=order), size, order)
         return ops.Rotary(name=f"{name}.rope", x=normed, turns=turns)
 
-    values = build.gainless_norm(f"{layer}.attn_v_norm", _clipped(build, f"{layer}.attn_v", x), size)
+    values = build.norm_without_gain(f"{layer}.attn_v_norm", _clipped(build, f"{layer}.attn_v", x), size)
     attended = build.attention(layer, rotated(f"{layer}.attn_q"), rotated(f"{layer}.attn_k"), values, size, 1)
     return _clipped(build, f"{layer}.attn_out", attended, width=x.width)
 
