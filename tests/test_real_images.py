@@ -50,7 +50,8 @@ def test_prompt_ids_equal_transformers(folder, smol):
 
 @pytest.mark.parametrize("shape", sweep(SHAPES, usually=["wide"]))
 def test_the_greedy_answer_equals_transformers_but_for_near_ties(shape, folder, smol):
-    message = asking(SHAPES[shape], "Describe this picture.")
+    # Asked to describe the tall one, the model begins with its background, in transformers too.
+    message = asking(SHAPES[shape], "What does the text say?" if shape == "tall" else "Describe this picture.")
     answer = smol.chat([message], max_tokens=24, temperature=0)
     inputs = inputs_of(folder, message)
     tokens = torch.cat([inputs["input_ids"], torch.tensor([answer.token_ids[:-1]])], dim=1)
