@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Iterable
-from typing import Literal
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, Literal
 
 from prometheus_client.core import Metric
 from starlette.types import Receive
 
+from runtime_core.server.description import Description, describe
 from runtime_core.server.failures import Failure
 from runtime_core.server.metrics import labelled, process_metrics
 from runtime_core.server.service import Service
@@ -26,6 +27,7 @@ class Catalog:
         self.services = {service.settings.name: service for service in services}
         self.settings = settings
         self.responses = responses  # one store, so that a conversation can go on with another model
+        self._options: Mapping[str, Any] = {}  # the keywords of `LLM`, where the catalog loads the models itself
 
     def find(self, name: object) -> Service:
         """Return the model that a client means. Its text is only looked up, and is never used as a path."""
@@ -41,6 +43,10 @@ class Catalog:
         if not name or not isinstance(name, str):
             raise Failure(400, "the request names no model, and there are several", remedy=remedy, param="model")
         raise Failure(404, f"there is no model {name!r:.100}", remedy=remedy, param="model", code="model_not_found")
+
+    def describe(self, service: Service) -> Description:
+        """This may read the model's headers, so call it in a thread."""
+        return describe(service, self._options)
 
     def state(self, service: Service) -> State:
         return "loaded" if service.model else "loading"

@@ -54,6 +54,12 @@ class Metrics:
         counts = (timings[name] for name in ("cache_n", "prompt_n", "predicted_n"))
         log.info("%d cached, %d prompt and %d new tokens in %.2f s: %s", *counts, seconds, result.finish_reason)
 
+    def record_texts(self, texts: int, tokens: int, *, seconds: float) -> None:
+        """Count and log a finished request that embedded or reranked so many texts."""
+        self._tokens.labels("prompt").inc(tokens)
+        self._whole.observe(seconds)
+        log.info("%d texts of %d tokens in %.2f s", texts, tokens, seconds)
+
     def count_unfinished(self, status: int | None) -> None:
         """Count a request that failed with `status`, or whose client disconnected if that is None."""
         self._unfinished.labels(status or "disconnect").inc()

@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-import inspect
 import logging
 import math
-import os
-import threading
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -16,12 +13,13 @@ import anyio
 from prometheus_client.core import Metric
 from starlette.types import Receive
 
-from runtime_core import LLM, Error, OptionError, OutOfMemory
-from runtime_core.options import checks, defaults
+from runtime_core import OutOfMemory
+from runtime_core.options import defaults
 from runtime_core.server.catalog import Catalog, State
 from runtime_core.server.drain import Drain
 from runtime_core.server.failures import Failure
-from runtime_core.server.fit import fits_now, options_for
+from runtime_core.server.fit import fits_now
+from runtime_core.server.loader import Loader, Sources, check_models, load_failure
 from runtime_core.server.metrics import LoadMetrics
 from runtime_core.server.service import Service
 from runtime_core.server.settings import Settings
@@ -29,8 +27,6 @@ from runtime_core.server.store import ResponseStore
 from runtime_core.server.tasks import DISCONNECTED, first_of, in_own_thread, wait_for_disconnect
 
 log = logging.getLogger(__name__)
-
-Sources = Mapping[str, str | os.PathLike[str]]  # a file, a folder or a hub id for each name
 
 PATIENCE_SECONDS = 10  # for a busy model to fall idle, before its new requests are held back so that it does
 RETRY_SECONDS = 30  # before a model that failed to load is tried again, since each try may unload others
@@ -66,14 +62,15 @@ class Models(Catalog):
         self, sources: Sources, options: Mapping[str, Any] | None = None, settings: Settings | None = None
     ) -> None:
         settings = settings or Settings()
-        self._options = dict(options or {})
-        check_models(sources, self._options)
+        check_models(sources, options or {})
         responses = ResponseStore()
         services = [
             Service(None, dataclasses.replace(settings, name=name), source=source, responses=responses)
             for name, source in sources.items()
         ]
         super().__init__(services, settings, responses)
+        self._options = dict(options or {})
+        self._loader = Loader(self._options)
         self._open: dict[str, _Stay] = {}  # those that a new request joins
         self._loaded: dict[str, _Stay] = {}  # those in memory
         self._failures: dict[str, tuple[float, Failure]] = {}  # with the time of each
@@ -81,8 +78,6 @@ class Models(Catalog):
         self._fell_idle = asyncio.Event()
         self._drain = Drain()
         self._metrics = LoadMetrics(self.services)
-        self._thread_is_loading = threading.Lock()
-        self._is_closed = False
 
     def __enter__(self) -> "Models":
         return self
@@ -92,9 +87,8 @@ class Models(Catalog):
 
     def close(self) -> None:
         """Unload every model. A load that is under way is finished first."""
-        self._is_closed = True
-        with self._thread_is_loading:
-            super().close()
+        self._loader.close()
+        super().close()
 
     def state(self, service: Service) -> State:
         name = service.settings.name
@@ -182,7 +176,7 @@ class Models(Catalog):
             try:
                 await self._load(stay)
             except Exception as error:
-                failure = _load_failure(stay.service, error)
+                failure = load_failure(stay.service, error)
                 self._failures[stay.name] = time.monotonic(), failure
                 self._metrics.failures.labels(stay.name).inc()
                 return failure
@@ -204,7 +198,7 @@ class Models(Catalog):
                 continue
             started = time.monotonic()
             try:
-                device = await in_own_thread(self._construct, stay.service)
+                device = await in_own_thread(self._loader.load, stay.service)
             except OutOfMemory:  # the estimate leaves out drafts and towers, and other programs take memory too
                 if not self._loaded:
                     raise
@@ -215,14 +209,6 @@ class Models(Catalog):
             self._failures.pop(stay.name, None)
             self._metrics.loads.labels(stay.name).inc()
             return self._rest(stay)
-
-    def _construct(self, service: Service) -> str:
-        assert service.source is not None
-        with self._thread_is_loading:
-            if self._is_closed:
-                raise Failure(503, "the server has closed its models", remedy="try another")
-            service.model = LLM(service.source, **options_for(service.source, self._options))
-            return service.model.device
 
     async def _has_room(self, service: Service) -> bool:
         """The headers are read even if too many models are loaded, so that a damaged file unloads none of them."""
@@ -273,26 +259,3 @@ class Models(Catalog):
         async with self._turn:
             stay.expiry = None  # from here on, no request can call it off
             await self._unload(stay)
-
-
-def check_models(sources: Sources, options: Mapping[str, Any]) -> None:
-    """Refuse at once what would otherwise fail every load."""
-    if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) and name for name in sources):
-        raise OptionError(f"the models are {sources!r:.60}", remedy="give a dict from names to files or hub ids")
-    checks.known("option", options, list(inspect.signature(LLM).parameters)[1:])
-    for name, for_any_model in (("mmproj", (True,)), ("draft", ("ngram", "mtp")), ("lora", ()), ("trace", ())):
-        if len(sources) > 1 and options.get(name) and options[name] not in for_any_model:
-            raise OptionError(f"{name} is for one model, and there are {len(sources)}", remedy="serve that one alone")
-
-
-def _load_failure(service: Service, error: Exception) -> Failure:
-    """Log the error in full. Clients get it with the model's name in place of its path."""
-    name = service.settings.name
-    if not isinstance(error, Error):
-        log.error("%s failed to load", name, exc_info=error)
-        error = Error(type(error).__name__, remedy="see the server's log")
-    else:
-        log.error("%s failed to load: %s", name, error)
-    cause, remedy = (text.replace(str(service.source), name) for text in (error.cause, error.remedy))
-    status = 503 if isinstance(error, OutOfMemory) else 500
-    return Failure(status, f"{name} failed to load: {cause}", remedy=remedy, code="model_load_failed")

@@ -75,6 +75,10 @@ class Service:
             raise Failure(400, f"{what} has more than {most} characters", remedy="send it in parts", param=param)
         return llm.tokenize(text, add_special=add_special)
 
+    def log_prompts(self, prompts: Sequence[Any]) -> None:
+        if self.settings.log_prompts:
+            log.info("prompts: %s", _IMAGE_DATA.sub(r"\1...", ascii(prompts)))
+
     def drain(self, seconds: float) -> None:
         """Refuse new requests from now on, and end the running ones after `seconds`."""
         self._drain.begin(seconds)
@@ -113,8 +117,7 @@ class Service:
             raise Failure(
                 400, f"the answers would list over {_MAX_ALTERNATIVES} alternatives a token", remedy="ask for fewer"
             )
-        if self.settings.log_prompts:
-            log.info("prompts: %s", _IMAGE_DATA.sub(r"\1...", ascii(prompts)))
+        self.log_prompts(prompts)
         self._arriving += len(prompts)
         try:
             # Templates, tokenizers and grammars take time, so they run in a thread. It is awaited even if cancelled.

@@ -1,5 +1,6 @@
 """The routes for embeddings and reranking."""
 
+import logging
 import threading
 
 import numpy as np
@@ -69,7 +70,9 @@ def test_a_long_text_is_cut_only_on_request(embedder, reranker, asking):
         ("/v1/embeddings", {"input": ["a"] * 2049}, "2049 texts"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "from 1 to 64"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 5}, "cut only at 128"),
+        ("/v1/embeddings", {"input": ["a", TOO_LONG], "truncate_prompt_tokens": 5}, "cut text 1 at 5 tokens"),
+        ("/v1/embeddings", {"input": "a", "normalized": False}, "normalized is not supported"),
+        ("/v1/embeddings", {"input": "a", "task": "retrieval.query"}, "send prompt_name"),
         ("/v1/embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "cannot rerank"),
         ("/v1/rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents.0"),
@@ -79,6 +82,23 @@ def test_a_bad_request_is_told_why(embedder, path, body, message):
     reply = embedder.ask(path, body)
     assert reply.status == 400
     assert message in reply.json()["error"]["message"]
+
+
+def test_a_limit_that_cuts_nothing_is_met_and_a_document_comes_back_whole(reranker):
+    documents = [{"text": text, "id": index} for index, text in enumerate(TEXTS[:3])]
+    body = {"query": QUERY, "documents": documents, "max_tokens_per_doc": 100, "top_k": 1, "return_documents": True}
+    (best,) = reranker.ask("/v2/rerank", body).json()["results"]
+    assert best["document"] == documents[best["index"]]
+
+
+def test_texts_are_counted_and_logged_like_prompts(embedder, caplog):
+    with caplog.at_level(logging.INFO), in_a_thread(embedder.service.llm, log_prompts=True) as server:
+        tokens = server.ask("/v1/embeddings", {"input": [QUERY]}).json()["usage"]["total_tokens"]
+        server.ask("/v1/embeddings", {"input": TOO_LONG})
+        metrics = server.ask("/metrics").text
+    assert f'runtime_core_tokens_total{{kind="prompt",model="model"}} {tokens}.0' in metrics
+    assert 'runtime_core_unfinished_total{cause="400",model="model"} 1.0' in metrics
+    assert f"prompts: {[QUERY]!a}" in caplog.messages
 
 
 def test_the_work_ends_when_the_client_leaves(embedder, monkeypatch):

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from runtime_core import LLM, ClosedError, OptionError, OutOfMemory, inspect
 from runtime_core.backend import DeviceKind
 from runtime_core.cli import main
-from runtime_core.server import Models, models, models_in
+from runtime_core.server import Models, loader, models, models_in
 from runtime_core.testing import write_tiny_model
 from tests.support.probe import Gate, Probe, as_plugin
 from tests.support.servers import in_a_process, read, until, with_models
@@ -49,8 +49,8 @@ def loading(monkeypatch):
             gate(None)
         return LLM(source, **options)
 
-    gate, held.__signature__ = Gate(step=1), models.inspect.signature(LLM)
-    monkeypatch.setattr(models, "LLM", held)
+    gate, held.__signature__ = Gate(step=1), loader.inspect.signature(LLM)
+    monkeypatch.setattr(loader, "LLM", held)
     yield gate
     gate.open.set()
 
@@ -213,6 +213,18 @@ def test_a_damaged_model_harms_no_other_and_loads_once_it_is_mended(sources, exp
         assert answer(server, "b") == expected["b"]
 
 
+def test_a_failure_shows_no_path_however_it_was_spelt(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with with_models({"x": "~/gone.gguf", "y": "e"}) as server:
+        messages = [server.ask("/completion", ASK | {"model": name}).json()["error"]["message"] for name in "xy"]
+    assert [text.partition(";")[0] for text in messages] == [
+        "x failed to load: x does not exist",
+        "y failed to load: e does not exist",
+    ]
+
+
 def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(sources, expected, monkeypatch):
     def cramped(source, **options):
         if source.stem == "c" or any(service.model for service in server.service.services.values()):
@@ -220,7 +232,7 @@ def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(sources
         return LLM(source, **options)
 
     with with_models(sources) as server:
-        monkeypatch.setattr(models, "LLM", cramped)
+        monkeypatch.setattr(loader, "LLM", cramped)
         assert [answer(server, name) for name in "ab"] == [expected["a"], expected["b"]]
         assert server.ask("/completion", ASK | {"model": "c"}).status == 503
 
@@ -310,6 +322,8 @@ def test_slips_are_refused_before_the_port_opens(sources, capsys):
         assert message in capsys.readouterr().err
     with pytest.raises(OptionError, match="did you mean 'ctx_size'"):
         Models(sources, {"ctx_siz": 5})
+    with pytest.raises(OptionError, match="the model a is None"):
+        Models({"a": None})
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@
 
 import json
 import math
+import os
 from datetime import datetime, timezone
 
 import pytest
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 from runtime_core import LLM, DeviceError
 from runtime_core.server import responses
 from runtime_core.server.routes.ollama_bodies import ModelRequest
+from runtime_core.testing import write_tiny_model
 from tests.server.test_agents import CALL, CITY, FIM, llm, prompts  # noqa: F401  (two are fixtures)
 from tests.support.embedders import QUERY, TEXTS, WORDS, save_backbone, save_reranker
 from tests.support.probe import Gate
@@ -182,6 +184,7 @@ def test_models_are_listed_without_loading_and_kept_for_as_long_as_asked(tiny, t
         ]
         shown = client.show("file:latest")
         assert (shown.modelinfo["general.architecture"], shown.capabilities) == ("llama", ["completion", "tools"])
+        assert client.show("gone").capabilities == []
         assert client.chat("file", keep_alive=0).done_reason == "unload"
         assert (running(), several.ask("/api/version").status) == ({}, 200)
         assert refusal(client.show, "x") == (404, "there is no model 'x'; use one of folder, file, gone")
@@ -193,6 +196,29 @@ def test_models_are_listed_without_loading_and_kept_for_as_long_as_asked(tiny, t
         assert list(running()) == ["folder"]
         assert client.generate("folder", "Hello", raw=True, options=GREEDY, keep_alive=0).done
         until(lambda: not running())
+
+
+def test_a_model_is_described_alike_before_and_after_its_load(tiny_gguf):
+    options = {"ctx_size": 100, "chat_template": "{{ messages[0].content }}</think>"}
+    with with_models({"a": tiny_gguf}, options) as several, ollama.Client(several.url) as client:
+        before = client.show("a")
+        assert (before.capabilities[-1], before.modelinfo["llama.context_length"]) == ("thinking", 100)
+        assert not client.ps().models
+        assert client.generate("a", "Hello", options=GREEDY | {"num_ctx": 100}).done
+        assert client.show("a") == before
+        assert "holds 100" in refusal(client.generate, "a", "Hello", options={"num_ctx": 10**6})[1]
+
+
+def test_the_list_follows_a_file_that_is_replaced(tmp_path):
+    path = write_tiny_model(tmp_path / "a.gguf", types=("Q8_0",))
+    with with_models({"a": path}) as several, ollama.Client(several.url) as client:
+        (first,) = client.list().models
+        write_tiny_model(tmp_path / "new.gguf", types=("F16",)).replace(path)
+        os.utime(path, (2e9, 2e9))
+        (second,) = client.list().models
+    assert [each.details.quantization_level for each in (first, second)] == ["Q8_0", "F16"]
+    assert second.modified_at.timestamp() == 2e9
+    assert first.digest != second.digest
 
 
 def test_images(tmp_path):
@@ -232,5 +258,11 @@ def test_an_embedder_a_reranker_and_a_chat_model_in_one_server(tiny, tmp_path):
         assert (
             refusal(client.embed, "embed", too_long, truncate=False)[0] == refusal(client.embed, "chat", "a")[0] == 400
         )
+        assert client.embed("embed", QUERY, options={"num_ctx": 8192}).embeddings  # more than it was trained for
+        unscaled = model.embed([QUERY], normalize=False)[0]
+        assert abs(unscaled @ unscaled - 1) > 0.1
+        assert_allclose(client.embeddings("embed", QUERY).embedding, unscaled, atol=1e-6)
+        assert client.embeddings("embed").embedding == []
+        assert "the context holds 128" in refusal(client.embeddings, "embed", too_long)[1]
         assert [client.show(name).capabilities for name in ("embed", "rank")] == [["embedding"], []]
         assert len(client.ps().models) == 3

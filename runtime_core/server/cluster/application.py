@@ -17,7 +17,7 @@ from runtime_core.options import defaults
 from runtime_core.server.cluster.frontend import Frontend
 from runtime_core.server.cluster.replica import Replica
 from runtime_core.server.cluster.router import PrefixRouter
-from runtime_core.server.models import Sources, check_models
+from runtime_core.server.loader import Sources, check_models
 from runtime_core.server.settings import Settings, keys_from_the_environment
 
 _UNLIMITED = 10_000  # Ray's limit on an actor's requests; the replica's own queue refuses first, in OpenAI's form

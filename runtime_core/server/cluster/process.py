@@ -18,7 +18,7 @@ from runtime_core.server.cluster import local
 from runtime_core.server.cluster.accelerators import with_accelerators
 from runtime_core.server.cluster.application import Replicas, model_deployment
 from runtime_core.server.cluster.frontend import Frontend
-from runtime_core.server.models import Sources
+from runtime_core.server.loader import Sources
 from runtime_core.server.process import run
 from runtime_core.server.settings import Settings
 

@@ -13,8 +13,8 @@ from starlette.types import Message, Scope
 from runtime_core import LLM, Error
 from runtime_core.server import Models, Service, Settings, create_app
 from runtime_core.server.catalog import Catalog
+from runtime_core.server.loader import Sources
 from runtime_core.server.metrics import as_text
-from runtime_core.server.models import Sources
 from runtime_core.server.responses import Json
 from runtime_core.server.routes import status
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from typing import Any
 
@@ -17,9 +18,15 @@ from runtime_core.server.failures import Failure
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter, encode_lines
 from runtime_core.server.routes import CatalogDependency, Load, LoadDependency, logprobs
 from runtime_core.server.routes.bodies import Chat, PromptBody
-from runtime_core.server.routes.embeddings import check_count, reply_with_usage
 from runtime_core.server.routes.infill import infill_prompt, infill_stops
-from runtime_core.server.routes.ollama_bodies import ChatRequest, EmbedRequest, GenerateRequest, ModelRequest
+from runtime_core.server.routes.ollama_bodies import (
+    ChatRequest,
+    EmbeddingRequest,
+    EmbedRequest,
+    GenerateRequest,
+    ModelRequest,
+)
+from runtime_core.server.routes.texts import Progress, check_count, computed_reply
 from runtime_core.server.service import Service
 
 router = APIRouter(prefix="/api")
@@ -38,23 +45,35 @@ async def generate(body: GenerateRequest, catalog: CatalogDependency, load: Load
 
 
 @router.post("/embed")
-async def embed(body: EmbedRequest, request: Request, load: LoadDependency) -> Response:
+async def embed(body: EmbedRequest, request: Request, catalog: CatalogDependency, load: LoadDependency) -> Response:
     texts, clock = body.texts(), _Clock()
     check_count(len(texts), "input")
-    service = await _loaded(body, load)
+    service = await _loaded(body, catalog, load)
     clock.note_load()
     llm = service.llm
 
-    def answer(progress: Callable[[int], None]) -> Json:
-        def count(tokens: int) -> None:
-            counts.append(tokens)
-            progress(tokens)
+    def answer(progress: Progress) -> Json:
+        vectors = llm.embed(texts, dimensions=body.dimensions or None, truncate=body.truncate, progress=progress)
+        about = {"model": service.settings.name, "prompt_eval_count": progress.tokens, **clock.durations()}
+        return about | {"embeddings": vectors.tolist()}
 
-        counts: list[int] = []
-        vectors = llm.embed(texts, dimensions=body.dimensions or None, truncate=body.truncate, progress=count)
-        return {"embeddings": vectors.tolist(), "prompt_eval_count": sum(counts), **clock.durations()}
+    return await computed_reply(request, service, texts, answer)
 
-    return await reply_with_usage(request, service, answer)
+
+@router.post("/embeddings")
+async def embedding(
+    body: EmbeddingRequest, request: Request, catalog: CatalogDependency, load: LoadDependency
+) -> Response:
+    """The older route, for one text. As in Ollama, its vector is not scaled to length 1."""
+    texts = [body.prompt] * bool(body.prompt)
+    service = await _loaded(body, catalog, load)
+    llm = service.llm
+
+    def answer(progress: Progress) -> Json:
+        vectors = llm.embed(texts, normalize=False, truncate=body.truncate, progress=progress)
+        return {"embedding": vectors.ravel().tolist()}
+
+    return await computed_reply(request, service, texts, answer)
 
 
 async def _answer(body: ChatRequest | GenerateRequest, catalog: Catalog, load: Load) -> Response:
@@ -63,7 +82,7 @@ async def _answer(body: ChatRequest | GenerateRequest, catalog: Catalog, load: L
     if request is None and body.seconds_to_keep() == 0:
         await catalog.unload(formatter.service)
         return JSONResponse(formatter.event(Reply(), done=True, done_reason="unload"))
-    service = await _loaded(body, load)
+    service = await _loaded(body, catalog, load)
     formatter.clock.note_load()
     if request is None:
         return JSONResponse(formatter.event(Reply(), done=True, done_reason="load"))
@@ -71,10 +90,13 @@ async def _answer(body: ChatRequest | GenerateRequest, catalog: Catalog, load: L
     return GenerationResponse(service, [prompt], options, formatter, stream=body.stream)
 
 
-async def _loaded(body: ModelRequest, load: Load) -> Service:
+async def _loaded(body: ModelRequest, catalog: Catalog, load: Load) -> Service:
     body.options.refuse_fixed()
     service = await load(body.model, body.seconds_to_keep())
-    body.options.check_context(service.llm)
+    ctx_size = service.llm.ctx_size
+    if body.options.num_ctx > ctx_size:  # a smaller one is met, since a context takes memory only as it fills
+        description = await run_in_threadpool(catalog.describe, service)
+        body.options.check_context(ctx_size, trained=description.report.get("context", math.inf))
     return service
 
 

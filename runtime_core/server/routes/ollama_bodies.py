@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from runtime_core import LLM
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import Json
 from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, Body, Chat, PromptBody, TranslatedBody
@@ -43,10 +42,10 @@ class Options(TranslatedBody):
             if name in (given := self.model_extra or {}) and given[name] not in neutral_values:
                 raise _unsupported(name, "leave it out" + f", or start the server with {flag}" * bool(flag))
 
-    def check_context(self, llm: LLM) -> None:
-        """A smaller `num_ctx` is met, since a context takes memory only as it fills."""
-        if self.num_ctx > llm.ctx_size:
-            cause = f"num_ctx is {self.num_ctx}, and the model's context holds {llm.ctx_size}"
+    def check_context(self, ctx_size: int, trained: float) -> None:
+        """As in Ollama, `num_ctx` asks for at most the context that the model was trained for."""
+        if min(self.num_ctx, trained) > ctx_size:
+            cause = f"num_ctx is {self.num_ctx}, and the model's context holds {ctx_size}"
             raise Failure(400, cause, remedy="lower it, or raise --ctx-size", param="num_ctx")
 
 
@@ -71,6 +70,11 @@ class EmbedRequest(ModelRequest):
     def texts(self) -> list[str]:
         """No text, if the request only loads the model."""
         return self.input if isinstance(self.input, list) else [self.input] * bool(self.input)
+
+
+class EmbeddingRequest(ModelRequest):
+    prompt: str = ""  # empty if the request only loads the model
+    truncate: bool = False
 
 
 class AnswerRequest(ModelRequest):

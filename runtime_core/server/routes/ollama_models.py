@@ -1,18 +1,16 @@
 """Ollama's routes that list and describe models. None of them loads one."""
 
-import contextlib
-import functools
 import hashlib
-import os
+import re
 import time
 from datetime import datetime, timezone
-from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import AliasChoices, Field
 
 import runtime_core
+from runtime_core.server.catalog import Catalog
 from runtime_core.server.failures import Failure
 from runtime_core.server.responses import Json
 from runtime_core.server.routes import CatalogDependency
@@ -25,6 +23,7 @@ _API_VERSION = "0.12.11"  # Ollama's numbering, since clients compare it before 
 _CENTURY_SECONDS = 100 * 365 * 86400  # the expiry of a model that has none
 _MODEL_INFO = {"context": "context_length", "width": "embedding_length", "layers": "block_count"}
 _CAPABILITIES = {"generate": ["completion", "tools"], "embed": ["embedding"]}
+_THINKS = re.compile(r"</think>|\[/THINK\]|enable_thinking|reasoning_effort")  # in a chat template
 
 
 class Show(Body):
@@ -38,7 +37,7 @@ async def version() -> Json:
 
 @router.get("/tags")
 def tags(catalog: CatalogDependency) -> Json:
-    return {"models": [_entry(service) for service in catalog.services.values()]}
+    return {"models": [_entry(catalog, service) for service in catalog.services.values()]}
 
 
 @router.get("/ps")
@@ -48,23 +47,25 @@ async def ps(catalog: CatalogDependency) -> Json:
         if catalog.state(service) == "loaded" and (llm := service.model):
             expiry = _date(time.time() + min(catalog.seconds_left(service), _CENTURY_SECONDS))
             about = {"expires_at": expiry, "context_length": llm.ctx_size, "device": llm.device}
-            running.append(await run_in_threadpool(_entry, service) | about)
+            running.append(await run_in_threadpool(_entry, catalog, service) | about)
     return {"models": running}
 
 
 @router.post("/show")
 def show(body: Show, catalog: CatalogDependency) -> Json:
-    """The template, and whether the model sees images or thinks, are known only while it is loaded."""
     service = catalog.find(body.model)
-    report, entry, llm = _report(service), _entry(service), service.model
+    description, entry = catalog.describe(service), _entry(catalog, service)
+    report, llm = description.report, service.model
+    task = llm.task if llm else report.get("task", "generate") if report.get("supported") else ""
+    template = llm.tokenizer.chat_template() if llm else description.chat_template
+    model = llm or description
     family = report.get("architecture", "unknown")
+    sizes = report | {"context": model.ctx_size}  # clients send it back as num_ctx
     info = {"general.architecture": family, "general.parameter_count": report.get("parameters", 0)}
-    info |= {f"{family}.{name}": report[key] for key, name in _MODEL_INFO.items() if key in report}
-    capabilities = [*_CAPABILITIES.get(report.get("task", "generate"), ())]
-    template = llm.tokenizer.chat_template() if llm else ""
-    if llm:
-        info[f"{family}.context_length"] = llm.ctx_size  # which clients send back as num_ctx
-        capabilities += ["vision"] * llm.sees_images + ["thinking"] * ("think" in template)
+    info |= {f"{family}.{name}": sizes[key] for key, name in _MODEL_INFO.items() if sizes.get(key)}
+    capabilities = [*_CAPABILITIES.get(task, ())]
+    if task == "generate":
+        capabilities += ["vision"] * model.sees_images + ["thinking"] * bool(_THINKS.search(template))
     described = {"template": template, "model_info": info, "capabilities": capabilities}
     return described | {"modified_at": entry["modified_at"], "details": entry["details"]}
 
@@ -79,14 +80,10 @@ async def refuse(request: Request) -> None:
     raise Failure(403, cause, remedy="name models on the command line of serve, or put them in --models-dir")
 
 
-def _entry(service: Service) -> Json:
-    name, report = service.settings.name, _report(service)
-    modified = 0.0
-    with contextlib.suppress(OSError):  # a hub id has no file of its own
-        modified = os.path.getmtime(service.source or "")
-    size, family, types = report.get("weight_bytes", 0), report.get("architecture", ""), report.get("tensor_types", {})
-    count = report.get("parameters", 0)
-    matrices = {kind: tensors for kind, tensors in types.items() if kind != "F32"} or types  # norms are F32 in any GGUF
+def _entry(catalog: Catalog, service: Service) -> Json:
+    name, description = service.settings.name, catalog.describe(service)
+    report, modified = description.report, description.modified
+    size, family, count = report.get("weight_bytes", 0), report.get("architecture", ""), report.get("parameters", 0)
     return {
         "name": name,
         "model": name,
@@ -99,20 +96,15 @@ def _entry(service: Service) -> Json:
             "family": family,
             "families": [family],
             "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-            "quantization_level": max(matrices, key=matrices.__getitem__, default=""),
+            "quantization_level": _main_type(report),
         },
     }
 
 
-def _report(service: Service) -> dict[str, Any]:
-    """What the model's headers say. A damaged model is still listed, and a request for it gives the cause."""
-    try:
-        return _inspect(os.fspath(service.source)) if service.source else {}
-    except runtime_core.Error:
-        return {}
-
-
-_inspect = functools.cache(runtime_core.inspect)  # clients poll these routes
+def _main_type(report: Json) -> str:
+    """The commonest type of tensor. In a GGUF file F32 comes last, since every norm has that type."""
+    counts: dict[str, int] = report.get("tensor_types", {})
+    return max(counts, key=lambda kind: (kind != "F32" or report["format"] != "gguf", counts[kind]), default="")
 
 
 def _date(seconds: float) -> str:
