@@ -338,6 +338,13 @@ def benchmark_release(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_lora(session: nox.Session) -> None:
+    """Measure what an adapter costs, and write the figures into the docs."""
+    session.install(*_group("reference"), *_editable(ON_THE_CPU))
+    session.run("python", "-m", "benchmarks.lora", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_drafts(session: nox.Session) -> None:
     """Measure decode with drafts over plain decode, and write the figures into the docs."""
     session.install(*_group("reference"), *_editable(["cpu"]))

@@ -14,30 +14,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_core.answers import ChatPreprocessor, Reply, ReplyReader
+from runtime_core.answers import ChatPreprocessor, Reply
 from runtime_core.backend import DeviceOptions, Limits
 from runtime_core.backend.host import default_threads
 from runtime_core.drafts.detection import is_only_an_mtp_head
 from runtime_core.drafts.loader import DraftLoader
-from runtime_core.engine import Chunk, Engine, Generation, Request, Result, Scoring, Worker
+from runtime_core.engine import Chunk, Engine, Generation, Request, Result, Worker
 from runtime_core.engine.sequence import Sequence as EngineSequence
-from runtime_core.engine.sequence import Span
-from runtime_core.errors import ClosedError, OptionError, PromptError, PromptTooLong
+from runtime_core.errors import ClosedError, OptionError, PromptError
 from runtime_core.formats import ModelSource, open_checkpoint
 from runtime_core.formats.tasks import Task, task_of
 from runtime_core.graph import LOGITS, ops
+from runtime_core.input_processor import InputProcessor
 from runtime_core.models import Model, only_a_draft
 from runtime_core.options import checks, defaults
-from runtime_core.options.generation import GenerationOptions, Options
+from runtime_core.options.generation import GenerationOptions, LoRAChoice
 from runtime_core.scheduler import USUAL_CONTEXT, Scheduler, candidates_by_layer, candidates_for_experts, step_tokens
-from runtime_core.text import Message, TemplateSource, TextStream, Tokenizer
-from runtime_core.text.images import take_images
-from runtime_core.text.tokenizer import check_token_ids, check_vocabulary
+from runtime_core.text import Message, TemplateSource, Tokenizer
+from runtime_core.text.tokenizer import check_vocabulary
 from runtime_core.tracing.timeline import Timeline
 from runtime_core.vision import Vision
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from runtime_core.engine.step_inputs import StepInputs
+    from runtime_core.lora import AdapterSource
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class LLM:
     """A model loaded on a device, from a GGUF file, a model's folder or a hub id.
 
     Any number of threads may use it at once, and their requests are batched together. Its `task` is "generate",
-    "embed" or "rerank", as the model's files say.
+    "embed" or "rerank", as the model's files say. `adapters` has the scale of each LoRA adapter, by its name.
     """
 
     def __init__(
@@ -80,7 +82,10 @@ class LLM:
         draft_device: str | None = None,
         draft_strategy: str | None = None,
         mmproj: str | os.PathLike[str] | bool | None = None,
+        lora: Mapping[str, AdapterSource] | None = None,
     ) -> None:
+        if not isinstance(lora, Mapping | None):
+            raise OptionError(f"lora is {lora!r:.60}", remedy="use a dict from names to adapters")
         if not isinstance(backend_options, Mapping | None):
             raise OptionError(f"backend_options is {backend_options!r:.60}", remedy="use a dict from names to values")
         ctx_size = _size("ctx_size", ctx_size)
@@ -101,9 +106,9 @@ class LLM:
         if self.task != "generate":
             from runtime_core import embeddings  # only now, so that other models start no later
 
-            if draft is not None or mmproj:
-                cause = f"{checkpoint.path} is {_TASKS[self.task][0]}, which takes no draft and no images"
-                raise OptionError(cause, remedy="leave out draft and mmproj")
+            if draft is not None or mmproj or lora:
+                cause = f"{checkpoint.path} is {_TASKS[self.task][0]}, which takes no draft, images or adapters"
+                raise OptionError(cause, remedy="leave out draft, mmproj and lora")
             pooling = embeddings.PoolingModel(checkpoint, ctx_size=ctx_size, quantize=quantize)
         config = pooling or Model(checkpoint, ctx_size=ctx_size, quantize=quantize)
         # The tokenizer is built while the weights load. Only a damaged vocabulary is found that late.
@@ -124,10 +129,20 @@ class LLM:
             tokenizer=tokenizer,
         )
         self.draft_strategy = draft_loader.strategy
-        self._vision = vision = Vision(checkpoint, False if pooling else mmproj, config.quantize)
+        vision = Vision(checkpoint, False if pooling else mmproj, config.quantize)
+        adapters = None
+        if lora and isinstance(config, Model):
+            from runtime_core.lora import Adapters  # only now, so that other models start no later
+
+            adapters = Adapters(lora, checkpoint, config)
+        self.adapters: Mapping[str, float] = adapters.scales if adapters else {}
+        inputs: list[StepInputs | None] = []
         # The graph is built after every other check, since it may download the weights.
         if isinstance(config, Model):
-            graph, for_images = vision.graphs(draft_loader.build(config, checkpoint))
+            graph = draft_loader.build(config, checkpoint)
+            if adapters:
+                graph, *inputs = adapters.add_to(checkpoint, graph)
+            graph, for_images = vision.graphs(graph)
             self.vocab_size = vocab_size = graph.outputs[LOGITS].width
         else:
             graph, for_images = config.graph_with_weights(checkpoint), None
@@ -135,7 +150,6 @@ class LLM:
         # Under two-way attention a text is whole in one step, and no other text can use its KV.
         self._two_way = two_way = bool(pooling and pooling.two_way)
         least_step = (ctx_size or config.context) if two_way else 1
-        self._longest_draft = draft_loader.tentative
         limits = Limits(
             tokens=max(least_step, step_tokens(max_step_tokens, graph, candidates)),
             sequences=max_sequences,
@@ -169,20 +183,29 @@ class LLM:
                 trained_context=min(config.context, scheduler.limits.tokens) if two_way else config.context,
                 kv_cache_bytes=kv_cache_bytes,
                 prefix_cache_tokens=0 if two_way else prefix_cache_tokens,
-                span_inputs=pooling.token_types if pooling else vision.load(scheduler, options),
+                inputs=filter(None, [*inputs, pooling.token_types if pooling else vision.load(scheduler, options)]),
             )
 
         self._worker = Worker(load)
         self._finalizer = weakref.finalize(self, self._worker.stop)
         try:
             self.tokenizer = tokenizer()
-            self._preprocessor = ChatPreprocessor(self.tokenizer, vocab_size)
+            self._processor = InputProcessor(
+                tokenizer=self.tokenizer,
+                chats=ChatPreprocessor(self.tokenizer, vocab_size),
+                vision=vision,
+                vocab_size=vocab_size,
+                sampling_defaults=self.sampling_defaults,
+                adapters=self.adapters,
+                speculates=bool(self.draft_strategy),
+                longest_draft=draft_loader.tentative,
+            )
             if pooling:
                 self._pooler = embeddings.Pooler(pooling, self.tokenizer, self._worker, vocab_size)
             self._worker.loaded.result()
             scheduler = self._worker.post(lambda engine: engine.scheduler).result()
             self.device = scheduler.name
-            self._candidates = scheduler.candidates
+            self._processor.candidates = scheduler.candidates
             self.max_sequences = scheduler.limits.sequences
             if two_way:
                 self._longest_context = min(scheduler.limits.tokens, config.longest_context or scheduler.limits.tokens)
@@ -202,12 +225,12 @@ class LLM:
     @property
     def ctx_size(self) -> int:
         """The most tokens that a prompt and its answer may have together, or a text to embed."""
-        return self._ctx_size
+        return self._processor.ctx_size
 
     @property
     def sees_images(self) -> bool:
         """Whether a conversation may hold images."""
-        return self._vision.sees
+        return self._processor.vision.sees
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result:
         """Continue a text (with BOS added if the model wants one) or token ids (taken as they are)."""
@@ -261,7 +284,7 @@ class LLM:
         self._require("embed")
         return self._pooler.embed(
             texts,
-            self._ctx_size,
+            self.ctx_size,
             normalize=normalize,
             dimensions=dimensions,
             truncate=truncate,
@@ -279,32 +302,28 @@ class LLM:
     ) -> NDArray[np.float32]:
         """Return the model's logit for each document, in the given order. A higher one answers the query better."""
         self._require("rerank")
-        return self._pooler.rerank(query, documents, self._ctx_size, truncate=truncate, progress=progress)
+        return self._pooler.rerank(query, documents, self.ctx_size, truncate=truncate, progress=progress)
 
     def apply_chat_template(self, messages: Conversation, **options: Unpack[GenerationOptions]) -> str:
         """Return the prompt that `chat` would run. Unlike `Tokenizer`'s, it describes tools if the template cannot."""
         self._require("generate")
-        messages, images = take_images(messages)
-        prompt, _ = self._preprocessor.chat(messages, Options.settle(options, {}, self.vocab_size))
-        return (
-            self._vision.text(self._vision.parts(prompt, images, self._ctx_size), self.tokenizer) if images else prompt
-        )
+        return self._processor.chat_prompt(messages, options)
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special=add_special)
 
-    def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> NDArray[np.float32]:
+    def logits(
+        self, token_ids: Sequence[int], *, last: int | None = None, lora: LoRAChoice | None = None
+    ) -> NDArray[np.float32]:
         """Return the logits after each token, as float32 [tokens, vocabulary], or only the `last` rows."""
         self._require("generate")
-        tokens = self._check_prompt(token_ids)
-        rows = len(tokens) if last is None else checks.integer("last", last, least=1, most=len(tokens))
-        scoring = Scoring(tokens, last=rows, width=self.vocab_size)
+        scoring = self._processor.scoring(token_ids, last, lora)
         with self._running([scoring]):
             return scoring.rows.result()
 
     def reset(self, *, ctx_size: int | None = None, pool: str | None = None) -> None:
         """Drop all KV, and change the context size or the pool's strategy if given. Requests under way go on."""
-        ctx_size = _size("ctx_size", ctx_size) or self._ctx_size
+        ctx_size = _size("ctx_size", ctx_size) or self.ctx_size
         self._check_context(ctx_size)
         self._reset(ctx_size, pool)
 
@@ -353,85 +372,11 @@ class LLM:
         )
 
     def _reset(self, ctx_size: int | None, pool: str | None = None) -> None:
-        self._ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size, pool)).result()
+        self._processor.ctx_size = self._worker.post(lambda engine: engine.reset(ctx_size, pool)).result()
 
     def _prepare(self, prompt: Any, given: Mapping[str, Any], *, chat: bool = False) -> Generation:
-        """Check a request and build its sequence, on the caller's thread. The engine has not seen it yet."""
         self._require("generate")
-        options = Options.settle(given, self.sampling_defaults, self.vocab_size)
-        if not self.draft_strategy and (options.num_assistant_tokens or options.assistant_confidence_threshold):
-            raise OptionError(
-                "the request fixes a draft's length, and there is no draft", remedy="load one with draft (--draft)"
-            )
-        if 0 < self._longest_draft < (options.num_assistant_tokens or 0):
-            cause = f"num_assistant_tokens is {options.num_assistant_tokens}, and the model or its draft is recurrent"
-            raise OptionError(cause, remedy=f"ask for at most {self._longest_draft}")
-        layout = None
-        spans: list[Span] = []
-        if chat or (isinstance(prompt, list | tuple) and any(isinstance(item, Mapping | Reply) for item in prompt[:1])):
-            messages, images = take_images(prompt)
-            prompt, layout = self._preprocessor.chat(messages, options)
-            if images:
-                encode = functools.partial(self._tokenize_prompt, add_special=False)
-                prompt, spans = self._vision.tokens(
-                    self._vision.parts(prompt, images, self._ctx_size), self.tokenizer, encode
-                )
-        elif options.tools or options.chat_template_kwargs or options.continue_final_message:
-            cause = "continue_final_message, tools and chat_template_kwargs need the chat template"
-            raise OptionError(cause, remedy="give a list of messages")
-        if isinstance(prompt, str):
-            prompt = self._tokenize_prompt(prompt, add_special=not layout)  # a template writes any BOS itself
-        tokens = self._check_prompt(prompt)
-        end_tokens = frozenset() if options.ignore_eos else self.tokenizer.end_tokens
-        constraint = self._preprocessor.constraint(layout, options, end_tokens)
-        spell = self._preprocessor.spell if layout or constraint else self.tokenizer.token_bytes
-        trims_start = bool(layout) and self.tokenizer.adds_space and not options.continue_final_message
-        return Generation(
-            tokens,
-            options,
-            text=TextStream(self._showing_stops(spell, options.stop), options.stop, trim_start=trims_start),
-            end_tokens=end_tokens,
-            vocab_size=self.vocab_size,
-            cancel=self._cancel,
-            candidates=self._candidates,
-            spans=spans,
-            speculates=bool(self.draft_strategy),
-            constraint=constraint,
-            reader=ReplyReader(layout) if layout else None,
-        )
-
-    def _showing_stops(self, spell: Callable[[int], bytes], stops: Sequence[str]) -> Callable[[int], bytes]:
-        """A special token has no text, unless that text is a stop string."""
-        tokens = (self.tokenizer.token_id(text) for text in stops if text.isprintable())
-        hidden = {token for token in tokens if token is not None and not spell(token)}
-        if not hidden:
-            return spell
-        return lambda token: self.tokenizer.token_bytes(token, special=True) if token in hidden else spell(token)
-
-    def _tokenize_prompt(self, text: str, *, add_special: bool) -> list[int]:
-        """Tokenize a prompt. One that is far too long is refused from its start alone, since megabytes take seconds."""
-        size = max(2**16, 8 * self._ctx_size)
-        while size < len(text):
-            if (count := len(self.tokenize(text[:size]))) > 2 * self._ctx_size:
-                raise self._too_long(f"about {count * len(text) // size}")
-            size *= 4
-        return self.tokenize(text, add_special=add_special)
-
-    def _check_prompt(self, token_ids: Iterable[object]) -> list[int]:
-        if isinstance(token_ids, list) and len(token_ids) > self._ctx_size:  # before the slow check of each id
-            raise self._too_long(len(token_ids))
-        tokens = check_token_ids(token_ids, self.vocab_size)
-        if not tokens:
-            raise PromptError("the prompt is empty", remedy="give at least one token")
-        if len(tokens) > self._ctx_size:
-            raise self._too_long(len(tokens))
-        return tokens
-
-    def _too_long(self, count: int | str) -> PromptTooLong:
-        return PromptTooLong(
-            f"the prompt has {count} tokens, but the context holds {self._ctx_size}",
-            remedy="shorten the prompt or raise ctx_size (--ctx-size)",
-        )
+        return self._processor.generation(prompt, given, self._cancel, chat=chat)
 
     def _results(self, generations: list[Generation]) -> list[Result]:
         with self._running(generations):

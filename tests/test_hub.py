@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlparse
 import pytest
 
 from runtime_core import LLM
+from tests.support.adapters import save_adapter, write_gguf_adapter
 from tests.support.convert import quantised, write_gguf
 from tests.support.embedders import save_embedder
 from tests.support.processes import python
@@ -103,6 +104,23 @@ def test_an_embedder_comes_with_its_modules_even_if_transformers_cached_it_witho
     vector = json.loads(python("-m", "runtime_core", "embed", "owner/tiny", "-p", "a", "--device", "numpy").stdout)
     with LLM(hub.folder, device="numpy") as llm:
         assert vector == pytest.approx(llm.embed(["a"])[0].tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("tag", ["", ":F32"])
+def test_an_adapter_is_fetched_and_then_needs_no_hub(tag, hub, tiny, tmp_path):
+    def answer(adapter):
+        return python("-m", "runtime_core", "run", tiny, "-p", "Hi", "-n", 5, "--device", "numpy", "--lora", adapter)
+
+    hub.folder = tmp_path / "served"
+    save_adapter(tiny, hub.folder)
+    write_gguf_adapter(hub.folder, hub.folder / "tiny-F32.gguf")
+    fetched = answer(f"owner/tiny{tag}").stdout
+    assert any(".gguf" in request for request in hub.requests) == bool(tag)
+    hub.requests.clear()
+    with LLM(tiny, device="numpy", lora={"a": hub.folder}) as llm:
+        expected = llm.chat([{"role": "user", "content": "Hi"}], max_tokens=5, lora="a").text
+    assert fetched == answer(f"owner/tiny{tag}").stdout == f"{expected}\n"
+    assert not hub.requests
 
 
 def test_no_weights_are_fetched_to_inspect_or_to_refuse(hub):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from runtime_core import LLM, Tokenizer
 from runtime_core.formats.gguf_file import read_gguf
 from runtime_core.text.pre_tokenizers import PRE_TOKENIZERS
+from tests.support.adapters import save_adapter
 from tests.support.convert import write_gguf
 from tests.support.families import FAMILIES, GEMMA, HYBRIDS, LATEST_FAMILIES, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.mtp import add_head, first_chain, reference_chain
@@ -91,6 +92,17 @@ def _make_it_as_published(name, folder):
         config = {key: value for key, value in json.loads(path.read_text()).items() if "expert" not in key}
         pattern = FAMILIES[name]["hybrid_override_pattern"]
         path.write_text(json.dumps(config | {"model_type": "unknown", "hybrid_override_pattern": pattern}))
+
+
+@pytest.mark.parametrize("name", ["Llama 3", "Qwen3", "Phi-4-mini", "Ministral 3", "Gemma 3", "Qwen3.5", "LFM2"])
+def test_an_adapter_from_its_converter(name, tmp_path):
+    folder = save_tiny(tmp_path / "base", **FAMILIES[name])
+    expected = reference_logits(save_adapter(folder, tmp_path / "adapter"), TOKENS)
+    command = [sys.executable, "convert_lora_to_gguf.py", tmp_path / "adapter", "--base", folder]
+    subprocess.run([*command, "--outfile", tmp_path / "adapter.gguf"], cwd=SOURCE, check=True)
+    for base in (folder, write_gguf(folder, tmp_path / "base.gguf")):
+        with LLM(base, device="numpy", ctx_size=256, lora={"a": tmp_path / "adapter.gguf"}) as llm:
+            np.testing.assert_allclose(llm.logits(TOKENS, lora="a"), expected, atol=5e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)

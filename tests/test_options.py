@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 # The options whose check converts the value, so that a caller gives another type than the engine gets.
 GIVEN_AS = {
     **dict.fromkeys(["stop", "dry_sequence_breakers"], str | Sequence[str]),
+    "lora": str | Sequence[str] | Mapping[str, float | None],
     "response_format": Mapping[str, typing.Any] | type,
     "tools": Sequence[Mapping[str, typing.Any] | Callable[..., typing.Any]],
 }

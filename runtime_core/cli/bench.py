@@ -84,7 +84,9 @@ def _measure(llm: "runtime_core.LLM", case: dict[str, Any], repeats: int) -> dic
         """Time one batch. Prefill ends at the last request's first token, and decode sums the requests' own rates."""
         prompts = [draw.choices(range(llm.vocab_size), k=case["prompt_tokens"]) for _ in range(batch)]
         started = time.perf_counter()
-        results = llm.generate_batch(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        results = llm.generate_batch(
+            prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True, lora=list(llm.adapters)
+        )
         prefill_seconds = time.perf_counter() - started - results[-1].timings["predicted_ms"] / 1000
         return {
             "prefill_per_second": batch * case["prompt_tokens"] / prefill_seconds,

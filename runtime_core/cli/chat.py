@@ -20,6 +20,7 @@ _HELP = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. E
 def chat(loading: LoadingFlags, sampling: SamplingFlags, system: System = None, image: Images = None) -> None:
     """Hold a conversation in the terminal."""
     options = sampling.keywords()
+    options["lora"] = [adapter.name for adapter in loading.adapters()]
     images = read_images(image or [])  # for the next message
     with contextlib.suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401  (gives `input` line editing and history)

@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 import runtime_core
+from runtime_core.cli.adapters import Adapter, parse_adapters
 from runtime_core.options import defaults
 
 Model = Annotated[str, Argument(help="A GGUF file, a folder, or a hub id: owner/name[:Q4_K_M].", show_default=False)]
@@ -78,6 +79,13 @@ class LoadingFlags:
     ] = defaults.MAX_STEP_TOKENS
     backend_option: Annotated[list[str] | None, _loading(help="May be repeated.", metavar="NAME=VALUE")] = None
     trace: Annotated[Path | None, _loading(help="Write a timeline for Perfetto to this file.")] = None
+    lora: Annotated[
+        list[str] | None,
+        _loading(help="A PEFT folder, GGUF adapter or hub id. May be repeated.", metavar="[NAME=]PATH"),
+    ] = None
+    lora_scaled: Annotated[list[str] | None, _loading(help="The same, with a scale.", metavar="[NAME=]PATH:SCALE")] = (
+        None
+    )
     draft: Annotated[
         str | None,
         _loading("--draft", "--draft_model_path", help="A small model, an EAGLE-3 or DFlash head, mtp or ngram."),
@@ -92,7 +100,7 @@ class LoadingFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `LLM`."""
-        others = ("model", "n_cpu_moe", "mmproj_auto", "backend_option", "verbose")
+        others = ("model", "n_cpu_moe", "mmproj_auto", "backend_option", "lora_scaled", "verbose")
         same = {name: value for name, value in vars(self).items() if name not in others}
         if self.mmproj is not None and self.mmproj_auto is False:
             raise typer.BadParameter("give only one of --mmproj and --no-mmproj")
@@ -101,7 +109,11 @@ class LoadingFlags:
             "cpu_moe": cpu_moe_of(self.cpu_moe, self.n_cpu_moe),
             "kv_type": kv_type_of(self.kv_type),
             "backend_options": backend_options(self.backend_option),
+            "lora": {each.name: (each.source, each.scale) for each in self.adapters()} or None,
         }
+
+    def adapters(self) -> list[Adapter]:
+        return parse_adapters(self.lora or [], self.lora_scaled or [])
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -32,6 +32,7 @@ def run(
             "--system, --image and the --chat-template options need the template, which --raw skips"
         )
     options = sampling.keywords()
+    options["lora"] = [adapter.name for adapter in loading.adapters()]
     text = terminal.read_text(prompt, file)
     if not text:
         raise runtime_core.PromptError("the prompt is empty", remedy="give some text with -p TEXT or -f FILE")

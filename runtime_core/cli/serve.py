@@ -49,6 +49,8 @@ class ServedFlags(LoadingFlags):
         is_alone = len(given) == 1 and not self.models_dir
         if not (given or self.models_dir):
             raise BadParameter("give a model, or --models-dir")
+        if not given and self.adapters():
+            raise BadParameter("adapters belong to the first model that is named, so name one", param_hint="--lora")
         if alias and not is_alone:
             raise BadParameter("it is for one model; write NAME=MODEL for each of several", param_hint="--alias")
         named = [_with_name(text, is_alone=is_alone) for text in given]
@@ -106,11 +108,12 @@ def serve(
 
     sources = loading.sources(alias)
     name, source = next(iter(sources.items()))
+    request_defaults = sampling.keywords() | {"lora": [x.name for x in loading.adapters() if not x.is_named] or None}
     settings = server.Settings(
         name=name,
         api_keys=api_key or server.settings.keys_from_the_environment(),
         allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
-        defaults={name: value for name, value in sampling.keywords().items() if value is not None},
+        defaults={name: value for name, value in request_defaults.items() if value is not None},
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         stall_seconds=stall_seconds,

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,8 @@ from runtime_core.backend import DeviceKind
 from runtime_core.engine.batch_scheduler import Batch, BatchScheduler
 from runtime_core.engine.kv.block_manager import BlockManager, reset_kv
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence
-from runtime_core.engine.span_inputs import SpanInputs
 from runtime_core.engine.speculation import Speculation
+from runtime_core.engine.step_inputs import StepInputs
 from runtime_core.engine.steps import build_step
 from runtime_core.errors import Error, ModelError, OptionError, OutOfMemory, format_bytes
 from runtime_core.scheduler import Scheduler
@@ -37,9 +38,9 @@ class Engine:
         trained_context: int,
         kv_cache_bytes: int | None,
         prefix_cache_tokens: int | None,
-        span_inputs: SpanInputs | None = None,
+        inputs: Iterable[StepInputs] = (),
     ) -> None:
-        self._span_inputs = span_inputs
+        self._inputs = list(inputs)
         self.scheduler = scheduler
         self._model = model
         self._speculator = speculator
@@ -104,7 +105,7 @@ class Engine:
             for name, counters in groups.items():
                 totals[name].update(counters)
         backend_seconds = sum(runner.backend_seconds for runner in self.scheduler.runners)
-        images = self._span_inputs.stats() if self._span_inputs else {}
+        images = {name: count for source in self._inputs for name, count in source.stats().items()}
         return {
             **{name: dict(counters) for name, counters in totals.items()},
             "kv": kv,
@@ -122,8 +123,8 @@ class Engine:
                 sequence.fail(reason)
         if self._speculator:
             self._speculator.close()
-        if self._span_inputs:
-            self._span_inputs.close()
+        for source in self._inputs:
+            source.close()
         self.scheduler.close()
 
     def _new_batch_scheduler(self) -> BatchScheduler:
@@ -138,9 +139,9 @@ class Engine:
     def _run(self, batch: Batch) -> None:
         step, row_ends = build_step(batch, self._speculator.reads if self._speculator else ())
         try:
-            outputs = self.scheduler.run(
-                replace(step, inputs=self._span_inputs.inputs(batch, step)) if self._span_inputs else step
-            )
+            for source in self._inputs:
+                step = replace(step, inputs={**step.inputs, **source.inputs(batch, step)})
+            outputs = self.scheduler.run(step)
         except Error as error:
             return self._isolate_failure(batch, error)
 

@@ -58,6 +58,7 @@ class Sequence(ABC):
     def __init__(self, tokens: list[int], *, first_wanted: int, output: str) -> None:
         self.tokens = tokens
         self.spans: list[Span] = []  # in order
+        self.lora: tuple[float, ...] = ()  # the scale of each of the model's adapters, if it uses any
         self.draft: list[int] = []  # guesses at the next tokens, which the next step verifies
         self.first_wanted = first_wanted  # the first position whose output is still wanted
         self.output = output  # the graph output that it wants

@@ -21,6 +21,10 @@ def unsupported(path: Path, what: str, alternatives: str) -> UnsupportedError:
     return UnsupportedError(f"{path} uses {what}, which is not supported", remedy=f"use a model with: {alternatives}")
 
 
+def only_an_adapter(path: Path | str) -> ModelError:
+    return ModelError(f"{path} is an adapter, and no model", remedy="load its base, and give it with lora (--lora)")
+
+
 @dataclass(frozen=True)
 class Settings:
     """Type-checked access to a file's key-value pairs. A value of the wrong type raises `ModelError`.

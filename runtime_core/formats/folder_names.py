@@ -43,6 +43,7 @@ _OWN_SPELLINGS = {
         **dict.fromkeys([".self_attn.", ".mamba.", ".mlp."], ".mixer."),
     },
 }
+_OWN_SPELLINGS["nemotron_h_moe"] = _OWN_SPELLINGS["nemotron_h"]  # its name in GGUF, for a PEFT adapter over such a file
 
 
 class FolderNames:

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from runtime_core.formats import ollama_gemma, ollama_qwen
-from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, unsupported
+from runtime_core.formats.checkpoint import Checkpoint, GGUFVocabulary, Settings, only_an_adapter, unsupported
 from runtime_core.formats.gguf_file import GGUF, read_gguf
 from runtime_core.formats.gguf_names import SETTINGS, TENSORS
 from runtime_core.formats.gguf_parts import read_parts
@@ -29,6 +29,11 @@ _TENSOR_PATTERN = re.compile("|".join(map(re.escape, sorted(TENSORS, key=len, re
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
+def name_in_gguf(name: str, modules: Mapping[str, str] = TENSORS) -> str:
+    """Translate a tensor's name in transformers to llama.cpp's."""
+    return _TENSOR_PATTERN.sub(lambda match: modules[match[0]], _ONE_EXPERT.sub(r"ffn_\2.\1", name))
+
+
 class GGUFCheckpoint(Checkpoint):
     """A model in one GGUF file or several parts. `read` parses one file, and the hub's reads only its header."""
 
@@ -37,6 +42,8 @@ class GGUFCheckpoint(Checkpoint):
     def __init__(self, path: Path, read: Callable[[Path], GGUF] = read_gguf) -> None:
         self.path = path
         metadata, self._tensors = read_parts(path, read)
+        if metadata.get("general.type") == "adapter":
+            raise only_an_adapter(path)
         self._tensor_names = dict(TENSORS)
         # In most families, transformers' post_attention_layernorm is the norm before the feed-forward, GGUF's ffn_norm.
         if any(".post_attention_norm." in name for name in self._tensors):
@@ -65,8 +72,7 @@ class GGUFCheckpoint(Checkpoint):
         return self._tensors
 
     def stored_name(self, name: str) -> str:
-        name = _ONE_EXPERT.sub(r"ffn_\2.\1", name)
-        return _TENSOR_PATTERN.sub(lambda match: self._tensor_names[match[0]], name)
+        return name_in_gguf(name, self._tensor_names)
 
     def fetch_mmproj(self) -> Path | None:
         """Download the mmproj of a model that is being downloaded, if its repository has one."""

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from runtime_core.errors import ModelError, OptionError, UnsupportedError
-from runtime_core.formats.checkpoint import Checkpoint
+from runtime_core.formats.checkpoint import Checkpoint, only_an_adapter
 from runtime_core.formats.files import map_file
 from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
@@ -13,6 +13,8 @@ from runtime_core.formats.gguf_parts import gguf_models
 from runtime_core.formats.plugin_checkpoint import ask_plugins
 
 ModelSource = str | os.PathLike[str]
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/\w[\w.-]*)(?::(\w[\w./+-]*))?", re.ASCII)
 _FILE_SUFFIXES = {".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".json", ".xml", ".onnx"}
@@ -29,13 +31,22 @@ def open_checkpoint(model: ModelSource) -> Checkpoint:
         return _open_folder(path)
     if os.path.lexists(path):
         return _open_file(path)
-    # A name that could be a path is treated as one, so that a mistyped local name never leaves the machine.
-    hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if not hub_id or Path(hub_id[1]).suffix.lower() in _FILE_SUFFIXES or os.path.lexists(Path(hub_id[1]).parent):
-        raise ModelError(f"{path} does not exist", remedy="check the path, or give a hub id as owner/name")
+    repository, tag = as_hub_id(model)
     from runtime_core.formats.hub import open_on_hub  # the hub's client is slow to import
 
-    return open_on_hub(hub_id[1], hub_id[2])
+    return open_on_hub(repository, tag)
+
+
+def as_hub_id(name: ModelSource) -> tuple[str, str | None]:
+    """The repository and the tag in a name that is no existing path.
+
+    A name that could be a path is refused, so that a mistyped local name never leaves the machine.
+    """
+    hub_id = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
+    if not hub_id or Path(hub_id[1]).suffix.lower() in _FILE_SUFFIXES or os.path.lexists(Path(hub_id[1]).parent):
+        path = Path(os.path.expanduser(name))
+        raise ModelError(f"{path} does not exist", remedy="check the path, or give a hub id as owner/name")
+    return hub_id[1], hub_id[2]
 
 
 def _open_file(path: Path) -> Checkpoint:
@@ -78,6 +89,8 @@ def _open_folder(folder: Path) -> Checkpoint:
         return GGUFCheckpoint(folder / ggufs[0][0])
     if ggufs:
         raise ModelError(f"{folder} holds {len(ggufs)} GGUF models", remedy=f"name one, such as {folder / ggufs[0][0]}")
+    if not has_config and ADAPTER_CONFIG in names:
+        raise only_an_adapter(folder)
     if not has_config:
         raise ModelError(
             f"{folder} has no config.json and no GGUF file", remedy="give a GGUF file or a whole model's folder"

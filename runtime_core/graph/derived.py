@@ -19,7 +19,7 @@ def selection(columns: bytes, width: int) -> Weight:
     return _Selection(name="selection", type=WEIGHT_TYPES["F16"], shape=(len(columns) // 4, width), storage=columns)
 
 
-class _Computed(Weight):
+class Computed(Weight):
     """A weight whose rows are computed as they are read, and which so has no pages of its own in a file."""
 
     def touch_pages(self) -> None:
@@ -29,14 +29,14 @@ class _Computed(Weight):
         pass
 
 
-class _Selection(_Computed):
+class _Selection(Computed):
     def stored(self, rows: Rows = ALL_ROWS) -> Bytes:
         chosen = np.frombuffer(self.storage, np.int32)[rows]
         return np.asarray(chosen[:, None] == np.arange(self.columns), np.float16).view(np.uint8)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transposed(_Computed):
+class Transposed(Computed):
     """`source` as a stack of `count` matrices, each transposed. A quantised one becomes float32."""
 
     source: Weight

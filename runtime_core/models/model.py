@@ -24,7 +24,7 @@ class Model:
                     f"{checkpoint.path} runs as it was exported", remedy="leave out quantize (--quantize)"
                 )
             settings = checkpoint.settings
-            self._config = None
+            self.config = None
             self.layers = 1
             self.expert_layers = []
             self.longest_context = None
@@ -32,7 +32,7 @@ class Model:
                 "max_position_embeddings", int, settings.positive("n_positions", int, 2048)
             )
         else:
-            self._config = config = DecoderConfig.read(checkpoint, ctx_size)
+            self.config = config = DecoderConfig.read(checkpoint, ctx_size)
             self.layers = len(config.layers)
             self.expert_layers = config.expert_layers
             self.longest_context = config.longest_context
@@ -40,12 +40,12 @@ class Model:
 
     def graph(self, checkpoint: Checkpoint, *, final_states: bool = False) -> Graph:
         """Build the graph from the same checkpoint, whether or not its weights have been downloaded."""
-        if self._config is None:
+        if self.config is None:
             assert isinstance(checkpoint, PluginCheckpoint)
             if (logits := checkpoint.info.logits) is None:
                 raise only_a_draft(checkpoint)
             return Graph({LOGITS: logits, ARGMAX: ops.Argmax(name="argmax", x=logits)})
-        graph = build_decoder(self._config, checkpoint, self.quantize, final_states=final_states)
+        graph = build_decoder(self.config, checkpoint, self.quantize, final_states=final_states)
         if self.quantize and (left := [weight for weight in _matrices(graph) if not isinstance(weight, Converted)]):
             types = ", ".join(sorted({weight.type.name for weight in left}))
             log.warning(
@@ -55,12 +55,12 @@ class Model:
 
     def graph_with_weights(self, checkpoint: Checkpoint, *, final_states: bool = False) -> Graph:
         """Download the weights if need be, after checking what their headers show, and build the graph."""
-        if self._config and checkpoint.has_only_headers:
-            build_decoder(self._config, checkpoint)  # for its refusals
+        if self.config and checkpoint.has_only_headers:
+            build_decoder(self.config, checkpoint)  # for its refusals
         return self.graph(checkpoint.with_weights(), final_states=final_states)
 
     def describe(self) -> dict[str, Any]:
-        return self._config.describe() if self._config else {"context": self.context}
+        return self.config.describe() if self.config else {"context": self.context}
 
 
 def describe_weights(checkpoint: Checkpoint) -> dict[str, Any]:

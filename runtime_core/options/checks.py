@@ -37,6 +37,16 @@ def flag(name: str, value: object) -> bool:
     raise OptionError(f"{name} is {value!r:.60}", remedy="use True or False")
 
 
+def adapter_name(name: str, value: object) -> str:
+    if isinstance(value, str) and value.isprintable() and 0 < len(value) <= 256:
+        return value
+    raise OptionError(f"{name} is {value!r:.60}", remedy="use a name of up to 256 printable characters")
+
+
+def adapter_scale(name: str, value: object) -> float:
+    return number(name, value, least=-1000, most=1000)
+
+
 def known(kind: str, names: Iterable[object], choices: Iterable[str]) -> None:
     """Refuse the first of `names` that is not among `choices`."""
     choices = sorted(choices)

@@ -15,6 +15,8 @@ from runtime_core.options import checks
 from runtime_core.options.answers import AnswerOptions
 from runtime_core.options.declaration import Check, declarations, option
 
+LoRAChoice = str | Sequence[str] | Mapping[str, float | None]  # one adapter, several, or the scale of each
+
 
 def _integer(least: int, most: float = math.inf) -> Check:
     return partial(checks.integer, least=least, most=most)
@@ -45,6 +47,27 @@ def _check_stop(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
         raise OptionError(f"{name} is {value!r:.60}", remedy="use a non-empty string or a list of them")
     return tuple(strings)
+
+
+def _check_lora(name: str, value: object) -> dict[str, float | None]:
+    """A name alone stands for the scale with which its adapter was loaded."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, Mapping | list | tuple):
+        raise OptionError(f"{name} is {value!r:.60}", remedy="use an adapter's name, or a dict from names to scales")
+    scales = names if isinstance(names, Mapping) else dict.fromkeys(checks.adapter_name(name, each) for each in names)
+    return {
+        checks.adapter_name(name, key): None if scale is None else checks.adapter_scale(f"{name}[{key!r}]", scale)
+        for key, scale in scales.items()
+    }
+
+
+def adapter_scales(chosen: Mapping[str, float | None], loaded: Mapping[str, float]) -> tuple[float, ...]:
+    """A request's scale for each of the loaded adapters, or none at all if it is for the base model."""
+    if chosen and not loaded:
+        raise OptionError("the request names an adapter, and none is loaded", remedy="load it with lora (--lora)")
+    checks.known("adapter", chosen, loaded)
+    scales = tuple(usual if (scale := chosen.get(name, 0.0)) is None else scale for name, usual in loaded.items())
+    return scales if any(scales) else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +109,8 @@ class SamplingOptions:
 @dataclass(frozen=True, kw_only=True)
 class Options(AnswerOptions, SamplingOptions):
     """All the options of one request, checked and with their defaults filled in."""
+
+    lora: Mapping[str, float | None] = option({}, _check_lora)
 
     @classmethod
     def settle(cls, given: Mapping[str, Any], model_defaults: Mapping[str, Any], vocab_size: int) -> "Options":
@@ -146,6 +171,7 @@ class GenerationOptions(TypedDict, total=False):
     grammar: str | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    lora: LoRAChoice | None
 
 
 OPTIONS = declarations(Options)

@@ -24,6 +24,10 @@ def linear(node: ops.Linear, current: Pass, x: Array) -> Array:
     return product if node.bias is None else product + current.values(node.bias)
 
 
+def lora(node: ops.LoRA, current: Pass, base: Array, x: Array, scales: Array) -> Array:
+    return np.asarray(base + (x @ current.values(node.down).T * scales) @ current.values(node.up).T)
+
+
 def rms_norm(node: ops.RMSNorm, current: Pass, x: Array) -> Array:
     runs = x.reshape(-1, node.gain.columns)
     runs = runs / np.sqrt((runs * runs).sum(axis=1, keepdims=True) / runs.shape[1] + node.epsilon)
@@ -57,6 +61,7 @@ OPERATIONS: dict[type[Node], Callable[..., Array]] = {
     ops.Embed: lambda node, current: node.table.to_float(current.step.tokens),
     ops.Input: lambda node, current: current.step.inputs[node.name],
     ops.Linear: linear,
+    ops.LoRA: lora,
     ops.RMSNorm: rms_norm,
     ops.LayerNorm: layer_norm,
     ops.RoPE: rope,

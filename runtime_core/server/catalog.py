@@ -29,15 +29,20 @@ class Catalog:
         self.responses = responses  # one store, so that a conversation can go on with another model
         self._options: Mapping[str, Any] = {}  # the keywords of `LLM`, where the catalog loads the models itself
 
+    def names(self) -> dict[str, Service]:
+        """Every name that a client may give as `model`, with its service. A model's adapters follow it."""
+        return {name: each for own, each in self.services.items() for name in (own, *each.adapter_names)}
+
     def find(self, name: object) -> Service:
         """Return the model that a client means. Its text is only looked up, and is never used as a path."""
         if len(self.services) == 1:
             return next(iter(self.services.values()))
+        services = self.names()
         if isinstance(name, str):
             for spelling in (name, name.removesuffix(":latest")):  # a tag that Ollama's clients add
-                if spelling in self.services:
-                    return self.services[spelling]
-        names = list(self.services)
+                if spelling in services:
+                    return services[spelling]
+        names = list(services)
         remedy = f"use one of {', '.join(names[:_MOST_NAMES_QUOTED])}"
         remedy += ", or another from /v1/models" * (len(names) > _MOST_NAMES_QUOTED)
         if not name or not isinstance(name, str):

@@ -31,7 +31,7 @@ class Loader:
         with self._is_loading:
             if self._is_closed:
                 raise Failure(503, "the server has closed its models", remedy="try another")
-            service.model = LLM(service.source, **options_for(service.source, self._options))
+            service.model = LLM(service.source, lora=service.lora, **options_for(service.source, self._options))
             return service.model.device
 
     def close(self) -> None:
@@ -49,7 +49,11 @@ def check_models(sources: Sources, options: Mapping[str, Any]) -> None:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise OptionError(f"the model {name} is {source!r:.60}", remedy="give a file, a folder or a hub id")
     checks.known("option", options, list(inspect.signature(LLM).parameters)[1:])
-    for name, for_any_model in (("mmproj", (True,)), ("draft", ("ngram", "mtp")), ("lora", ()), ("trace", ())):
+    if not isinstance(lora := options.get("lora") or {}, Mapping):
+        raise OptionError(f"lora is {lora!r:.60}", remedy="use a dict from names to adapters")
+    for name in sources.keys() & lora.keys():
+        raise OptionError(f"a model and an adapter are both named {name}", remedy="rename one")
+    for name, for_any_model in (("mmproj", (True,)), ("draft", ("ngram", "mtp")), ("trace", ())):
         if len(sources) > 1 and options.get(name) and options[name] not in for_any_model:
             raise OptionError(f"{name} is for one model, and there are {len(sources)}", remedy="serve that one alone")
 

@@ -54,6 +54,8 @@ class _Stay:
 class Models(Catalog):
     """The models in `sources`, each loaded by its first request, with `options` as the keywords of `LLM`.
 
+    The adapters in `lora` belong to the first model.
+
     One model is loaded or unloaded at a time, so that each load sees what memory the others have left. `drain` and
     `close` may be called from any thread, and the other methods only on the event loop.
     """
@@ -64,12 +66,15 @@ class Models(Catalog):
         settings = settings or Settings()
         check_models(sources, options or {})
         responses = ResponseStore()
-        services = [
-            Service(None, dataclasses.replace(settings, name=name), source=source, responses=responses)
-            for name, source in sources.items()
-        ]
+        options = dict(options or {})
+        lora, sampling = options.pop("lora", None), settings.defaults
+        services = []
+        for name, source in sources.items():
+            own = dataclasses.replace(settings, name=name, defaults=sampling)
+            services.append(Service(None, own, source=source, responses=responses, lora=lora))
+            lora, sampling = None, {key: value for key, value in sampling.items() if key != "lora"}
         super().__init__(services, settings, responses)
-        self._options = dict(options or {})
+        self._options = options
         self._loader = Loader(self._options)
         self._open: dict[str, _Stay] = {}  # those that a new request joins
         self._loaded: dict[str, _Stay] = {}  # those in memory

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -41,7 +42,9 @@ class Service:
         *,
         source: str | os.PathLike[str] | None = None,
         responses: ResponseStore | None = None,
+        lora: Mapping[str, Any] | None = None,
     ) -> None:
+        self.lora = lora  # the keyword of `LLM`, for a model that is loaded later
         self.model = llm  # None while it is not loaded
         self.source = source  # its file, folder or hub id, for the routes that describe it
         self.settings = settings or Settings()
@@ -57,6 +60,15 @@ class Service:
         """The model. Raises a 503 while it loads, when it has stopped or is stuck, and during a drain."""
         self._drain.refuse_new_work()
         return self._working_model()
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return list(self.model.adapters if self.model else self.lora or ())
+
+    def called(self, name: object) -> "Service":
+        """This service as a client sees it who gives that name as `model`, which may be an adapter's."""
+        adapter = next((each for each in self.adapter_names if name in (each, f"{each}:latest")), None)
+        return self if adapter is None else cast(Service, _WithAdapter(self, adapter))
 
     @property
     def has_stopped(self) -> bool:
@@ -158,6 +170,18 @@ class Service:
             )
         if count + self._arriving + sum(not request.done() for request in self._live) > places:
             raise Failure(429, f"the queue of {places} answers is full", remedy="try again shortly", code="queue_full")
+
+
+class _WithAdapter:
+    """A `Service` under an adapter's name, with that adapter as its default. All else is the service's own."""
+
+    def __init__(self, service: Service, adapter: str) -> None:
+        self._service = service
+        defaults = {**service.settings.defaults, "lora": adapter}
+        self.settings = dataclasses.replace(service.settings, name=adapter, defaults=defaults)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._service, name)
 
 
 def _submit(llm: LLM, prompts: Sequence[Any], options: Any, requests: list[Request]) -> None:

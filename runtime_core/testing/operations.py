@@ -37,6 +37,32 @@ def _linear(type_name: str = "F16", *, columns: int = _WIDTH, bias: Weight | Non
     return ops.Linear(name="y", x=_embed(width=columns), weight=weight, bias=bias)
 
 
+def _adapted(x: Node, name: str, type_name: str = "F16", width: int = 96) -> Node:
+    """A product with adapters of ranks 3, 16 and 8. Rows use none, one, or the first and the last together."""
+
+    def scales(positions: NDArray[np.int32]) -> NDArray[np.float32]:
+        choices = np.array([[1, 0, 0], [0, 0, 0], [0, -0.5, 0], [0, 0, 2], [0.5, 0, 1]], np.float32)
+        return choices[positions // 3 % 5].repeat([3, 16, 8], axis=1)
+
+    weight = random_weight(name, width, x.width, type_name=type_name, spread=x.width**-0.5)
+    return ops.LoRA(
+        name=name,
+        base=ops.Linear(name=f"{name} base", x=x, weight=weight),
+        x=x,
+        scales=ops.Input(name=f"{name} scales", columns=27, only_selected_rows=x.selected, from_positions=scales),
+        down=random_weight(f"{name} down", 27, x.width, type_name="F32", spread=x.width**-0.5),
+        up=random_weight(f"{name} up", width, 27, type_name="F32", spread=0.2),
+    )
+
+
+def _adapted_mlp() -> Node:
+    """A device that fuses the norm, the gate or the residual must add each adapter's share in the right place."""
+    x = replace(_norm(_WIDTH), name="normed")
+    active = ops.SiLU(name="active", x=_adapted(x, "gate", "Q8_0"))
+    gated = ops.Multiply(name="gated", left=active, right=_adapted(x, "up", "Q8_0"))
+    return ops.Add(name="y", left=_embed("z"), right=_adapted(gated, "down", "Q8_0", _WIDTH))
+
+
 def _norm(size: int) -> Node:
     return ops.RMSNorm(name="y", x=_embed(), gain=random_weight("gain", size, type_name="F32", mean=1), epsilon=0.3)
 
@@ -129,6 +155,9 @@ _OPERATIONS: dict[str, Callable[[], Node]] = {
     "Linear with a bias": lambda: _linear(bias=random_weight("bias", 96, type_name="F32")),
     "Linear with reordered rows": _reordered,
     "Linear with a few of its stored rows": partial(_reordered, 6),
+    "LoRA": lambda: _adapted(_embed(), "y"),
+    "LoRA on selected rows": lambda: _adapted(ops.SelectRows(name="rows", x=_embed()), "y"),
+    "LoRA in a gated MLP": _adapted_mlp,
     "RMSNorm": partial(_norm, _WIDTH),
     "RMSNorm per head": partial(_norm, _HEAD),
     "LayerNorm": _layer_norm,
@@ -259,5 +288,5 @@ def _compare(build: Callable[[], Node], subject: Subject) -> Support:
 
 
 def _leeway(graph: Graph) -> int:
-    """Experts and latent attention are two products in a row."""
-    return 2 if any(isinstance(node, ops.BaseExperts | ops.LatentAttention) for node in graph.nodes) else 1
+    """Experts, latent attention and adapters are two products in a row."""
+    return 2 if any(isinstance(node, ops.BaseExperts | ops.LatentAttention | ops.LoRA) for node in graph.nodes) else 1

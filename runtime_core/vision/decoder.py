@@ -53,7 +53,7 @@ def check_tower(tower: Tower, graph: Graph) -> None:
 
 
 class ImageInputs:
-    """Implements the engine's `SpanInputs` for `with_images(graph, tower)`.
+    """Implements the engine's `StepInputs` for `with_images(graph, tower)`.
 
     A piece is encoded only when a step reaches its rows, so one that the prefix cache covers never is.
     """

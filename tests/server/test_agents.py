@@ -54,8 +54,10 @@ def claude(server):
 @pytest.fixture
 def prompts(llm, monkeypatch):
     """The text of each prompt that reaches the engine."""
-    seen, check = [], llm._check_prompt
-    monkeypatch.setattr(llm, "_check_prompt", lambda tokens: seen.append(llm.tokenizer.decode(tokens)) or check(tokens))
+    seen, check = [], llm._processor._check_prompt
+    monkeypatch.setattr(
+        llm._processor, "_check_prompt", lambda tokens: seen.append(llm.tokenizer.decode(tokens)) or check(tokens)
+    )
     return seen
 
 

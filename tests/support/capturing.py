@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime_core.backend import REUSE, MemoryPool, Reuse, Verdict, hookimpl, host_allocator, what_grew
-from runtime_core.graph import Recurrence
+from runtime_core.graph import Recurrence, ops
 from runtime_core.reference.device import NumpyDevice, NumpyExecutable
 from tests.support.probe import as_plugin
 
@@ -36,6 +36,7 @@ class Captured(NumpyExecutable):
         extra = self.size - len(step.tokens)
         tables, windows = (np.pad(step.tables(windowed=each), [(0, extra), (0, 0)]) for each in (False, True))
         tables[len(step.block_tables) :, 0] = self.device.padding_block(step)
+        given = self._program.graph.find(ops.Input)
         return replace(
             step,
             **{name: np.pad(getattr(step, name), (0, extra)) for name in ("tokens", "positions", "past_lengths")},
@@ -43,7 +44,7 @@ class Captured(NumpyExecutable):
             block_tables=tables,
             window_tables=windows,
             recurrence=step.recurrence and Recurrence(*(np.pad(each, (0, extra)) for each in step.recurrence)),
-            inputs={name: np.pad(rows, [(0, extra), (0, 0)]) for name, rows in step.inputs.items()},
+            inputs={x.name: np.pad(step.inputs[x.name], [(0, 0 if x.selected else extra), (0, 0)]) for x in given},
         )
 
     def close(self):

@@ -9,7 +9,7 @@
 typedef enum {
   EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX,
   ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA,
-  PREPARE_MAMBA, MAMBA, LAYER_NORM, MAP_COLUMNS, GATHER,
+  PREPARE_MAMBA, MAMBA, LAYER_NORM, MAP_COLUMNS, GATHER, FIND_RANKS, SHRINK,
 } Kind;
 
 typedef enum {
@@ -105,7 +105,10 @@ typedef struct {
   Recurrent recurrent;
   // By kind: a convolution's taps, attention's sinks, or each value head's rate of decay, then its bias, then its skip.
   const float* weights;
-  const Run* runs;  // the columns that a gather takes
+  const Run* runs;      // the columns that a gather takes, or the ranks of adapters that each row uses
+  int for_adapters;     // whether it is skipped in a step that uses no adapter
+  int lora, gate_lora;  // 0, or how many operations before this product lies the SHRINK of its matrix, and of its gate
+  const void *down, *up;  // the matrices of a SHRINK, which kernels/lora.h describes
 } Op;
 
 typedef struct Step {
@@ -113,5 +116,6 @@ typedef struct Step {
   const int32_t *sources, *targets, *replayed, *tentative;  // as in `Recurrence`; null without recurrent operations
   uint8_t* const* caches;
   int token_count, sequence_count, row_count, table_width;
+  int uses_adapters;
   const struct Step* selected;  // `rows` as a step of their own, if the plan attends from them alone; see tail.py
 } Step;

@@ -18,6 +18,7 @@ from runtime_core.errors import DeviceError
 from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu.library import instruction_sets, library
 from runtime_core_cpu.lowering.attention import LARGEST_HEAD
+from runtime_core_cpu.lowering.lora import adapts_a_product
 from runtime_core_cpu.lowering.recurrent import LARGEST_KEY
 from runtime_core_cpu.plan import OPERATIONS
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
@@ -53,6 +54,8 @@ class CpuDevice:
     def supports(self, node: Node) -> bool:
         if type(node) not in OPERATIONS or not _has_sizes_that_fit(node, self._settings.isa.lanes):
             return False
+        if isinstance(node, ops.LoRA):
+            return adapts_a_product(node)
         one_of_each_type = {weight.type.name: weight for weight in node.weights}.values()
         return all(self._settings.describe(weight).type >= 0 for weight in one_of_each_type)
 

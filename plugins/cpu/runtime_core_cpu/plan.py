@@ -9,27 +9,31 @@ from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.lowering import LOWERINGS
 from runtime_core_cpu.lowering.builder import Builder, Place, Temporary
+from runtime_core_cpu.lowering.lora import Adapters
 from runtime_core_cpu.lowering.products import Projections
 from runtime_core_cpu.settings import Settings
 from runtime_core_cpu.storage import Storage
 
-OPERATIONS = (ops.Linear, *LOWERINGS)
+OPERATIONS = (ops.Linear, ops.LoRA, *LOWERINGS)
 
 
 class Plan:
     """The native operations of a graph, for steps within `limits`. Creating it packs the weights.
 
-    The graph is first fused into stages, each of which is a node or a `Projection`. `offsets` gives each value's place
-    in a scratch buffer of `nbytes`, and the kernels index the KV `caches` and then the buffers in `slot_bytes`.
+    `graph` is the given one without its `LoRA` nodes. It is fused into stages, each of which is a node or a
+    `Projection`. `offsets` gives each value's place in a scratch buffer of `nbytes`, and the kernels index the KV
+    `caches` and then the buffers in `slot_bytes`.
     """
 
     def __init__(self, graph: Graph, limits: Limits, settings: Settings, storage: Storage) -> None:
+        adapters = Adapters(graph)
+        self.graph = graph = adapters.graph
         stages = backend.fuse(graph, pairs=lambda gate, up: gate.weight.type == up.weight.type)
         jobs = [job for stage in stages for job in _packed_matrices(stage, settings)]
         dense = {weight for node in graph.nodes if not isinstance(node, ops.BaseExperts) for weight in node.weights}
         storage.pack(jobs, may_wait=dense)  # one native matrix stands for all experts, so none can switch alone
         build = Builder(graph, limits, settings, storage)
-        projections = Projections(graph, [stage for stage in stages if isinstance(stage, Projection)])
+        projections = Projections(graph, [stage for stage in stages if isinstance(stage, Projection)], adapters)
         for stage in stages:
             build.begin_stage()
             if isinstance(stage, Projection):

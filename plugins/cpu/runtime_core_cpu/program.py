@@ -70,7 +70,8 @@ class CpuProgram(backend.Program):
             return np.ndarray((limits.tokens, node.width), np.float32, host_view(scratch), plan.offsets[node])
 
         self._inputs = {node.name: view(node) for node in graph.find(ops.Input)}
-        self._outputs = {name: (view(node), node.selected) for name, node in graph.outputs.items()}
+        self._outputs = {name: (view(node), node.selected) for name, node in plan.graph.outputs.items()}
+        self._scales = {node.scales.name for node in given.find(ops.LoRA)}
         if self._storage.unpacked:
             self._packer = BackgroundPacker(self._storage.unpacked, self._operations, settings, threads)
 
@@ -90,9 +91,12 @@ class CpuProgram(backend.Program):
         for name, rows in self._inputs.items():
             rows[: len(step.inputs[name])] = step.inputs[name]
         native = _describe(step, caches)
+        if self._scales:
+            native.uses_adapters = any(step.inputs[name].any() for name in self._scales)
         if self._has_tail:
             tail = of_selected_rows(step)  # named, so that its arrays outlive the call
             native.selected = ctypes.pointer(_describe(tail, caches))
+            native.selected.contents.uses_adapters = native.uses_adapters
         with self._threads.turn():
             self._run_native(self._threads.handle, self._operations, len(self._operations), native)
         self._threads.is_started_up = True

@@ -46,6 +46,11 @@ class Settings:
         firsts = (weights[0] for weights in node.projections)
         return all(weight.row_order is None and self.row_step(weight) for weight in firsts)
 
+    def rounds_input(self, weight: Weight) -> bool:
+        """Whether a product with this weight rounds its input, to 8 bits or to BF16."""
+        in_bf16 = weight.type.name == "BF16" and self.isa.extensions & structs.BF16_DOT
+        return not self.float_activations and bool(weight.type.bits or in_bf16)
+
     def row_step(self, weight: Weight) -> int:
         """How many stored rows apart those of a panel are, or 0 if the kernels cannot read the weight in its file.
 

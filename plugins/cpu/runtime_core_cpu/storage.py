@@ -88,10 +88,14 @@ class Storage:
         """Store the values in this type, and return their address."""
         content = values.astype(dtype).tobytes()
         if content not in self._addresses:
-            buffer = self.allocate(len(content))
-            host_view(buffer)[:] = np.frombuffer(content, np.uint8)
-            self._addresses[content] = address_of(buffer)
+            self._addresses[content] = self.copy(np.frombuffer(content, np.uint8))
         return self._addresses[content]
+
+    def copy(self, values: NDArray[Any]) -> int:
+        """Store the values in a buffer of their own, and return its address."""
+        buffer = self.allocate(values.nbytes)
+        host_view(buffer)[:] = values.ravel().view(np.uint8)
+        return address_of(buffer)
 
     def close(self) -> None:
         while self._buffers:

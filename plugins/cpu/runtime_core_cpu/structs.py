@@ -4,10 +4,12 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int, c_si
 
 EMBED, PREPARE, PRODUCT, NORM, ANGLES, ROTATE, STORE_KV, ATTEND, MAP, JOIN, SHIFT, SELECT, ARGMAX = range(13)
 ROUTE, GROUP, SCATTER, PREPARE_GROUPED, COMBINE, CONVOLVE, PREPARE_DELTA, DELTA = range(13, 21)
-PREPARE_MAMBA, MAMBA, LAYER_NORM, MAP_COLUMNS, GATHER = range(21, 26)
+PREPARE_MAMBA, MAMBA, LAYER_NORM, MAP_COLUMNS, GATHER, FIND_RANKS, SHRINK = range(21, 28)
 
 IDENTITY, SILU, GELU, ADD, MULTIPLY, SCALE, SOFTCAP, SIGMOID, ERF_GELU, RELU, CLAMP = range(11)
 SQUARED_RELU, CLAMPED_SWIGLU = range(11, 13)
+
+BF16_DOT = 1
 
 KV_TYPES = ("q16", "q8_0", "f16", "f32")
 
@@ -54,6 +56,8 @@ class Op(Structure):
         *_fields(c_void_p, "places bands"),
         ("recurrent", Recurrent),
         *_fields(c_void_p, "weights runs"),
+        *_fields(c_int, "for_adapters lora gate_lora"),
+        *_fields(c_void_p, "down up"),
     )
 
 
@@ -64,7 +68,7 @@ class Step(Structure):
 Step._fields_ = (
     *_fields(c_void_p, "tokens positions starts past_lengths block_tables window_tables rows"),
     *_fields(c_void_p, "sources targets replayed tentative caches"),
-    *_fields(c_int, "token_count sequence_count row_count table_width"),
+    *_fields(c_int, "token_count sequence_count row_count table_width uses_adapters"),
     ("selected", POINTER(Step)),
 )
 

@@ -6,7 +6,8 @@ from runtime_core.graph import ops
 from tests.support.conformance import assert_passes, cases
 
 OPTIONS = {"replayed": {"graphs": "on"}, "not replayed": {"graphs": "off", "pool": "buffer"}}
-NATIVE = tuple(kind for kind in vars(ops).values() if isinstance(kind, type) and kind is not ops.ScaleByPosition)
+DECOMPOSED = (ops.ScaleByPosition, ops.LoRA)
+NATIVE = tuple(kind for kind in vars(ops).values() if isinstance(kind, type) and kind not in DECOMPOSED)
 
 
 def repeats(name, setting):

@@ -1,4 +1,4 @@
-"""The prefix cache: filled KV blocks that sequences share, found by a hash of all tokens and images up to its end."""
+"""The prefix cache: filled KV blocks that sequences share, found by a hash of all that went into them."""
 
 import hashlib
 from array import array
@@ -50,5 +50,6 @@ def block_key(sequence: Sequence, index: int, block_size: int, lookahead: int = 
         start, stop = len(keys) * block_size, (len(keys) + 1) * block_size + lookahead
         spans = [array("i", [span.start]).tobytes() + span.digest for span in sequence.spans_within(start, stop)]
         tokens = array("i", sequence.tokens[start:stop]).tobytes()
-        keys.append(hashlib.sha256(b"".join([*keys[-1:], tokens, *spans])).digest())
+        before = keys[-1] if keys else hashlib.sha256(array("f", sequence.lora).tobytes()).digest()
+        keys.append(hashlib.sha256(b"".join([before, tokens, *spans])).digest())
     return keys[index]

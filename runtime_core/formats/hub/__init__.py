@@ -8,6 +8,6 @@ from runtime_core.formats.hub.folder import HubFolder
 from runtime_core.formats.hub.gguf import open_gguf
 
 
-def open_on_hub(repository: str, tag: str) -> Checkpoint:
+def open_on_hub(repository: str, tag: str | None) -> Checkpoint:
     """Open the repository's GGUF model that `tag` names, or its safetensors model if there is no tag."""
     return open_gguf(repository, tag) if tag else HubFolder(repository)

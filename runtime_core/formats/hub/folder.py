@@ -9,11 +9,12 @@ import huggingface_hub
 from huggingface_hub.errors import NotASafetensorsRepoError
 
 from runtime_core.errors import ModelError
-from runtime_core.formats.checkpoint import Checkpoint
+from runtime_core.formats.checkpoint import Checkpoint, only_an_adapter
 from runtime_core.formats.files import zeros
 from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoint
 from runtime_core.formats.hub import client
 from runtime_core.formats.hub.gguf import how_to_choose
+from runtime_core.formats.locate import ADAPTER_CONFIG
 from runtime_core.formats.safetensors_file import element_type
 from runtime_core.formats.tasks import MODULES, read_modules, task_of
 from runtime_core.graph import Weight
@@ -82,7 +83,10 @@ class HubFolder(FolderCheckpoint):
         ]
 
     def _lacks(self, what: str) -> ModelError:
-        remedy = how_to_choose(self._repository, client.file_sizes(self._repository))
+        files = client.file_sizes(self._repository)
+        if ADAPTER_CONFIG in files:
+            return only_an_adapter(self._repository)
+        remedy = how_to_choose(self._repository, files)
         otherwise = "choose another repository, or fetch it with `hf download` and give its folder"
         return ModelError(f"{self._repository} has no {what}", remedy=remedy or otherwise)
 

@@ -21,11 +21,11 @@ def open_gguf(repository: str, tag: str) -> Checkpoint:
     snapshots = (latest, *latest.parent.iterdir()) if latest else ()  # the model may be in an earlier revision
     for folder in snapshots:
         cached = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-        found = _models_matching(cached, tag)
+        found = models_matching(cached, tag)
         if len(found) == 1 and _has_all_parts(found[0]):
             return _CachedGGUF(folder / found[0][0], [cached[name] for name in mmproj_files(cached)])
     sizes = client.file_sizes(repository)
-    found = _models_matching(sizes, tag)
+    found = models_matching(sizes, tag)
     if len(found) > 1:
         raise ModelError(
             f"{repository} has {len(found)} files for {tag}", remedy=f"name one, as in {repository}:{found[0][0]}"
@@ -88,7 +88,7 @@ class _RemoteGGUF(GGUFCheckpoint):
                     raise
 
 
-def _models_matching(files: Iterable[str], tag: str) -> list[list[str]]:
+def models_matching(files: Iterable[str], tag: str) -> list[list[str]]:
     """Return the files of each model that the tag may mean. A match of a whole file name comes before any other."""
     files = list(files)
     ending = re.compile(rf"(^|[-./]){re.escape(tag)}(-imat(rix)?)?\.gguf$", re.IGNORECASE)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.graph.derived import float_weight, selection
-from runtime_core.graph.ops.elementwise import Add, AddColumns
+from runtime_core.graph.ops.elementwise import Add, AddColumns, Multiply
 from runtime_core.graph.ops.node import Node
 from runtime_core.graph.weight import Weight
 
@@ -23,6 +23,27 @@ class Linear(Node):
     @cached_property
     def width(self) -> int:
         return self.weight.rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class LoRA(Node):
+    """`base + (x @ down.T * scales) @ up.T`, where `base` is usually a `Linear` of `x`.
+
+    The ranks of all adapters lie side by side, and `scales` has a column for each rank. It is zero but for the adapters
+    that a row uses, so a kernel can skip the others. The matrices are float32.
+    """
+
+    base: Node
+    x: Node
+    scales: Node
+    down: Weight  # [ranks, inputs]
+    up: Weight  # [outputs, ranks]
+
+    def decompose(self) -> Node:
+        name = self.name
+        shrunk = Linear(name=f"{name}.down", x=self.x, weight=self.down)
+        scaled = Multiply(name=f"{name}.scaled", left=shrunk, right=self.scales)
+        return Add(name=name, left=self.base, right=Linear(name=f"{name}.up", x=scaled, weight=self.up))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -26,7 +26,7 @@ async def _load(request: Request, catalog: CatalogDependency) -> AsyncIterator[L
     async def load(name: object, keep: float | None) -> Service:
         service = catalog.find(name)
         await held.enter_async_context(catalog.using(service, request.receive, keep))
-        return service
+        return service.called(name)
 
     async with contextlib.AsyncExitStack() as held:
         yield load

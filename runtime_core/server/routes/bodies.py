@@ -19,7 +19,7 @@ STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/eve
 # Options of OpenAI, llama-server and OpenVINO Model Server that would change the answer, with the values that do not.
 # Any other unknown field is ignored, as those servers do.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs", "response_fields", "lora", "image_data"], ()),
+    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs", "response_fields", "image_data"], ()),
     **dict.fromkeys(["functions", "audio", "web_search_options", "grammar_lazy", "grammar_triggers"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
     **dict.fromkeys(["mirostat", "dynatemp_range", "n_indent", "tree_depth", "diversity_penalty"], ()),
@@ -56,7 +56,7 @@ class TranslatedBody(Body):
     model_config = ConfigDict(extra="allow")
 
     def chat_options(self) -> dict[str, Any]:
-        names = {*_DerivedFields.model_fields, *_UNSUPPORTED, "repeat_penalty", "grammar"} - {"n"}
+        names = {*_DerivedFields.model_fields, *_UNSUPPORTED, "repeat_penalty", "grammar", "lora"} - {"n"}
         return {name: value for name, value in (self.model_extra or {}).items() if name in names}
 
 
@@ -103,6 +103,11 @@ else:
     _DerivedFields = create_model("_DerivedFields", __base__=_LeadingFields, **_sampling_fields())
 
 
+class AdapterScale(Body):
+    id: int  # as /lora-adapters lists it
+    scale: float | None = None
+
+
 class GenerationBody(_DerivedFields):
     """A request for answers. It restates an option only where HTTP has another name, range or form than Python."""
 
@@ -120,6 +125,7 @@ class GenerationBody(_DerivedFields):
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
+    lora: str | dict[str, Any] | Annotated[list[AdapterScale], Field(max_length=256)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -145,6 +151,7 @@ class GenerationBody(_DerivedFields):
             "stop": [text for text in stops if text] or None,
             "logit_bias": self._biases(llm) or None,
             "response_format": self.response_format or None,
+            "lora": self._adapters(llm),
         }
         if self.json_schema is not None:
             if (self.response_format or {}).get("type", "text") != "text":
@@ -154,6 +161,17 @@ class GenerationBody(_DerivedFields):
         # A request that fixes the draft's length in either way replaces both defaults, or the two would conflict.
         replaced = DRAFT_LENGTH_OPTIONS if given.keys() & DRAFT_LENGTH_OPTIONS else ()
         return {name: value for name, value in defaults.items() if name not in replaced} | given
+
+    def _adapters(self, llm: LLM) -> str | dict[str, Any] | None:
+        """Return the adapters by name. A list is llama-server's form, in which an empty one leaves the default."""
+        if not isinstance(self.lora, list):
+            return self.lora
+        names = list(llm.adapters)
+        for each in self.lora:
+            if not 0 <= each.id < len(names):
+                cause = f"there is no adapter with the id {each.id}"
+                raise Failure(400, cause, remedy="use an id from /lora-adapters", param="lora")
+        return {names[each.id]: each.scale for each in self.lora} or None
 
     def _biases(self, llm: LLM) -> dict[Any, Any]:
         """Return the biases by token id. As in llama-server, a text stands for all its tokens, and false bans."""

@@ -9,7 +9,13 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from runtime_core import LLM, Chunk, Result, TokenLogprobs
-from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, SAMPLING_OPTIONS, with_model_defaults
+from runtime_core.options.generation import (
+    DRAFT_LENGTH_OPTIONS,
+    SAMPLING_OPTIONS,
+    Options,
+    adapter_scales,
+    with_model_defaults,
+)
 from runtime_core.server.responses import GenerationResponse, Json, ResponseFormatter
 from runtime_core.server.routes import ServiceDependency, logprobs
 from runtime_core.server.routes.bodies import MAX_ALTERNATIVES, STREAM_RESPONSES, Body, Chat, PromptBody, Tokens
@@ -101,6 +107,15 @@ async def props(service: ServiceDependency) -> Json:
         "modalities": {"vision": service.llm.sees_images, "audio": False},
         "chat_template": llm.tokenizer.chat_template(),
     }
+
+
+@router.get("/lora-adapters")
+async def lora_adapters(service: ServiceDependency) -> list[Json]:
+    """Each adapter, with the scale that it has in a request that names none. `path` is only its name."""
+    loaded = service.llm.adapters
+    chosen = Options.settle({"lora": service.settings.defaults.get("lora")}, {}, vocab_size=0).lora
+    scales = adapter_scales(chosen, loaded) or [0.0] * len(loaded)
+    return [{"id": index, "path": name, "scale": scales[index]} for index, name in enumerate(loaded)]
 
 
 class _NativeFormatter(ResponseFormatter):

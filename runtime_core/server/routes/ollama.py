@@ -77,10 +77,11 @@ async def embedding(
 
 
 async def _answer(body: ChatRequest | GenerateRequest, catalog: Catalog, load: Load) -> Response:
-    formatter = _Formatter(catalog.find(body.model), body)
+    found = catalog.find(body.model)
+    formatter = _Formatter(found.called(body.model), body)
     request = await run_in_threadpool(body.translate)
     if request is None and body.seconds_to_keep() == 0:
-        await catalog.unload(formatter.service)
+        await catalog.unload(found)
         return JSONResponse(formatter.event(Reply(), done=True, done_reason="unload"))
     service = await _loaded(body, catalog, load)
     formatter.clock.note_load()

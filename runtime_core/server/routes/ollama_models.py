@@ -37,7 +37,7 @@ async def version() -> Json:
 
 @router.get("/tags")
 def tags(catalog: CatalogDependency) -> Json:
-    return {"models": [_entry(catalog, service) for service in catalog.services.values()]}
+    return {"models": [_entry(catalog, service.called(name)) for name, service in catalog.names().items()]}
 
 
 @router.get("/ps")

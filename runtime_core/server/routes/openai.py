@@ -61,7 +61,7 @@ def completions(body: Completion, service: ServiceDependency) -> Response:
 
 @router.get("/models")
 async def models(catalog: CatalogDependency) -> Json:
-    return {"object": "list", "data": [await model(name, catalog) for name in catalog.services]}
+    return {"object": "list", "data": [await model(name, catalog) for name in catalog.names()]}
 
 
 @router.get("/models/{name:path}")
@@ -70,9 +70,10 @@ async def model(name: str, catalog: CatalogDependency) -> Json:
     service = catalog.find(name)
     if len(catalog.services) == 1:  # as llama-server does; among several, one model's trouble must not hide the rest
         catalog.check_health()
-    llm = service.model
+    llm, called = service.model, service.called(name)
     return {
-        "id": service.settings.name,
+        "id": called.settings.name,
+        **({} if called is service else {"parent": service.settings.name}),
         "object": "model",
         "created": _STARTED,
         "owned_by": "runtime-core",

@@ -20,6 +20,7 @@ typedef struct {
 #if defined(HAS_AMX)
 #include "amx.h"
 #endif
+#include "lora.h"
 #include "products.h"
 #include "cache.h"
 #include "patches.h"
@@ -49,7 +50,7 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
   for (const Op* op = ops; op < ops + count; op += 1 + op->siblings) {
     const bool in_tail = op->selected && step->selected && op->kind != SELECT;
     const Job job = {op, in_tail ? step->selected : step, op->selected ? step->row_count : step->token_count};
-    if (!job.rows) continue;
+    if (!job.rows || (op->for_adapters && !step->uses_adapters)) continue;
     if (op->kind == PRODUCT) {
       op->bands ? multiply_experts(threads, &job) : multiply(threads, &job);
     } else if (op->kind == ATTEND) {
@@ -58,6 +59,8 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
       threads_run(threads, store_kv_items, &job, job.rows * op->cache.heads, VALUES_IN_A_RUN / op->cache.head_size);
     } else if (op->kind == DELTA || op->kind == MAMBA) {
       threads_run(threads, run_state_tiles, &job, step->sequence_count * state_tiles(&op->recurrent), 1);
+    } else if (op->kind == SHRINK) {
+      threads_run(threads, shrink_items, &job, (1 + op->siblings) * job.rows * SHRINK_PARTS, 1);
     } else if (op->kind == GROUP) {
       group(&job);
     } else if (op->places) {

@@ -105,7 +105,7 @@ static void multiply_expert_items(const void* given, int first, int end) {
     const int panel = first % panels, count = least(end - first, panels - panel);
     choose_expert(&op.matrix, &all->matrix, band->expert);
     if (op.gate.experts) choose_expert(&op.gate, &all->gate, band->expert);
-    multiply_panels(&op, panel, panel + count, band->start, band->rows);
+    multiply_panels(&op, panel, panel + count, band->start, band->rows, false);
     first += count;
   }
 }

@@ -65,10 +65,21 @@ INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int str
   }
 }
 
+// Calls `expand` for each panel of a bundle that has adapters, or only prefetches for that.
+static NOINLINE void add_adapters(const Op* op, Bundle* bundle, int start, int stride, int first_token,
+                                  bool only_prefetch) {
+  const int gated = op->gate.panels != NULL;
+  for (int p = 0; p < bundle->count; ++p) {
+    const int distance = p & gated ? op->gate_lora : op->lora, panel = start + (p >> gated) * stride;
+    if (distance && only_prefetch) prefetch_expansion(op - distance, panel, first_token);
+    if (distance && !only_prefetch) expand(op - distance, panel, first_token, bundle->tokens, bundle->sums[p]);
+  }
+}
+
 // Multiplies one band with the panels from `first` to `end`. With few tokens, a bundle takes every `stride`-th panel,
 // so that each of its streams continues in memory where the previous bundle's stopped. With many, it takes neighbours,
 // so that its results fill whole cache lines.
-static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens) {
+static void multiply_panels(const Op* op, int first, int end, int first_token, int tokens, bool adapted) {
   const Matrix* matrix = &op->matrix;
   const int size = own_panels(op, tokens), bundles = ceil_div(end - first, size);
   const bool streams = tokens <= 8;
@@ -84,7 +95,9 @@ static void multiply_panels(const Op* op, int first, int end, int first_token, i
       add_panel(&bundle, matrix, panel);
       if (op->gate.panels) add_panel(&bundle, &op->gate, panel);
     }
+    if (adapted) add_adapters(op, &bundle, start, stride, first_token, true);
     bundle.count > bundle_size(matrix, tokens) ? multiply_in_turn(&bundle) : multiply_by_type(&bundle);
+    if (adapted) add_adapters(op, &bundle, start, stride, first_token, false);
     finish_bundle(op, &bundle, start, stride, first_token);
   }
 }
@@ -104,7 +117,8 @@ static void multiply_items(const void* given, int first, int end) {
     int panel = first % panels;
     for (; panel >= ceil_div(op->width, LANES); ++op) panel -= ceil_div(op->width, LANES);
     const int count = least(end - first, ceil_div(op->width, LANES) - panel), first_token = first / panels * BAND;
-    multiply_panels(op, panel, panel + count, first_token, least(BAND, job->rows - first_token));
+    multiply_panels(op, panel, panel + count, first_token, least(BAND, job->rows - first_token),
+                    job->step->uses_adapters);
     first += count;
   }
 }
@@ -117,7 +131,7 @@ static void multiply_head_items(const void* given, int first, int end) {
     const int panel = first % panels, first_token = first / panels * BAND;
     const int count = least(end - first, in_head - panel % in_head);
     op.x = job->op->x + prepared_bytes(&op.matrix, panel / in_head * job->rows) / 4;
-    multiply_panels(&op, panel, panel + count, first_token, least(BAND, job->rows - first_token));
+    multiply_panels(&op, panel, panel + count, first_token, least(BAND, job->rows - first_token), false);
     first += count;
   }
 }

@@ -88,6 +88,7 @@ static void run_rows(const void* given, int first, int end) {
       case MAP: map(op, op->x + start, op->y + start, op->out + start); break;
       case MAP_COLUMNS: map(op, op->x + start, op->y, op->out + start); break;
       case GATHER: gather(op, op->x + row * op->size, op->out + start); break;
+      case FIND_RANKS: ((Run*)op->out)[row] = find_ranks(op->x + start, op->width); break;
       case ROUTE: route(op, op->x + start, op->out + start); break;
       case SHIFT:
         if (row)

@@ -7,6 +7,7 @@ from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.lowering.attention import store_kv
 from runtime_core_cpu.lowering.builder import Builder, Temporary
+from runtime_core_cpu.lowering.lora import Adapters
 from runtime_core_cpu.lowering.rows import FUNCTIONS, function_fields, norm_fields, rotate
 
 
@@ -16,7 +17,8 @@ class Projections:
     Those nodes are in `absorbed`, and need no operation of their own.
     """
 
-    def __init__(self, graph: Graph, projections: list[Projection]) -> None:
+    def __init__(self, graph: Graph, projections: list[Projection], adapters: Adapters) -> None:
+        self._adapters = adapters
         readers: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for source in node.inputs:
@@ -39,10 +41,12 @@ class Projections:
     def add(self, build: Builder, projection: Projection) -> None:
         """The input is prepared once for each weight type, and all the products run as one job."""
         source, products = projection.source, projection.products
-        norm = norm_fields(build, projection.norm) if projection.norm else {}
+        normed: ops.RMSNorm | ops.LayerNorm | None = projection.norm
         if isinstance(source, ops.LayerNorm) and source in self.absorbed:
-            norm = norm_fields(build, source)
-            source = source.x
+            normed, source = source, source.x
+        norm = norm_fields(build, normed) if normed else {}
+        linears = [linear for product in products for linear in (product.linear, product.gate) if linear]
+        shrinks = self._adapters.shrink(build, linears, source, normed)
         prepared = {}
         weight_of_each_type = {product.linear.weight.type: product.linear.weight for product in products}
         for kind, weight in weight_of_each_type.items():
@@ -51,22 +55,25 @@ class Projections:
             prepared[kind] = Temporary((projection, kind), nbytes)
             build.add(structs.PREPARE, source, x=source, out=prepared[kind], matrix=matrix, **norm)
         for product in products:
-            siblings = len(products) - 1 if product is products[0] else 0
-            self._multiply(build, product, prepared[product.linear.weight.type], siblings)
+            fields = {"siblings": len(products) - 1 if product is products[0] else 0}
+            for name, linear in (("lora", product.linear), ("gate_lora", product.gate)):
+                if linear in shrinks:
+                    fields[name] = len(build.stages[-1]) - shrinks[linear]
+            self._multiply(build, product, prepared[product.linear.weight.type], **fields)
         for product in products:
             if product.rope:
                 rotate(build, product.rope, product.result)
             if product.cache:
                 store_kv(build, product.cache, product.result, is_values=product.result is product.cache.values)
 
-    def _multiply(self, build: Builder, product: Product, prepared: Temporary, siblings: int) -> None:
-        fields: dict[str, object] = {"matrix": build.storage.matrix(product.linear.weight, product.linear.bias)}
+    def _multiply(self, build: Builder, product: Product, prepared: Temporary, **fields: object) -> None:
+        fields["matrix"] = build.storage.matrix(product.linear.weight, product.linear.bias)
         if product.gate:
             fields["gate"] = build.storage.matrix(product.gate.weight, product.gate.bias)
         if function := product.activation or self._functions.get(product):
             fields |= function_fields(function)
         out = self._functions.get(product, product.result)
-        build.add(structs.PRODUCT, out, x=prepared, y=product.residual, out=out, siblings=siblings, **fields)
+        build.add(structs.PRODUCT, out, x=prepared, y=product.residual, out=out, **fields)
 
 
 def _is_function_of_one(node: Node) -> bool:

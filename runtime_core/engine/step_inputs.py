@@ -1,4 +1,4 @@
-"""What the engine asks of a model whose prompts may hold spans. `vision` and `embeddings` implement it."""
+"""What gives a graph its inputs beside the tokens. `vision`, `embeddings` and `lora` implement it."""
 
 from typing import Any, Protocol
 
@@ -7,11 +7,11 @@ from runtime_core.graph import Step
 from runtime_core.graph.quants import Floats
 
 
-class SpanInputs(Protocol):
+class StepInputs(Protocol):
     def inputs(self, batch: Batch, step: Step) -> dict[str, Floats]:
-        """The rows of the graph's `Input` nodes for this step, which has not run yet."""
+        """The rows of its `Input` nodes for this step, which has not run yet."""
 
     def stats(self) -> dict[str, Any]:
-        """The counters of images, if the spans are images."""
+        """The counters of images, if its inputs are images."""
 
     def close(self) -> None: ...
