@@ -273,8 +273,25 @@ def test_inspect_describes_an_embedder(bert):
     assert [report[key] for key in ("task", "pooling", "context", "supported")] == ["embed", "mean", LONGEST, True]
 
 
-def test_the_command(loaded, bert, tmp_path, capsys):
-    (tmp_path / "texts").write_text("\r\n".join(TEXTS) + "\r\n", encoding="utf-8-sig", newline="")
+def test_saved_limits_on_a_vector_and_a_text_are_kept(bert_copy, loaded):
+    """sentence-transformers saves these when it is given `truncate_dim` and `processing_kwargs`."""
+    write_json(bert_copy / "config_sentence_transformers.json", {"truncate_dim": 8})
+    keywords = {"max_length": 60, "truncation": True}
+    edit_json(bert_copy / "sentence_bert_config.json", processing_kwargs={"text": keywords})
+    edit_json(bert_copy / "tokenizer_config.json", truncation_side="left")
+    with LLM(bert_copy, device="numpy") as llm:
+        assert llm.ctx_size == 60
+        assert_allclose(llm.embed([QUERY]), unit(loaded.embed([QUERY])[:, :8]), atol=1e-6)
+        with pytest.raises(PromptTooLong, match="truncation_side is left"):
+            llm.embed([TOO_LONG], truncate=True)
+    edit_json(bert_copy / "sentence_bert_config.json", processing_kwargs={"text": {"add_special_tokens": False}})
+    with pytest.raises(UnsupportedError, match="add_special_tokens"):
+        LLM(bert_copy, device="numpy")
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_the_command(end, loaded, bert, tmp_path, capsys):
+    (tmp_path / "texts").write_text(end.join(TEXTS) + end, encoding="utf-8-sig", newline="")
     command = ["embed", str(bert), "--device", "numpy", "-p", "first", "-f", str(tmp_path / "texts")]
     expected = loaded.embed(["first", *TEXTS])
     assert main(command) == 0

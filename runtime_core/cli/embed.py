@@ -64,7 +64,8 @@ def embed(
 def _lines(file: Path | None) -> list[str]:
     """An empty line is a text too, so that vector n always belongs to line n."""
     text = terminal.read_text(None, file)
-    return text.removesuffix("\n").split("\n") if text else []
+    end = "\n" if "\n" in text else "\r"  # some programs on macOS still end their lines so
+    return text.removesuffix(end).split(end) if text else []
 
 
 @contextlib.contextmanager

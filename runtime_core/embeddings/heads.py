@@ -42,6 +42,14 @@ class Dense:
         return np.tanh(result) if self.tanh else result
 
 
+@dataclass(frozen=True)
+class FirstValues:
+    count: int
+
+    def __call__(self, x: Floats) -> Floats:
+        return x[: self.count]
+
+
 def normalised(x: Floats) -> Floats:
     return x / max(float(np.sqrt(np.square(x).sum())), 1e-12)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from runtime_core.embeddings.heads import POOLINGS, Dense, Stage, normalised
+from runtime_core.embeddings.heads import POOLINGS, Dense, FirstValues, Stage, normalised
 from runtime_core.errors import ModelError
 from runtime_core.formats import Checkpoint, Settings
 from runtime_core.formats.checkpoint import damaged, unsupported
@@ -24,6 +24,7 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _KNOWN = "a Transformer in the main folder, then LogitScore, or Pooling with any Dense and Normalize modules"
+_TOKENIZER_KEYWORDS = ("max_length", "truncation", "padding", "padding_side", "pad_to_multiple_of", "logits_to_keep")
 _NO_LIMIT = 2**31  # transformers writes 1e30 for a tokenizer that has no longest text
 
 
@@ -32,10 +33,12 @@ class Recipe:
     poolings: tuple[str, ...]  # whose results are joined
     pools_prompt: bool = True
     stages: tuple[Module, ...] = ()  # after the pooling
+    dimensions: int = 0  # how many of a vector's values are kept after the stages, or 0 for all
     score_tokens: list[int] = field(default_factory=list)  # those for "yes" and "no", if their logits are the score
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     longest_text: int | None = None
+    cuts_start: bool = False  # whether a text that is too long should lose its start
     lowercase: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)  # for a reranker's chat template
     pair_template: str | None = None  # a GGUF reranker's prompt, with {query} and {document} in it
@@ -56,11 +59,14 @@ class Recipe:
         if (default := general.get("default_prompt_name", str)) and default not in prompts:
             raise general.wrong("default_prompt_name", "the name of one of its prompts")
         processing = Settings(transformer.path, transformer.get("processing_kwargs", dict) or {})
+        tokenizer = _optional(folder / "tokenizer_config.json")
         recipe = cls(
             poolings=(usual_pooling,),
             prompts=prompts,
             default_prompt=prompts.get(default, ""),
-            longest_text=transformer.count("max_seq_length") or _tokenizers_limit(folder),
+            dimensions=general.count("truncate_dim"),
+            longest_text=_keywords_limit(processing) or transformer.count("max_seq_length") or _own_limit(tokenizer),
+            cuts_start=tokenizer.get("truncation_side", str) == "left",
             lowercase=bool(transformer.get("do_lower_case", bool)),
             template_arguments={"add_generation_prompt": False, **(processing.get("chat_template", dict) or {})},
         )
@@ -76,7 +82,7 @@ class Recipe:
         for module in self.stages:
             stages.append(normalised if module.kind == "Normalize" else _read_dense(folder / module.folder, width))
             width = output_width(stages, width)
-        return stages
+        return [*stages, FirstValues(min(width, self.dimensions))] if self.dimensions else stages
 
     def _with_modules(self, folder: Path, modules: list[Module]) -> "Recipe":
         match [module for module in modules if module.kind != "Dropout"]:
@@ -97,11 +103,24 @@ class Recipe:
 
 def output_width(stages: Iterable[Stage], width: int) -> int:
     """The width of a vector after these stages."""
-    return [width, *(len(stage.weight) for stage in stages if isinstance(stage, Dense))][-1]
+    for stage in stages:
+        if isinstance(stage, Dense):
+            width = len(stage.weight)
+        elif isinstance(stage, FirstValues):
+            width = stage.count
+    return width
 
 
-def _tokenizers_limit(folder: Path) -> int | None:
-    stated = _optional(folder / "tokenizer_config.json").get("model_max_length", float) or 0
+def _keywords_limit(processing: Settings) -> int:
+    """The longest text among the keywords that are saved for the tokenizer's calls."""
+    keywords = (processing.get("common", dict) or {}) | (processing.get("text", dict) or {})
+    if unknown := keywords.keys() - set(_TOKENIZER_KEYWORDS):
+        raise unsupported(processing.path, f"the keyword {min(unknown)!r:.60}", ", ".join(_TOKENIZER_KEYWORDS))
+    return Settings(processing.path, keywords).count("max_length")
+
+
+def _own_limit(tokenizer: Settings) -> int | None:
+    stated = tokenizer.get("model_max_length", float) or 0
     return int(stated) if 1 <= stated < _NO_LIMIT else None
 
 

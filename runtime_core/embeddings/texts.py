@@ -103,9 +103,11 @@ class TextEncoder:
     def _room(self, what: str, count: int, fixed: int) -> int:
         """How many tokens fit beside the `fixed` ones. Raises if `count` do not, and cannot be cut."""
         room = self._context - fixed
-        if count > room and (room < 1 or not self._truncate):
+        if count > room and (room < 1 or not self._truncate or self._recipe.cuts_start):
             about = "about " if self._has_estimates else ""
             remedy = "shorten it, or ask for truncation with truncate (--truncate)"
+            if self._recipe.cuts_start:
+                remedy = "shorten it, since the model's truncation_side is left, and only a text's end can be cut"
             raise PromptTooLong(
                 f"{what} has {about}{count + fixed} tokens, but the context holds {self._context}",
                 remedy=remedy if room > 0 else "shorten the query, or raise ctx_size (--ctx-size)",
