@@ -6,13 +6,14 @@ import gc
 import socket
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import anyio
 import pytest
 
-from runtime_core import LLM, DeviceError, Error, Request
+from runtime_core import LLM, DeviceError, Error
 from runtime_core.server import Service, Settings, responses
 from tests.support.probe import Gate
 from tests.support.servers import in_a_thread, read, until
@@ -136,24 +137,33 @@ def test_health_tells_of_a_model_that_is_loading_and_of_one_that_has_stopped(tin
         assert [reply.status for reply in (server.ask("/health"), server.ask("/completion", SHORT))] == [503, 503]
 
 
-def no_request_is_alive():
-    gc.collect()
-    return not any(type(each) is Request for each in gc.get_objects())
+def test_two_hundred_clients_get_their_own_answers_or_a_refusal_and_nothing_is_kept(serve, alone, monkeypatch):
+    def noted_submit(*prompt, **options):
+        request = submit(*prompt, **options)
+        made.append(weakref.ref(request))
+        return request
 
+    def no_request_is_alive():
+        """Only this server's count, since other tests of the process may still hold theirs."""
+        gc.collect()
+        return not any(reference() for reference in made)
 
-def test_two_hundred_clients_get_their_own_answers_or_a_refusal_and_nothing_is_kept(serve, alone):
     def ask(token):
         reply = server.ask("/completion", {"prompt": [token], "n_predict": 8, "stream": token % 2 == 0})
         if reply.status == 429:
             return None
+        assert reply.status == 200, reply.text
         return "".join(each["content"] for each in ([reply.json()] if token % 2 else reply.events()))
 
     server, tokens = serve(max_sequences=16, max_queue=40), range(3, 203)
+    submit, made = server.service.llm.submit, []
+    monkeypatch.setattr(server.service.llm, "submit", noted_submit)
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 1000)  # a busy machine would get comments among the events
     expected = [result.text for result in alone.generate_batch([[token] for token in tokens], max_tokens=8)]
     with ThreadPoolExecutor(200) as clients:
         texts = list(clients.map(ask, tokens))
     assert [text for text, right in zip(texts, expected, strict=True) if text not in (None, right)] == []
-    assert sum(text is not None for text in texts) >= 56
+    assert sum(text is not None for text in texts) == len(made) >= 56
     until(no_request_is_alive, seconds=20)
 
 
