@@ -8,7 +8,7 @@ from runtime_core.drafts.detection import is_only_an_mtp_head, strategy_of, stra
 from runtime_core.drafts.heads import HEADS, head_config
 from runtime_core.embeddings import PoolingModel
 from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
-from runtime_core.formats import ModelSource, open_checkpoint
+from runtime_core.formats import Checkpoint, ModelSource, open_checkpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
 from runtime_core.formats.tasks import task_of
 from runtime_core.graph import Graph, Weight, ops
@@ -22,6 +22,7 @@ from runtime_core.scheduler.opened import OpenedDevices
 from runtime_core.scheduler.placement import USUAL_CONTEXT, plan_placement
 from runtime_core.text.gguf_pipeline import refuse_unknown
 from runtime_core.tracing.timeline import Timeline
+from runtime_core.vision import Vision
 
 _MOST_COPIES = 2.5  # a backend may widen the weights, and keep them beside its library's own
 _USUAL_KV = KVLayout(block_size=1, value_bytes=2)  # for estimates that no device is asked about
@@ -78,6 +79,7 @@ def inspect(
     return report | {
         **describe_active_weights(graph),
         **config.describe(),
+        **({"sees_images": True} if kind is Model and _sees_images(checkpoint, graph) else {}),
         "kv_bytes_per_token": _kv_bytes_per_token(graph),
         **({"state_bytes_per_slot": slot_bytes} if slot_bytes else {}),
         "full_context_bytes": graph.nbytes
@@ -91,6 +93,13 @@ def inspect(
 
 def _cannot_run(error: ModelError) -> dict[str, Any]:
     return {"supported": False, "problem": str(error), "fits": None}
+
+
+def _sees_images(checkpoint: Checkpoint, graph: Graph) -> bool:
+    """Whether loading would find a tower. On the hub that search may download one, so it waits for the weights."""
+    vision = Vision(checkpoint, None if checkpoint.is_downloaded else False, None)
+    vision.graphs(graph)
+    return vision.sees
 
 
 def _kv_bytes_per_token(graph: Graph, context: int = 1) -> int:

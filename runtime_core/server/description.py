@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import runtime_core
+from runtime_core.server.fit import options_by_report
 from runtime_core.server.service import Service
 
 
@@ -15,11 +16,11 @@ class Description:
 
     def __init__(self, source: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> None:
         self._source = source
-        self._options = options
         try:
             self.report = runtime_core.inspect(source) if source else {}
         except runtime_core.Error:
             self.report = {}
+        self._options = options_by_report(self.report, options)
         self.modified = self._last_change()
 
     @property
@@ -29,8 +30,7 @@ class Description:
     @property
     def ctx_size(self) -> int | None:
         """The context that loading asks for."""
-        given, own = self._options.get("ctx_size"), self.report.get("context")
-        return min(given, own) if given and own and "task" in self.report else given or own
+        return self._options.get("ctx_size") or self.report.get("context")
 
     @property
     def sees_images(self) -> bool:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from numpy.testing import assert_allclose
 from prometheus_client.parser import text_string_to_metric_families
 
 from runtime_core import LLM, ClosedError, OptionError, OutOfMemory, inspect
@@ -15,6 +16,7 @@ from runtime_core.backend import DeviceKind
 from runtime_core.cli import main
 from runtime_core.server import Models, loader, models, models_in
 from runtime_core.testing import write_tiny_model
+from tests.support.embedders import TEXTS, save_backbone
 from tests.support.probe import Gate, Probe, as_plugin
 from tests.support.servers import in_a_process, read, until, with_models
 from tests.support.sweeps import sweep
@@ -32,9 +34,13 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(sources):
+    return texts_alone(sources, "numpy")
+
+
+def texts_alone(sources, device):
     texts = {}
     for name, path in sources.items():
-        with LLM(path, device="numpy", threads=1) as llm:
+        with LLM(path, device=device, threads=1) as llm:
             texts[name] = llm.generate(**ASK).text
     assert len({*texts.values()}) == 3
     return texts
@@ -237,10 +243,12 @@ def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(sources
         assert server.ask("/completion", ASK | {"model": "c"}).status == 503
 
 
-@pytest.mark.parametrize("rounds", sweep([8, 200], usually=[8]))
-def test_rounds_of_loading_under_mixed_traffic_lose_nothing_and_keep_nothing(rounds, sources, expected):
+@pytest.mark.parametrize(
+    ("rounds", "device"), sweep([(8, "numpy"), (200, "numpy"), (200, "cpu")], usually=[(8, "numpy")])
+)
+def test_rounds_of_loading_under_mixed_traffic_lose_nothing_and_keep_nothing(rounds, device, sources, tmp_path):
     def client(number):
-        name, kind = "abc"[number % 3], number // 3 % 4
+        name, kind = "abc"[number % 3], number // 3
         if kind == 0:
             assert answer(server, name) == expected[name]
         elif kind == 1:
@@ -248,12 +256,15 @@ def test_rounds_of_loading_under_mixed_traffic_lose_nothing_and_keep_nothing(rou
             assert "".join(event["content"] for event in events) == expected[name]
         elif kind == 2:
             server.send("/completion", ASK | {"model": name, "stream": True, "max_tokens": 900}).close()
-        else:
+        elif kind == 3:
             assert server.ask("/tokenize", {"model": name, "content": "ab"}).status == 200
+        else:  # the second of these also asks to unload the model afterwards
+            body = {"model": "embedder", "input": TEXTS, "keep_alive": 0 if number % 2 else None}
+            assert_allclose(server.ask("/api/embed", body).json()["embeddings"], vectors, atol=1e-5)
 
     def held_after(count):
         for _ in range(count):
-            list(clients.map(client, range(12)))
+            list(clients.map(client, range(14)))
         until(lambda: not any(stay.users for stay in [*server.service._open.values()]))
         assert [answer(server, name) for name in "ab"] == [expected["a"], expected["b"]]
         until(lambda: len(process.net_connections()) <= sockets)
@@ -266,22 +277,32 @@ def test_rounds_of_loading_under_mixed_traffic_lose_nothing_and_keep_nothing(rou
             process.memory_info().rss,
         )
 
-    process = psutil.Process()
-    with with_models(sources, models_max=2) as server, ThreadPoolExecutor(12) as clients:
+    if device == "cpu":
+        pytest.importorskip("runtime_core_cpu")
+    process, options, embedder = psutil.Process(), {"device": device}, save_backbone(tmp_path, "bert")
+    expected = texts_alone(sources, device)
+    with LLM(embedder, device=device, threads=1) as llm:
+        vectors = llm.embed(TEXTS)
+    with (
+        with_models(sources | {"embedder": embedder}, options, models_max=2) as server,
+        ThreadPoolExecutor(14) as clients,
+    ):
         sockets = len(process.net_connections())
         *before, threads, memory = held_after(rounds // 4)
         *after, later_threads, later_memory = held_after(rounds)
         assert sum(metric(server, "model_loads_total").values()) > rounds
         assert after == before
-        assert later_threads <= threads + 12  # idle ones in the pools, which never outnumber the clients
+        assert later_threads <= threads + 14  # idle ones in the pools, which never outnumber the clients
         assert later_memory < memory + 2**24
 
 
 def test_a_folder_gives_each_model_a_name(tmp_path):
     files = ["one.gguf", "mmproj-one.gguf", "big-00001-of-00002.gguf", "big-00002-of-00002.gguf", ".hidden.gguf"]
     files += ["hf/config.json", "seeing/x.gguf", "seeing/mmproj.gguf", "repo/q4.gguf", "repo/q8.gguf", "notes/a.txt"]
+    files += ["owner/studio/m.gguf", "types/config.json", "types/Q4/m-00001-of-00001.gguf", "odd.gguf/m.gguf"]
+    files += ["hf/model.safetensors", "hf/1_Pooling/config.json", "too/deep/down/m.gguf"]
     for file in map(tmp_path.joinpath, files):
-        file.parent.mkdir(exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
     found = {name: path.relative_to(tmp_path).as_posix() for name, path in models_in(tmp_path).items()}
     assert found == {
@@ -291,6 +312,7 @@ def test_a_folder_gives_each_model_a_name(tmp_path):
         "seeing": "seeing",
         "repo/q4": "repo/q4.gguf",
         "repo/q8": "repo/q8.gguf",
+        **{name: name for name in ("owner/studio", "types/Q4", "odd.gguf")},
     }
     (tmp_path / "hf.gguf").touch()
     for folder, message in (("", "both be named hf"), ("hf", "itself"), ("notes", "no model"), ("no", "cannot read")):
@@ -361,6 +383,17 @@ def test_the_budget_unloads_a_model_before_another_would_shrink_or_spill(device,
             assert (answer(server, name), loaded(server)) == (expected[name], then)
             llm = server.service.services[name].llm
             assert (llm.device, llm.ctx_size) == ("card:CPU", 1024)
+
+
+def test_a_model_larger_than_all_memory_unloads_no_other(sources, card, tmp_path, monkeypatch):
+    card(CARD_BYTES)
+    large = write_tiny_model(tmp_path / "large.gguf", width=1024, types=("F16",))
+    machine = {"plugins": [{"devices": [{"kind": kind, "total_bytes": 2**20}]} for kind in ("cpu", "discrete")]}
+    monkeypatch.setattr("runtime_core.devices", lambda: machine)
+    with with_models({"a": sources["a"], "large": large}, {"device": "card"}) as server:
+        answer(server, "a")
+        reply = server.ask("/completion", ASK | {"model": "large"})
+        assert (reply.status, "have 2,097,152" in reply.text, loaded(server)) == (503, True, "a")
 
 
 def test_kv_grows_within_its_own_lease_and_never_into_anothers(sources, card, monkeypatch):

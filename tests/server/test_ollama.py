@@ -221,6 +221,13 @@ def test_the_list_follows_a_file_that_is_replaced(tmp_path):
     assert first.digest != second.digest
 
 
+def test_a_model_is_known_to_see_before_it_is_loaded(tmp_path):
+    sources = {"a": save_seeing(tmp_path, "SmolVLM")}
+    for mmproj, sees in ((None, True), (False, False)):
+        with with_models(sources, {"mmproj": mmproj}) as several, ollama.Client(several.url) as client:
+            assert ("vision" in client.show("a").capabilities, client.ps().models) == (sees, [])
+
+
 def test_images(tmp_path):
     pictures = [picture(70, 50), picture(70, 50, 1)]
     with (
