@@ -96,6 +96,7 @@ typedef struct {
   Matrix matrix, gate;
   int siblings;  // the number of products after this one that run in the same job
   int heads;     // 0, or the equal parts of a product's rows, each of which has its own part of the input
+  int prepares;  // whether a product's `out` is the prepared input of a product in BF16
   Cache cache;
   int is_values, causal, window;
   float* partials;  // attention's scratch, of `size` floats

@@ -9,6 +9,7 @@ from runtime_core.graph import Graph, Node, Weight, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.lowering import LOWERINGS
 from runtime_core_cpu.lowering.builder import Builder, Place, Temporary
+from runtime_core_cpu.lowering.handover import hand_over
 from runtime_core_cpu.lowering.lora import Adapters
 from runtime_core_cpu.lowering.products import Projections
 from runtime_core_cpu.settings import Settings
@@ -40,6 +41,7 @@ class Plan:
                 projections.add(build, stage)
             elif stage not in projections.absorbed:
                 LOWERINGS[type(stage)](build, stage)
+        hand_over(build)
         self._stages = build.stages
         self.caches = build.caches
         self.slot_bytes = build.slot_bytes

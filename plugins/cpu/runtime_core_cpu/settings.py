@@ -64,6 +64,11 @@ class Settings:
         steps = np.diff(weight.row_order.reshape(-1, self.isa.lanes))
         return max(0, int(steps.min())) if steps.min() == steps.max() else 0
 
+    def takes_bf16(self, matrix: structs.Matrix) -> bool:
+        """Whether the matrix is multiplied with an input that is rounded to BF16, as in native/kernels/prepare.h."""
+        is_bf16 = matrix.type == self.isa.type_named(b"BF16")
+        return bool(is_bf16 and matrix.extensions & structs.BF16_DOT and not matrix.expanded)
+
     def describe(self, weight: Weight) -> structs.Matrix:
         """The weight's native struct, without addresses. Its `type` is -1 if no kernel can read the weight."""
         return structs.Matrix(

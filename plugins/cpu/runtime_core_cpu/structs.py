@@ -48,7 +48,7 @@ class Op(Structure):
         *_fields(c_float, "constant limit"),
         ("function", c_int),
         *_fields(Matrix, "matrix gate"),
-        *_fields(c_int, "siblings heads"),
+        *_fields(c_int, "siblings heads prepares"),
         ("cache", Cache),
         *_fields(c_int, "is_values causal window"),
         ("partials", c_void_p),

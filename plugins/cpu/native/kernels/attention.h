@@ -50,12 +50,29 @@ INLINE size_t head_in_step(const Job* job, const Tile* tile, int row) {
   return token * group_of(job->op) * job->op->cache.heads + head_of(job, tile, row);
 }
 
+// Rounds up to LANES rows of queries into `heads`, from its row `first` on.
+static NOINLINE void round_queries(const Cache* cache, const float* const* given, int count, float factor, Heads* heads,
+                                   int first) {
+  const int size = cache->head_size;
+  const float* rows[LANES];
+  for (int r = 0; r < LANES; ++r) rows[r] = given[least(r, count - 1)];
+  Floats inverses;
+  store_some(heads->scales + first, factor * scales_of_heads(rows, size, LONGEST, &inverses), count);
+  for (int r = 0; r < count; ++r) {
+    Halves* codes = (Halves*)(heads->words + (first + r) * size);
+    for (int i = 0; i < size; i += LANES) *codes++ = to_int16(load(rows[r] + i) * inverses[r]);
+  }
+}
+
 static void load_heads(const Job* job, const Tile* tile, const Cache* cache, const float* x, Heads* heads) {
   const int padded = padded_head(cache);
   const float* rows[TILE_ROWS];
   for (int r = 0; r < tile->rows; ++r)
     prefetch_head(cache, rows[r] = x + head_in_step(job, tile, r) * cache->head_size);
-  for (int r = 0; r < tile->rows; ++r) {
+  int r = 0;
+  for (; r + LANES / 2 <= tile->rows && rounds_in_groups(cache); r += LANES)
+    round_queries(cache, rows + r, least(LANES, tile->rows - r), job->op->constant * LOG2_E, heads, r);
+  for (; r < tile->rows; ++r) {
     heads->scales[r] = job->op->constant * LOG2_E;
     Floats head[LARGEST_HEAD / LANES], *row = (Floats*)(heads->words + r * padded);
     load_head(cache, rows[r], has_scales(cache->type) ? head : row);

@@ -90,6 +90,73 @@ INLINE float round_head(const Floats* head, int vectors, int largest, Halves* co
   return scale + length * 0.0f;
 }
 
+// `round_head` for LANES heads at once, with the same results. Their sums and their scales then share vectors, which
+// matters for short heads. Returns the scales, and sets `inverses` to what the values are multiplied with.
+INLINE Floats scales_of_heads(const float* const heads[LANES], int size, int largest, Floats* inverses) {
+  Words sizes[LANES], squares[LANES];
+  UNROLL for (int h = 0; h < LANES; ++h) {
+    Floats most_so_far = {0}, sums = {0};
+    for (int i = 0; i < size; i += LANES) {
+      const Floats values = load(heads[h] + i);
+      most_so_far = larger(most_so_far, magnitude(values));
+      sums = multiply_add(values, values, sums);
+    }
+    sizes[h] = (Words)most_so_far, squares[h] = (Words)sums;
+  }
+  transpose(sizes), transpose(squares);
+  UNROLL for (int bit = LANES / 2; bit; bit /= 2) {
+    UNROLL for (int i = 0; i < bit; ++i) {
+      sizes[i] = (Words)larger((Floats)sizes[i], (Floats)sizes[i + bit]);
+      squares[i] = (Words)((Floats)squares[i] + (Floats)squares[i + bit]);
+    }
+  }
+  float roots[LANES];
+  store(roots, (Floats)squares[0]);
+  for (int h = 0; h < LANES; ++h) roots[h] = sqrtf(roots[h]);
+  const Floats lengths = load(roots), scales = larger((Floats)sizes[0] / (float)largest, lengths / (float)LONGEST);
+  *inverses = choose(lengths > 1e-17f, 1.0f / scales, splat(0));
+  return scales + lengths * 0.0f;
+}
+
+// Whether `scales_of_heads` serves a cache.
+INLINE bool rounds_in_groups(const Cache* cache) {
+  return IS_TUNED && cache->type == KV_Q16 && !cache->rotated && cache->head_size % (2 * LANES) == 0;
+}
+
+// A vector of values, each rounded into the low half of its word.
+INLINE Words rounded_words(const float* x, float inverse) { return (Words)(load(x) * inverse + ROUNDER); }
+
+INLINE Words paired(Words low, Words high) { return (low & 0xffff) | high << 16; }
+
+// `store_head` for LANES tokens, whose heads are `stride` floats apart. They fill whole vectors of the cache.
+static NOINLINE void store_heads(const Cache* cache, const float* x, int stride, bool is_values, uint8_t* side,
+                                 int slot) {
+  const int size = cache->head_size;
+  const float* heads[LANES];
+  for (int h = 0; h < LANES; ++h) heads[h] = x + h * stride;
+  Floats inverses;
+  store((float*)(side + scales_at(cache)) + slot,
+        scales_of_heads(heads, size, is_values ? LARGEST_VALUE : LONGEST, &inverses));
+  uint32_t* words = (uint32_t*)side;
+  for (int h = 0; is_values && h < LANES; h += 2) {
+    for (int i = 0; i < size; i += LANES) {
+      const Words pairs =
+          paired(rounded_words(heads[h] + i, inverses[h]), rounded_words(heads[h + 1] + i, inverses[h + 1]));
+      store(words + (slot + h) / 2 * size + i, (Floats)pairs);
+    }
+  }
+  for (int i = 0; !is_values && i < size; i += 2 * LANES) {
+    Words rows[LANES];
+    UNROLL for (int h = 0; h < LANES; ++h) {
+      const Words first = rounded_words(heads[h] + i, inverses[h]),
+                  second = rounded_words(heads[h] + i + LANES, inverses[h]);
+      rows[h] = paired(every_other(first, second, 0), every_other(first, second, 1));
+    }
+    transpose(rows);
+    UNROLL for (int n = 0; n < LANES; ++n) store(words + (i / 2 + n) * BLOCK_TOKENS + slot, (Floats)rows[n]);
+  }
+}
+
 INLINE void store_head(KVType type, const Cache* cache, const float* x, bool is_values, uint8_t* side, int slot) {
   const int padded = padded_head(cache), vectors = padded / LANES, size = item_bytes(type);
   Floats head[LARGEST_HEAD / LANES];
@@ -124,14 +191,22 @@ static void store_kv_items(const void* given, int first, int end) {
   const Step* step = job->step;
   const bool is_rotated = job->op->is_values && job->op->cache.rotated, is_values = job->op->is_values && !is_rotated;
   const Cache part = rotated_part(&job->op->cache), *cache = is_rotated ? &part : &job->op->cache;
+  const int stride = cache->heads * cache->head_size;
   for (int item = first, sequence = 0; item < end; ++item) {
     const int head = item / job->rows, token = item % job->rows;
     if (!token) sequence = 0;
     while (token >= step->starts[sequence + 1]) ++sequence;
     const int at = step->past_lengths[sequence] + token - step->starts[sequence], slot = at % BLOCK_TOKENS;
     const float* x = job->op->x + ((size_t)token * cache->heads + head) * cache->head_size;
-    if (token + TOKENS_AHEAD < job->rows) prefetch_head(cache, x + TOKENS_AHEAD * cache->heads * cache->head_size);
     uint8_t* side = cached(&job->op->cache, step, sequence, at / BLOCK_TOKENS, head, job->op->is_values);
+    if (slot % LANES == 0 && least(end - item, step->starts[sequence + 1] - token) >= LANES &&
+        rounds_in_groups(&job->op->cache)) {
+      for (int t = LANES; t < least(2 * LANES, job->rows - token); ++t) prefetch_head(cache, x + t * stride);
+      store_heads(cache, x, stride, is_values, side, slot);
+      item += LANES - 1;
+      continue;
+    }
+    if (token + TOKENS_AHEAD < job->rows) prefetch_head(cache, x + TOKENS_AHEAD * stride);
     switch (cache->type) {
       case KV_Q16: store_head(KV_Q16, cache, x, is_values, side, slot); break;
       case KV_Q8: store_head(KV_Q8, cache, x, is_values, side, slot); break;

@@ -49,10 +49,10 @@ static void group(const Job* job) {
 static void scatter(const Op* op, const float* x, const Place* places) {
   if (places[0].row < 0) return;
   prepare_row(op, x, places);
-  const Records first = records_of(op, places);
+  const Records first = records_of(&op->matrix, op->out, places);
   const int words = first.words, count = records_in_row(&op->matrix);
   for (const Place* place = places + 1; place < places + op->router.active && place->row >= 0; ++place) {
-    const Records other = records_of(op, place);
+    const Records other = records_of(&op->matrix, op->out, place);
     for (int i = 0; i < count; ++i) {
       const float* source = record_at(first, i);
       float* target = record_at(other, i);

@@ -59,6 +59,9 @@ static NOINLINE void multiply_floats(Bundle* bundle) {
     FloatRun run = {.records = bundle->band + block * bundle->tokens * words,
                     .blocks = least(RUN_RECORDS, bundle->blocks - block),
                     .tokens = bundle->tokens};
+    // After the rows' last run, it is the next bundle's turn.
+    const int next_block =
+        block + RUN_RECORDS < bundle->blocks ? block + RUN_RECORDS : bundle->advance * bundle->blocks;
     for (int first = 0; first < bundle->count; first += WIDE_PANELS) {
       const bool is_last = first + WIDE_PANELS >= bundle->count;
       for (int p = 0; p < WIDE_PANELS; ++p) {
@@ -66,7 +69,7 @@ static NOINLINE void multiply_floats(Bundle* bundle) {
         run.weights[p] = block_at(type, panel, block * bytes, space[p]);
         for (int i = 1; panel.row_stride && i < run.blocks; ++i)
           block_at(type, panel, (block + i) * bytes, space[p] + i * bytes * LANES);
-        run.upcoming[p] = next.start + (block + is_last * RUN_RECORDS) * bytes * LANES;
+        run.upcoming[p] = next.start + (is_last ? next_block : block) * bytes * LANES;
       }
       if (EXTENSIONS & BF16_DOT && takes_bf16(bundle->matrix)) {
         add_float_run(BF16, true, &run, bundle->sums + first);

@@ -28,13 +28,15 @@ INLINE Floats at_least(float low, Floats x) { return larger(splat(low), x); }
 
 INLINE Floats at_most(float high, Floats x) { return -larger(splat(-high), -x); }
 
-// The normal distribution function, to within 10^-7, by formula 7.1.26 of Abramowitz and Stegun.
+// The normal distribution function, to within 2 * 10^-7. The polynomial is fitted to the logarithm
+// of its tail, and falls without end.
 INLINE Floats normal_distribution(Floats x) {
-  static const float FITTED[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  const Floats t = 1.0f / multiply_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1));
+  static const float FITTED[] = {-2.8350455e-6f, 3.9379007e-5f, -1.8618534e-4f,
+                                 -1.3692653e-4f, 7.0634101e-3f, -5.2496173e-2f,
+                                 -4.592082e-1f,  -1.1511052f,   -1};
   Floats series = splat(FITTED[0]);
-  UNROLL for (int i = 1; i < 5; ++i) series = multiply_add(series, t, splat(FITTED[i]));
-  const Floats tail = 0.5f * t * series * exponential(-0.5f * x * x);
+  UNROLL for (int i = 1; i < 9; ++i) series = multiply_add(series, magnitude(x), splat(FITTED[i]));
+  const Floats tail = power_of_two(series);
   return choose(x < 0.0f, tail, 1.0f - tail);
 }
 

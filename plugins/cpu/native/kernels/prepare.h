@@ -80,9 +80,9 @@ typedef struct {
   int words, run, band_rows;
 } Records;
 
-INLINE Records records_of(const Op* op, const Place* place) {
-  const int words = words_in_record(&op->matrix), run = is_wide(&op->matrix, place->band_rows) ? RUN_RECORDS : 1;
-  float* band = op->out + prepared_bytes(&op->matrix, place->band_start) / 4;
+INLINE Records records_of(const Matrix* matrix, float* prepared, const Place* place) {
+  const int words = words_in_record(matrix), run = is_wide(matrix, place->band_rows) ? RUN_RECORDS : 1;
+  float* band = prepared + prepared_bytes(matrix, place->band_start) / 4;
   return (Records){band + (place->row - place->band_start) * run * words, words, run, place->band_rows};
 }
 
@@ -90,43 +90,45 @@ INLINE float* record_at(Records records, int index) {
   return records.first + ((index & -records.run) * records.band_rows + (index & (records.run - 1))) * records.words;
 }
 
-// Stores up to four float records. A run has room for all four, which then take a single copy.
-INLINE void put_records(Records records, int first, int count, const void* values, int bytes) {
-  if (records.run > 1) memcpy(record_at(records, first), values, 4 * bytes);
-  for (int i = 0; records.run == 1 && i < count; ++i)
-    memcpy(record_at(records, first + i), (const char*)values + i * bytes, bytes);
+// Stores a vector as float records, from column `at` on. `columns` is a multiple of eight, and a run has room for more.
+INLINE void put_floats(Records records, int at, int columns, Floats values, bool in_bf16) {
+  enum { PIECE = LANES < 8 ? LANES : 8 };
+  const Halves narrow = to_bf16(values);
+  const char* items = in_bf16 ? (const char*)&narrow : (const char*)&values;
+  const int size = in_bf16 ? 2 : 4;
+  if (records.run > 1) return (void)memcpy((char*)record_at(records, at / 8) + at % 8 * size, items, LANES * size);
+  UNROLL for (int i = 0; i < LANES; i += PIECE) {
+    if (at + i < columns)
+      memcpy((char*)record_at(records, (at + i) / 8) + at % 8 * size, items + i * size, PIECE * size);
+  }
+}
+
+// The vector at column `at` of the row `x`, after the fused norm. An RMSNorm uses only the factor of `moments`.
+INLINE Floats normed(const Op* op, Moments moments, const float* x, int at) {
+  const int left = op->matrix.columns - at;
+  const Floats values = load_some(x + at, left);
+  if (op->z) return layer_normed(op, moments, values, at, left);
+  return op->y ? values * moments.factor * load_some(op->y + at, left) : values;
 }
 
 // Prepares the row `x` at one place.
 static void prepare_row(const Op* op, const float* x, const Place* place) {
-  const Layout layout = LAYOUTS[op->matrix.type];
-  const int columns = op->matrix.columns;
-  const float factor = op->y && !op->z ? norm_factor(x, columns, op->constant) : 1;
-  const Moments moments = op->z ? moments_of(x, columns, op->constant) : (Moments){0};
-  const Records records = records_of(op, place);
-  for (int start = 0; start < columns; start += 32) {
-    Floats values[32 / LANES];
-    UNROLL for (int i = 0, at = start; i < 32 / LANES; ++i, at += LANES) {
-      values[i] = load_some(x + at, columns - at);
-      if (op->z) {
-        values[i] = layer_normed(op, moments, values[i], at, columns - at);
-      } else if (op->y) {
-        values[i] = values[i] * factor * load_some(op->y + at, columns - at);
-      }
-    }
-    if (takes_rounded(&op->matrix)) {
+  const int columns = op->matrix.columns, padded = ceil_div(columns, 8) * 8;
+  const Moments moments = op->z ? moments_of(x, columns, op->constant)
+                                : (Moments){.factor = op->y ? norm_factor(x, columns, op->constant) : 1};
+  const Records records = records_of(&op->matrix, op->out, place);
+  if (takes_rounded(&op->matrix)) {
+    const Layout layout = LAYOUTS[op->matrix.type];
+    for (int start = 0; start < columns; start += 32) {
+      Floats values[32 / LANES];
+      UNROLL for (int i = 0; i < 32 / LANES; ++i) values[i] = normed(op, moments, x, start + i * LANES);
       round_group(record_at(records, start / 32), values, layout);
       if (layout.stride > 1) reorder_codes((uint8_t*)record_at(records, start / 32), layout.stride);
-      continue;
     }
-    const int count = least(4, ceil_div(columns - start, 8));
-    if (takes_bf16(&op->matrix)) {
-      Halves narrow[32 / LANES];
-      UNROLL for (int i = 0; i < 32 / LANES; ++i) narrow[i] = to_bf16(values[i]);
-      put_records(records, start / 8, count, narrow, sizeof narrow / 4);
-    } else {
-      put_records(records, start / 8, count, values, sizeof values / 4);
-    }
+  } else if (takes_bf16(&op->matrix)) {
+    for (int at = 0; at < padded; at += LANES) put_floats(records, at, padded, normed(op, moments, x, at), true);
+  } else {
+    for (int at = 0; at < padded; at += LANES) put_floats(records, at, padded, normed(op, moments, x, at), false);
   }
 }
 

@@ -45,9 +45,35 @@ INLINE void add_panel(Bundle* bundle, const Matrix* matrix, int panel) {
   bundle->panels[bundle->count++] = panel_at(matrix, panel);
 }
 
+// A product's result for one panel and token, after its gate or its function.
+INLINE Floats activated(const Op* op, Function function, const Bundle* bundle, int gated, int p, int t) {
+  const Floats sum = bundle->sums[p][t];
+  if (function == IDENTITY) return sum;
+  const Floats applied = apply(function, bundle->sums[p + gated][t], sum, op->constant, op->limit);
+  return gated && function != CLAMPED_SWIGLU ? sum * applied : applied;
+}
+
+INLINE void hand_over_with(const Op* op, Function function, const Bundle* bundle, int start, int stride,
+                           int first_token) {
+  const Matrix next = {.type = BF16, .columns = op->width, .extensions = BF16_DOT};
+  const int count = bundle->count, tokens = bundle->tokens;
+  for (int t = 0; t < tokens; ++t) {
+    const Records records = records_of(&next, op->out, &(Place){first_token + t, first_token, tokens});
+    for (int p = 0, column = start * LANES; p < count; ++p, column += stride * LANES)
+      put_floats(records, column, next.columns, activated(op, function, bundle, false, p, t), true);
+  }
+}
+
+// `finish_bundle` for a product that `prepares` the next one's input. The usual function has code of its own.
+static NOINLINE void hand_over(const Op* op, const Bundle* bundle, int start, int stride, int first_token) {
+  if (op->function == ERF_GELU) return hand_over_with(op, ERF_GELU, bundle, start, stride, first_token);
+  hand_over_with(op, op->function, bundle, start, stride, first_token);
+}
+
 // Applies the gate, the function or the residual to a bundle's sums, and stores them. Its panels are `stride` apart,
 // from `start` on.
 INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int stride, int first_token) {
+  if (EXTENSIONS & BF16_DOT && op->prepares) return hand_over(op, bundle, start, stride, first_token);
   const int width = op->width, gated = op->gate.panels != NULL, count = bundle->count, tokens = bundle->tokens;
   const Function function = op->function;
   const float* residual = op->y;
@@ -55,11 +81,7 @@ INLINE void finish_bundle(const Op* op, const Bundle* bundle, int start, int str
   for (int t = 0; t < tokens; ++t) {
     for (int p = 0, column = start * LANES; p < count; p += 1 + gated, column += stride * LANES) {
       const size_t at = (size_t)(first_token + t) * width + column;
-      Floats sum = bundle->sums[p][t];
-      if (function != IDENTITY) {
-        const Floats applied = apply(function, bundle->sums[p + gated][t], sum, op->constant, op->limit);
-        sum = gated && function != CLAMPED_SWIGLU ? sum * applied : applied;
-      }
+      const Floats sum = activated(op, function, bundle, gated, p, t);
       store_some(out + at, residual ? sum + load_some(residual + at, width - column) : sum, width - column);
     }
   }

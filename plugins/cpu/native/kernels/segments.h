@@ -27,9 +27,11 @@ typedef struct {
   const uint8_t* upcoming;  // the keys that will be read next
 } Segment;
 
+enum { SCORES_AT_ONCE = 2 * LANES > WEIGHT_SUMS ? 2 * LANES : WEIGHT_SUMS };
+
 // The scores of a segment's rows, and what turns them into weights.
 typedef struct {
-  int from, to;  // the whole blocks that are computed
+  int from, to;  // the range that is weighed
   alignas(64) float key_scales[SEGMENT], value_scales[SEGMENT];
   float rows[TILE_ROWS][SEGMENT + LANES];  // the padding spreads the rows over the sets of the CPU's cache
 } Scores;
@@ -135,7 +137,7 @@ static void attend_to_segment(const Cache* cache, const Queries* queries, const 
   const int padded = padded_head(cache), terms = terms_in_lane(type), stride = partial_floats(cache);
   const uint8_t* const* values = cache->rotated ? segment->keys : segment->values;
   Scores scores, rotated;
-  scores.from = first * BLOCK_TOKENS, scores.to = (last + 1) * BLOCK_TOKENS;
+  scores.from = first * BLOCK_TOKENS, scores.to = ceil_div(segment->end, SCORES_AT_ONCE) * SCORES_AT_ONCE;
   for (int b = first; has_scales(type) && b <= last; ++b) {
     for (int line = 0; line < 4 * BLOCK_TOKENS; line += 64) __builtin_prefetch(values[b] + scales_at(cache) + line);
   }
