@@ -324,6 +324,13 @@ def benchmark_hybrids(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_embeddings(session: nox.Session) -> None:
+    """Measure an embedder beside sentence-transformers, OpenVINO GenAI and llama.cpp."""
+    session.install(*_group("reference"), "sentencepiece", *_editable(["cpu"]))
+    session.run("python", "-m", "benchmarks.embeddings", *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_cores(session: nox.Session) -> None:
     """Measure more threads than cores, simulate cores of unequal speeds, and write the figures into the docs."""
     session.install(*_group("reference"), *_editable(["cpu"]))

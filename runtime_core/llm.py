@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -102,6 +103,7 @@ class LLM:
         if checkpoint.draft_head or is_only_an_mtp_head(checkpoint):
             raise only_a_draft(checkpoint)
         self.task = task_of(checkpoint)
+        options = dataclasses.replace(options, task=self.task)
         pooling = None
         if self.task != "generate":
             from runtime_core import embeddings  # only now, so that other models start no later

@@ -8,6 +8,7 @@ import pytest
 
 from runtime_core import LLM
 from tests.support.embedders import QUERY, TEXTS, reference_scores, reference_states, unit
+from tests.support.fixtures import EXACT
 from tests.support.reference import PASSAGE
 from tests.support.sweeps import sweep
 
@@ -29,11 +30,17 @@ def folder_of(model):
 
 @pytest.mark.parametrize("model", sweep(LENGTHS, usually=["sentence-transformers/all-MiniLM-L6-v2"]))
 def test_vectors_point_the_same_way(model):
+    """`cpu` may multiply in BF16 by default, so it must keep a margin, and be exact when asked."""
+    states = reference_states(folder_of(model), LONG, truncation=True, max_length=LENGTHS[model])
+    expected = unit(np.array([each.mean(0) for each in states]))
     with LLM(model) as llm:
         assert llm.ctx_size == LENGTHS[model]
-        vectors = llm.embed(LONG, truncate=True)
-    states = reference_states(folder_of(model), LONG, truncation=True, max_length=LENGTHS[model])
-    assert (vectors * unit(np.array([each.mean(0) for each in states]))).sum(1).min() > 0.9995
+        cosine = (llm.embed(LONG, truncate=True) * expected).sum(1).min()
+        on_cpu = llm.device.startswith("cpu")
+    assert cosine > (0.9999 if on_cpu else 0.9995)
+    if on_cpu:
+        with LLM(model, backend_options=EXACT["cpu"]) as llm:
+            assert abs(llm.embed(LONG, truncate=True) - expected).max() < 1e-5
 
 
 def test_scores_are_the_same():

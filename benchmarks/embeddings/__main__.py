@@ -27,7 +27,7 @@ from runtime_core.backend.host import default_threads, host_device
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS, TURNS, BATCH = 2000, 8, 32
-OURS, REFERENCE = "runtime-core, `--quantize bf16`", "sentence-transformers, F32"
+OURS, REFERENCE = "runtime-core, with no option", "sentence-transformers, F32"
 PASSAGE = Path(__file__).parents[2] / "tests/support/passage.txt"
 
 
@@ -66,9 +66,9 @@ def contenders(work: Path) -> dict[str, tuple[object, ...]]:
     )
     genai, llama = peer_python(work, "GenAI"), peer_python(work, "llama.cpp")
     return {
-        OURS: (sys.executable, "runtime_core", folder, "bf16"),
-        "runtime-core, F32": (sys.executable, "runtime_core", folder),
-        "runtime-core, `--quantize q8_0`": (sys.executable, "runtime_core", folder, "q8_0"),
+        OURS: (sys.executable, "runtime_core", folder),
+        "runtime-core, `activations=f32`": (sys.executable, "runtime_core", folder, "f32"),
+        "runtime-core, `--quantize q8_0`": (sys.executable, "runtime_core", folder, "int8", "q8_0"),
         REFERENCE: (sentence_transformers_python(work), "sentence_transformers", folder),
         "OpenVINO GenAI, F16": (genai, "genai", exported(work, folder, "fp16"), 8),
         "OpenVINO GenAI, int8": (genai, "genai", exported(work, folder, "int8"), 8),

@@ -9,10 +9,11 @@ import numpy as np
 BATCH = 32  # sentence-transformers' default
 
 
-def runtime_core(model, threads, quantize=None):
+def runtime_core(model, threads, activations=None, quantize=None):
     from runtime_core import LLM
 
-    llm = LLM(model, device="cpu", threads=threads, quantize=quantize)
+    options = activations and {"activations": activations}
+    llm = LLM(model, device="cpu", threads=threads, quantize=quantize, backend_options=options)
     llm.warm_up()
     return llm.embed
 

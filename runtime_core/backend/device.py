@@ -49,6 +49,7 @@ class DeviceOptions:
     offered: set[str] = field(default_factory=set)  # the core refuses a given option that no backend asked for
     model_bytes: int = 0  # of the whole model's weights, for a backend that copies small models and maps large ones
     kv_type: str | None = None  # as given to `LLM`. `choose("kv_type", ...)` returns it, if it is among the choices
+    task: str = "generate"  # as `LLM.task`, for a backend whose default precision depends on it
 
     def choose(self, name: str, choices: Sequence[T], default: T | None = None) -> T:
         """The user's value for an option, else the default, else the first choice. Call it in `open_device`."""

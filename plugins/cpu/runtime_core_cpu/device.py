@@ -12,6 +12,7 @@ from runtime_core.backend import (
     available_memory,
     hookimpl,
     host_allocator,
+    host_device,
     rebind_if_changed,
 )
 from runtime_core.errors import DeviceError
@@ -21,6 +22,7 @@ from runtime_core_cpu.lowering.attention import LARGEST_HEAD
 from runtime_core_cpu.lowering.lora import adapts_a_product
 from runtime_core_cpu.lowering.recurrent import LARGEST_KEY
 from runtime_core_cpu.plan import OPERATIONS
+from runtime_core_cpu.precision import is_faster_in_bf16, with_bf16_matrices
 from runtime_core_cpu.program import CpuExecutable, CpuProgram
 from runtime_core_cpu.scratch import SharedScratch
 from runtime_core_cpu.settings import Settings
@@ -44,6 +46,9 @@ class CpuDevice:
             packs_later=options.choose("packing", ["background", "at_load"]) == "background",
             map_experts=options.choose("experts", ["packed", "mapped"], "packed" if is_small else "mapped") == "mapped",
         )
+        # A vector's direction hardly moves in BF16, but a reranker's close scores could change places.
+        may_round = options.task == "embed" and not self._settings.float_activations
+        self._rounds_matrices = may_round and is_faster_in_bf16(self._settings.isa, host_device(priority=0).name)
         if self._settings.isa.name == b"amx" and not library().ask_for_amx():
             raise DeviceError("the system does not let this process use AMX", remedy="choose other instructions")
         self._pool = MemoryPool(host_allocator())
@@ -82,6 +87,8 @@ class CpuDevice:
 
     @hookimpl
     def load_graph(self, graph: Graph, limits: Limits) -> CpuProgram:
+        if self._rounds_matrices:
+            graph = with_bf16_matrices(graph)
         return CpuProgram(graph, limits, self._settings, self._pool, self._threads, self._scratch)
 
     @hookimpl

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from runtime_core.graph import Converted, Node, Weight, WeightType, ops
 from runtime_core.graph.derived import float_weight
+from runtime_core.graph.rounded import RoundedToBF16
 from runtime_core.models.family import Family
-from runtime_core.models.rounded import RoundedToBF16
 from runtime_core.models.tensors import Tensors, reorder_outputs, split_outputs, with_values
 
 
