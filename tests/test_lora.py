@@ -4,22 +4,28 @@ import json
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
+import runtime_core
 from runtime_core import LLM, ModelError, OptionError, UnsupportedError
 from runtime_core.cli import main
 from tests.support.adapters import save_adapter, write_gguf_adapter
 from tests.support.convert import quantised, write_gguf
 from tests.support.families import FAMILIES
+from tests.support.mtp import add_head
 from tests.support.reference import log_softmax, mean_kl, reference_logits
 from tests.support.servers import in_a_thread, with_models
 from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json, random_tokens, save_tiny
+from tests.support.vision import SEEING, asking, picture, save_seeing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -264,3 +270,52 @@ def test_adapters_belong_to_the_first_of_several_models(tiny, both, texts):
             reply = server.ask("/v1/chat/completions", {"model": model, "messages": CHAT, **GREEDY}).json()
             assert reply["choices"][0]["message"]["content"] == texts[name]
         assert server.ask("/api/chat", {"model": "wide", "keep_alive": 0}).json()["model"] == "wide"
+
+
+def test_listing_adapters_reads_their_model_once_and_a_failure_shows_no_path(tiny, both, tmp_path, monkeypatch):
+    monkeypatch.setattr("runtime_core.inspect", inspect := mock.Mock(wraps=runtime_core.inspect))
+    with with_models({"first": tiny}, {"lora": both | {"gone": (tmp_path / "absent", 1)}}) as server:
+        assert [len(server.ask("/api/tags").json()["models"]) for _ in range(2)] == [4, 4]
+        assert inspect.call_count == 1
+        assert "first failed to load: gone does not exist" in server.ask("/tokenize", {"content": "a"}).text
+
+
+def test_a_request_that_comes_as_the_load_ends_never_gets_the_base(tiny, both, monkeypatch):
+    with LLM(tiny, device="numpy", lora=both) as llm, in_a_thread(None) as server:
+        called = server.service.called
+
+        def just_before_the_load_ends(name):
+            found, server.service.model = called(name), llm
+            return found
+
+        monkeypatch.setattr(server.service, "called", just_before_the_load_ends)
+        assert server.ask("/v1/chat/completions", {"model": "wide", "messages": CHAT, **GREEDY}).status == 503
+
+
+@pytest.mark.parametrize("name", sweep(SEEING, usually=["SmolVLM"]))
+def test_an_adapted_model_sees_as_its_merged_copy_does(name, tmp_path):
+    base = save_seeing(tmp_path / "base", name)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=r".*(text|language)_model.*\.(q|v|up)_proj", init_lora_weights=False)
+    model = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(base), config)
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(merged := shutil.copytree(base, tmp_path / "merged"))
+
+    def logprobs(llm, **options):
+        answer = llm.chat([asking(picture(70, 50), "Why?")], logprobs=0, **GREEDY, **options)
+        return np.array([each.logprob for each in answer.logprobs])
+
+    with LLM(base, device="numpy", lora={"a": tmp_path / "adapter"}) as llm, LLM(merged, device="numpy") as alike:
+        plain, expected = logprobs(llm), logprobs(alike)
+        assert np.abs(plain - expected).max() > 0.01
+        assert_close(logprobs(llm, lora="a"), expected)
+
+
+def test_a_recurrent_model_with_its_own_head_keeps_each_adapters_state_apart(tmp_path):
+    adapter = saved(folder := save_tiny(tmp_path / "base", **FAMILIES["Qwen3.5"]), tmp_path / "adapter")
+    add_head(folder)
+    with LLM(folder, device="numpy", lora={"a": adapter.folder}, draft="mtp") as llm:
+        results = [llm.generate(TOKENS, lora=name, num_assistant_tokens=2, **GREEDY) for name in (None, "a", "a")]
+    assert [each.timings["cache_n"] > 0 for each in results] == [False, False, True]
+    expected = reference_logits(adapter.model, TOKENS + results[1].token_ids)[len(TOKENS) - 1 : -1].argmax(axis=1)
+    assert results[1].token_ids == results[2].token_ids == expected.tolist()

@@ -59,7 +59,7 @@ def check_models(sources: Sources, options: Mapping[str, Any]) -> None:
 
 
 def load_failure(service: Service, error: Exception) -> Failure:
-    """Log the error in full. Clients get it with the model's name in place of its path."""
+    """Log the error in full. Clients get it with names in place of the model's and its adapters' paths."""
     name = service.settings.name
     if not isinstance(error, Error):
         log.error("%s failed to load", name, exc_info=error)
@@ -67,8 +67,10 @@ def load_failure(service: Service, error: Exception) -> Failure:
     else:
         log.error("%s failed to load: %s", name, error)
     cause, remedy = error.cause, error.remedy
-    path = Path(os.path.expanduser(service.source or ""))  # as errors spell it
-    if len(path.parts) > 1:  # a bare name gives nothing away, and may be a word of the message
-        cause, remedy = (text.replace(str(path), name) for text in (cause, remedy))
+    adapters = {key: x[0] if isinstance(x, tuple | list) else x for key, x in (service.lora or {}).items()}
+    paths = {Path(os.path.expanduser(str(x))): key for key, x in {name: service.source, **adapters}.items()}
+    for path in sorted(paths, reverse=True):  # an adapter may lie in its model's folder
+        if len(path.parts) > 1:  # a bare name gives nothing away, and may be a word of the message
+            cause, remedy = (text.replace(str(path), paths[path]) for text in (cause, remedy))
     status = 503 if isinstance(error, OutOfMemory) else 500
     return Failure(status, f"{name} failed to load: {cause}", remedy=remedy, code="model_load_failed")

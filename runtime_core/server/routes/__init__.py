@@ -26,6 +26,7 @@ async def _load(request: Request, catalog: CatalogDependency) -> AsyncIterator[L
     async def load(name: object, keep: float | None) -> Service:
         service = catalog.find(name)
         await held.enter_async_context(catalog.using(service, request.receive, keep))
+        service.llm  # noqa: B018  (a 503 while it loads, when an adapter's name would be taken for the base's)
         return service.called(name)
 
     async with contextlib.AsyncExitStack() as held:

@@ -15,7 +15,6 @@ from runtime_core.server.failures import Failure
 from runtime_core.server.responses import Json
 from runtime_core.server.routes import CatalogDependency
 from runtime_core.server.routes.bodies import Body
-from runtime_core.server.service import Service
 
 router = APIRouter(prefix="/api")
 
@@ -37,7 +36,7 @@ async def version() -> Json:
 
 @router.get("/tags")
 def tags(catalog: CatalogDependency) -> Json:
-    return {"models": [_entry(catalog, service.called(name)) for name, service in catalog.names().items()]}
+    return {"models": [_entry(catalog, name) for name in catalog.names()]}
 
 
 @router.get("/ps")
@@ -47,14 +46,14 @@ async def ps(catalog: CatalogDependency) -> Json:
         if catalog.state(service) == "loaded" and (llm := service.model):
             expiry = _date(time.time() + min(catalog.seconds_left(service), _CENTURY_SECONDS))
             about = {"expires_at": expiry, "context_length": llm.ctx_size, "device": llm.device}
-            running.append(await run_in_threadpool(_entry, catalog, service) | about)
+            running.append(await run_in_threadpool(_entry, catalog, service.settings.name) | about)
     return {"models": running}
 
 
 @router.post("/show")
 def show(body: Show, catalog: CatalogDependency) -> Json:
     service = catalog.find(body.model)
-    description, entry = catalog.describe(service), _entry(catalog, service)
+    description, entry = catalog.describe(service), _entry(catalog, service.settings.name)
     report, llm = description.report, service.model
     task = llm.task if llm else report.get("task", "generate") if report.get("supported") else ""
     template = llm.tokenizer.chat_template() if llm else description.chat_template
@@ -80,8 +79,8 @@ async def refuse(request: Request) -> None:
     raise Failure(403, cause, remedy="name models on the command line of serve, or put them in --models-dir")
 
 
-def _entry(catalog: Catalog, service: Service) -> Json:
-    name, description = service.settings.name, catalog.describe(service)
+def _entry(catalog: Catalog, name: str) -> Json:
+    description = catalog.describe(catalog.find(name))
     report, modified = description.report, description.modified
     size, family, count = report.get("weight_bytes", 0), report.get("architecture", ""), report.get("parameters", 0)
     return {
