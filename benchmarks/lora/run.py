@@ -1,12 +1,14 @@
 """Loads a model in one library, and then runs one request for each line of JSON."""
 
+import contextlib
+import io
 import json
 import random
 import sys
 import time
 
 library, threads, model, adapter, used = sys.argv[1:]
-PROMPT, NEW = 64, 32
+PROMPT, NEW = 32, 8
 
 
 def ours():
@@ -26,7 +28,8 @@ def llama_cpp():
     from llama_cpp import Llama
 
     cores = {"n_threads": int(threads), "n_threads_batch": int(threads)}
-    llm = Llama(model, n_ctx=512, lora_path=adapter or None, flash_attn=True, verbose=False, **cores)
+    with contextlib.redirect_stderr(io.StringIO()):  # it reports each tensor of an adapter
+        llm = Llama(model, n_ctx=512, lora_path=adapter or None, flash_attn=True, verbose=False, **cores)
 
     def run(prompt):
         llm.reset()

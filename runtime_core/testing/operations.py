@@ -60,7 +60,7 @@ def _adapted_mlp() -> Node:
     x = replace(_norm(_WIDTH), name="normed")
     active = ops.SiLU(name="active", x=_adapted(x, "gate", "Q8_0"))
     gated = ops.Multiply(name="gated", left=active, right=_adapted(x, "up", "Q8_0"))
-    return ops.Add(name="y", left=_embed("z"), right=_adapted(gated, "down", "Q8_0", _WIDTH))
+    return ops.Add(name="y", left=_embed("z"), right=_adapted(gated, "down", "Q4_0", _WIDTH))
 
 
 def _norm(size: int) -> Node:

@@ -60,7 +60,7 @@ static void run(Threads* threads, const Op* ops, int count, const Step* step) {
     } else if (op->kind == DELTA || op->kind == MAMBA) {
       threads_run(threads, run_state_tiles, &job, step->sequence_count * state_tiles(&op->recurrent), 1);
     } else if (op->kind == SHRINK) {
-      threads_run(threads, shrink_items, &job, (1 + op->siblings) * job.rows * SHRINK_PARTS, 1);
+      shrink(threads, &job);
     } else if (op->kind == GROUP) {
       group(&job);
     } else if (op->places) {

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.backend import round_up
-from runtime_core.graph import WEIGHT_TYPES, Graph, Node, ops
+from runtime_core.graph import Graph, Node, ops
 from runtime_core_cpu import structs
 from runtime_core_cpu.lowering.builder import Builder, Temporary
 from runtime_core_cpu.lowering.rows import norm_fields
 
-_RANKS_AT_ONCE = 4  # as in native/kernels/lora.h
+_QUAD = 4  # as in native/kernels/lora.h
 
 
 def adapts_a_product(node: ops.LoRA) -> bool:
@@ -66,22 +67,35 @@ class Adapters:
 
 
 def _matrices(build: Builder, linear: ops.Linear, lora: ops.LoRA) -> dict[str, object]:
-    """Pack both matrices. Beside a product that rounds its input they are BF16, whose error is the smaller one."""
+    """Pack both matrices, in a type whose error is well below that of the product which they adapt."""
     lanes = build.settings.isa.lanes
-    narrow = build.settings.rounds_input(linear.weight)
-    ranks = round_up(lora.down.rows, _RANKS_AT_ONCE)
-    down = _padded(lora.down.to_float(), ranks, round_up(lora.down.columns, 2 * lanes)).reshape(-1, 2, lanes)
-    up = _padded(lora.up.to_float(), round_up(lora.up.rows, lanes), ranks).reshape(-1, lanes, ranks)
-    pairs = {"down": down, "up": up.transpose(0, 2, 1).reshape(-1, 2, lanes)}
-    matrix = build.settings.describe(replace(lora.down, type=WEIGHT_TYPES["BF16" if narrow else "F32"]))
-    addresses = {name: build.storage.copy(_in_bf16(each) if narrow else each) for name, each in pairs.items()}
-    return {"matrix": matrix, "width": ranks, "out": Temporary(lora, build.row_bytes(ranks)), **addresses}
+    size = 4 if not build.settings.rounds_input(linear.weight) else 1 if 0 < linear.weight.type.bits < 6 else 2
+    ranks = round_up(lora.down.rows, _QUAD)
+    down = _padded(lora.down.to_float(), ranks, round_up(lora.down.columns, _QUAD * lanes))
+    up = _padded(lora.up.to_float().T, ranks, round_up(lora.up.rows, lanes))
+    factors = np.ones(ranks, np.float32)
+    for values in (down, up) if size == 1 else ():
+        steps = np.abs(values).max(axis=1) / 127
+        values /= np.maximum(steps, 1e-30)[:, None]
+        factors *= steps
+    return {
+        "matrix": structs.Matrix(rows=lora.down.rows, columns=lora.down.columns),
+        "down": build.storage.copy(_in_quads(down, size, lanes)),
+        "up": build.storage.copy(_in_quads(up.reshape(ranks, -1, lanes).swapaxes(0, 1), size, lanes)),
+        "weights": build.storage.constant(factors),
+        "size": size,
+        "width": ranks,
+        "out": Temporary(lora, build.row_bytes(ranks)),
+    }
 
 
 def _padded(values: NDArray[np.float32], rows: int, columns: int) -> NDArray[np.float32]:
     return np.pad(values, [(0, rows - values.shape[0]), (0, columns - values.shape[1])])
 
 
-def _in_bf16(pairs: NDArray[np.float32]) -> NDArray[np.uint32]:
-    rounded = (pairs.view(np.uint32) + 0x8000) >> 16
-    return np.asarray(rounded[:, 0] | rounded[:, 1] << 16, np.uint32)
+def _in_quads(values: NDArray[np.float32], size: int, lanes: int) -> NDArray[Any]:
+    """Round to `size` bytes, and put the same lane of neighbouring vectors into one word."""
+    if size == 4:
+        return values
+    narrow = values.round().astype(np.int8) if size == 1 else (values.view(np.uint32) + 0x8000 >> 16).astype(np.uint16)
+    return narrow.reshape(-1, 4 // size, lanes).swapaxes(1, 2)
