@@ -8,8 +8,10 @@ import peft
 import torch
 from safetensors.numpy import load_file
 
+from runtime_core import LLM
 from tests.support.convert import adjacent_pairs
-from tests.support.reference import load_reference
+from tests.support.reference import load_reference, reference_logits
+from tests.support.tiny import random_tokens
 
 _LEFT_ALONE = re.compile(r"expert|kv_b_proj|lm_head|router|\.gate$|mixer\.out_proj")  # peft refuses the last
 
@@ -45,3 +47,17 @@ def write_gguf_adapter(folder, path, *, architecture="llama", head_size=16):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def assert_adapters_share_a_step(device, base, folder):
+    """For a device that computes in 16 bits. One adapter includes the head, from which a device may pick tokens."""
+    references = {"a": save_adapter(base, folder / "a"), None: load_reference(base)}
+    references["b"] = save_adapter(base, folder / "b", seed=1, r=3, target_modules=["v_proj", "lm_head"])
+    prompt = random_tokens(20)
+    with LLM(base, device=device, lora={name: folder / name for name in "ab"}) as llm:
+        options = {"max_tokens": 6, "ignore_eos": True}
+        results = llm._results([llm._prepare(prompt, options | {"lora": name}) for name in references])
+    assert len({tuple(result.token_ids) for result in results}) == 3
+    for reference, result in zip(references.values(), results, strict=True):
+        logits = reference_logits(reference, prompt + result.token_ids)[len(prompt) - 1 : -1]
+        assert (logits.max(axis=1) - logits[range(6), result.token_ids]).max() < 0.05
