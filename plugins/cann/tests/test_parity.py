@@ -116,3 +116,9 @@ def test_a_chat_with_pictures(npu, name, tmp_path):
     with LLM(model, device="cann", ctx_size=1024, backend_options={"precision": "f16"}) as llm:
         assert_answers_as(Reference(model, name), llm, atol=0.05)
         assert list(llm.stats()["images"]["devices"]) == ["cann:0"]
+
+
+def test_adapters_share_a_step(npu, tiny, tmp_path):
+    from tests.support.adapters import assert_adapters_share_a_step
+
+    assert_adapters_share_a_step("cann", tiny, tmp_path)

@@ -8,6 +8,7 @@ from runtime_core import LLM
 from runtime_core.testing.subject import expect_close
 
 pytest.importorskip("transformers")
+from tests.support.adapters import assert_adapters_share_a_step
 from tests.support.convert import quantised, write_gguf
 from tests.support.families import FAMILIES, HYBRIDS, LATEST_FAMILIES, MIXTURES, NEWER_FAMILIES, ONLY_IN_FOLDERS
 from tests.support.reference import load_reference, log_softmax, reference_logits
@@ -91,3 +92,7 @@ def test_the_kernels_in_a_layer(name, kernels, machine, tmp_path):
             llm.logits([5])
             launches.append(machine.kernels.total())
     assert launches[1] - launches[0] == kernels
+
+
+def test_adapters_share_a_step(machine, tiny, tmp_path):
+    assert_adapters_share_a_step("cuda", tiny, tmp_path)
