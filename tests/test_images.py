@@ -18,6 +18,7 @@ from runtime_core.graph import ops
 from runtime_core.vision.recent import Recent
 from tests.support.capturing import Capturing
 from tests.support.servers import in_a_thread
+from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json
 from tests.support.vision import TEMPLATE, asking, data_url, picture, save_seeing, saved, write_mmproj, write_text_part
 
@@ -102,16 +103,17 @@ def test_schemas_and_tools_work_with_images_even_in_a_result(smol):
     assert prompt.rindex("<global-img>") > prompt.index("<tool_response>")
 
 
-def test_500_sizes_keep_the_towers_graph_cache_in_bounds_and_evict_no_decode_graph(seeing, install_plugin):
+@pytest.mark.parametrize("count", sweep([80, 500], usually=[80]))
+def test_many_sizes_keep_the_towers_graph_cache_in_bounds_and_evict_no_decode_graph(count, seeing, install_plugin):
     install_plugin("capturing", **Capturing.plugin())
-    sizes = np.random.default_rng(0).integers(1, 90, (500, 2)).tolist()
+    sizes = np.random.default_rng(0).integers(1, 90, (count, 2)).tolist()
     options = {"device": "capturing", "backend_options": {"graph_cache_entries": 4}}
     with LLM(seeing("Qwen3.5"), **options) as llm:
         for seed, size in enumerate(sizes):
             llm.chat([asking(picture(*size, seed))], max_tokens=1)
         stats = llm.stats()
     (tower,) = (device["graph_cache"] for device in stats["images"]["devices"].values())
-    assert stats["images"]["encoded"] == 500
+    assert stats["images"]["encoded"] == count
     assert tower["entries"] <= 4 < tower["evictions"]
     assert stats["graph_cache"]["hits"] + stats["graph_cache"]["misses"] == stats["steps"]["count"]
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from runtime_core import LLM
 from tests.support.reference import log_softmax
-from tests.support.sweeps import sweep
+from tests.support.sweeps import EVERYTHING
 from tests.support.vision import asking, picture
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,7 +48,12 @@ def test_prompt_ids_equal_transformers(folder, smol):
         assert smol.tokenize(smol.apply_chat_template([message])) == inputs_of(folder, message)["input_ids"][0].tolist()
 
 
-@pytest.mark.parametrize("shape", sweep(SHAPES, usually=["wide"]))
+def test_it_reads_a_sign(smol):
+    assert "42" in smol.chat([asking(SHAPES["wide"], "Describe this picture.")], max_tokens=24, temperature=0).text
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="transformers takes long over this tower; `nox -s matrix` runs it")
+@pytest.mark.parametrize("shape", SHAPES)
 def test_the_greedy_answer_equals_transformers_but_for_near_ties(shape, folder, smol):
     # Asked to describe the tall one, the model begins with its background, in transformers too.
     message = asking(SHAPES[shape], "What does the text say?" if shape == "tall" else "Describe this picture.")

@@ -16,6 +16,7 @@ from runtime_core.testing import Subject
 from runtime_core.testing.pair import paired
 from runtime_core.testing.tiny import random_tokens, random_weight
 from tests.support.shapes import embed, linear
+from tests.support.sweeps import sweep
 from tests.support.workload import Workload
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -197,12 +198,13 @@ def test_a_failed_capture_runs_uncaptured(call, machine, narrow, caplog):
     assert "could not be captured (the GPU has no memory" in warning
 
 
-def test_a_thousand_varied_requests_stay_within_the_bound(machine, narrow):
+@pytest.mark.parametrize("hundreds", sweep([3, 10], usually=[3]))
+def test_many_varied_requests_stay_within_the_bound(hundreds, machine, narrow):
     bound, most = 5 * 2**20, 0
     options = {"graph_cache_bytes": bound}
     with LLM(narrow, device="cuda", ctx_size=40, backend_options=options) as llm, LLM(narrow, device="numpy") as alone:
         workload = Workload(llm)
-        for size in [1, 2, 3, 4, 5, 10, 25, 50] * 10:
+        for size in [1, 2, 3, 4, 5, 10, 25, 50] * hundreds:
             workload.wave(size)
             most = max(most, sum(graph.nbytes for graph in machine.held("graph")))
             assert most <= bound
@@ -213,7 +215,7 @@ def test_a_thousand_varied_requests_stay_within_the_bound(machine, narrow):
             logits = alone.logits(prompt + tokens[:-1], last=len(tokens))
             assert (logits.max(axis=1) - logits[range(len(tokens)), tokens]).max() < 0.02
         stats = llm.stats()["graph_cache"]
-    assert workload.outcomes.total() == 1000
+    assert workload.outcomes.total() == 100 * hundreds
     assert "failed" not in workload.outcomes
     assert stats["evictions"] > 10
     assert most > bound / 2
