@@ -2,30 +2,54 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
+from typer.core import TyperCommand
 
 import runtime_core
 from runtime_core.cli import bench, chat, check, embed, reports, run, serve, terminal
+from runtime_core.cli.command import ModelCommand, ServeCommand
 
-app = typer.Typer(
-    help="Run language models on whatever hardware this machine has.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    *(run.run, chat.chat, embed.embed, serve.serve, bench.bench, check.check),
-    *(reports.devices, reports.inspect, reports.tokenize, reports.cache),
-):
-    app.command()(terminal.with_clean_output(command))
+_HELP = """Run language models on whatever hardware this machine has.
+
+runtime-core run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+runtime-core chat HuggingFaceTB/SmolLM2-135M-Instruct
+runtime-core serve HuggingFaceTB/SmolLM2-135M-Instruct --open
+"""
+_COMMANDS: dict[Callable[..., None], type[TyperCommand]] = {  # in the order of the help
+    run.run: ModelCommand,
+    chat.chat: ModelCommand,
+    serve.serve: ServeCommand,
+    embed.embed: ModelCommand,
+    reports.inspect: ModelCommand,
+    reports.tokenize: ModelCommand,
+    bench.bench: ModelCommand,
+    reports.devices: TyperCommand,
+    check.check: TyperCommand,
+    reports.cache: TyperCommand,
+}
 
 
-@app.callback(invoke_without_command=True)
+def _program(only: str | None = None) -> typer.Typer:
+    """Build the program, with `only` one command if it has that. Typer takes time over each command's flags."""
+    program = typer.Typer(
+        help=_HELP, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    program.callback(invoke_without_command=True)(_before_any_command)
+    by_name = {command.__name__.removesuffix("_"): command for command in _COMMANDS}
+    for name in [only] if only in by_name else by_name:
+        program.command(name, cls=_COMMANDS[by_name[name]])(terminal.with_clean_output(by_name[name]))
+    return program
+
+
 def _before_any_command(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
     if version:
         print(runtime_core.__version__)
         raise typer.Exit
+
+
+app = _program()
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -33,9 +57,9 @@ def main(arguments: list[str] | None = None) -> int:
 
     An expected failure prints one line on standard error, and has the status 1, or 2 for wrong usage.
     """
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        status = app(arguments or ["--help"], prog_name="runtime-core", standalone_mode=False)
+        status = _program(only=arguments[0])(arguments, prog_name="runtime-core", standalone_mode=False)
         sys.stdout.flush()
     except runtime_core.Error as error:
         return _fail(error, 1)

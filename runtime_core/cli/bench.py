@@ -32,7 +32,10 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Measure prefill and decode rates, with cache and pool counters."""
+    """Measure prefill and decode rates, with cache and pool counters.
+
+    runtime-core bench model.gguf --prompt-tokens 16,512 --batch-sizes 1,8
+    """
     lengths = _numbers("--prompt-tokens", prompt_tokens)
     batches = _numbers("--batch-sizes", batch_sizes)
     contexts = _numbers("--ctx-sizes", ctx_sizes)

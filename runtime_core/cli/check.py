@@ -19,7 +19,10 @@ def check(
     as_json: Json = False,
     verbose: Annotated[int, verbose_flag()] = 0,
 ) -> None:
-    """Check that a device computes, caches and frees as it should."""
+    """Check that a device computes, caches and frees as it should.
+
+    runtime-core check --device numpy --only RoPE
+    """
     from runtime_core.testing import Subject, run_checks  # slow to import
 
     start_logging(verbose)

@@ -1,16 +1,14 @@
 """`embed`: a vector for each text."""
 
 import contextlib
-import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 from typer import Option
 
 import runtime_core
-from runtime_core.cli import terminal
+from runtime_core.cli import files, terminal
 from runtime_core.cli.options import Json, LoadingFlags, with_groups
 
 
@@ -26,7 +24,10 @@ def embed(
     prompt_name: Annotated[str | None, Option(help="One of the model's prompts, such as query.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Print each text's vector as a line of JSON."""
+    """Print each text's vector as a line of JSON.
+
+    runtime-core embed sentence-transformers/all-MiniLM-L6-v2 -p "A cat" -p "A dog"
+    """
     from tqdm import tqdm  # slow to import, like NumPy
 
     if output and as_json:
@@ -35,7 +36,10 @@ def embed(
     if not texts:
         raise runtime_core.PromptError("there are no texts", remedy="give some with -p TEXT or -f FILE")
     counts: list[int] = []
-    with _replacing(output) as saved, loading.load() as llm:
+    if prompt and not file:
+        terminal.mention_unused_input()
+    destination = files.replacing(output) if output else contextlib.nullcontext()
+    with destination as saved, loading.load() as llm:  # in this order, so that a wrong path fails before the work
         with tqdm(total=len(texts), desc="Embedding", unit=" texts", delay=1, leave=False, disable=None) as bar:
 
             def progress(tokens: int) -> None:
@@ -66,24 +70,3 @@ def _lines(file: Path | None) -> list[str]:
     text = terminal.read_text(None, file)
     end = "\n" if "\n" in text else "\r"  # some programs on macOS still end their lines so
     return text.removesuffix(end).split(end) if text else []
-
-
-@contextlib.contextmanager
-def _replacing(path: Path | None) -> Iterator[BinaryIO | None]:
-    """Open a file that takes the path's place once it is whole. So a wrong path fails before the work is done."""
-    if path is None:
-        yield None
-        return
-    path = Path(os.path.expanduser(path))
-    if os.path.lexists(path) and not path.is_file():
-        raise runtime_core.Error(f"{path} is not a regular file", remedy="give --output a file's name")
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-        unfinished.replace(path)
-    except OSError as error:
-        raise runtime_core.Error(f"cannot write {path}: {error.strerror}", remedy="check the path") from error
-    finally:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()

@@ -11,7 +11,10 @@ from runtime_core.errors import format_bytes
 
 
 def devices(as_json: Json = False) -> None:
-    """List every plugin and device, and say which one `auto` takes."""
+    """List every plugin and device, and say which one `auto` takes.
+
+    runtime-core devices
+    """
     report = runtime_core.devices()
     if as_json:
         return terminal.write_json(report)
@@ -37,11 +40,14 @@ def inspect(
     kv_type: Annotated[str | None, Option(help="Ask whether it fits with KV in this type.", metavar="TYPE")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a model's architecture and types, and whether it fits, from its headers."""
+    """Show a model's architecture and types, and whether it fits, from its headers.
+
+    runtime-core inspect model.gguf --ctx-size 32768
+    """
     report = runtime_core.inspect(
         model,
         device=device,
-        ctx_size=ctx_size,
+        ctx_size=ctx_size or None,
         quantize=quantize,
         cpu_moe=cpu_moe_of(cpu_moe, n_cpu_moe),
         kv_type=kv_type,
@@ -52,13 +58,19 @@ def inspect(
 
 
 def tokenize(model: Model, prompt: Text = None, file: TextFile = None) -> None:
-    """Print a text's token ids as a JSON list, with no BOS added."""
+    """Print a text's token ids as a JSON list, with no BOS added.
+
+    runtime-core tokenize model.gguf -p "Hello"
+    """
     tokenizer = runtime_core.Tokenizer(model)
     terminal.write_json(tokenizer.encode(terminal.read_text(prompt, file)))
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Remove them all.")] = False, as_json: Json = False) -> None:
-    """Show or clear the compiled models that are kept on disk."""
+    """Show or clear the compiled models that are kept on disk.
+
+    runtime-core cache --clear
+    """
     if clear:
         runtime_core.clear_cache()
     report = runtime_core.cache_info()

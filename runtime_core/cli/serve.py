@@ -3,6 +3,8 @@
 import importlib.util
 import logging
 import os
+import re
+import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,21 +13,14 @@ from typer import Argument, BadParameter, Option
 
 import runtime_core
 from runtime_core import OptionError
-from runtime_core.cli.options import LoadingFlags, start_logging, with_groups
+from runtime_core.cli.files import read_file
+from runtime_core.cli.options import LoadingFlags, panel, parse_size, start_logging, with_groups
 from runtime_core.cli.sampling import SamplingFlags
 from runtime_core.options import defaults
 
-
-def _serving(*names: str, help: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Serving", **settings)
-
-
-def _on_ray(help: str, **settings: Any) -> Any:
-    return Option(help=help, rich_help_panel="Replicas (with the extra ray)", **settings)
-
-
-def _several(help: str, **settings: Any) -> Any:
-    return Option(help=help, rich_help_panel="Several models", **settings)
+_serving = panel("Serving")
+_on_ray = panel("Replicas (with the extra ray)")
+_several = panel("Several models")
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class ServedFlags(LoadingFlags):
         str, Argument(help="A GGUF file, a folder or a hub id, which NAME= may precede.", show_default=False)
     ] = ""
     others: Annotated[list[str] | None, Argument(help="Further models, each loaded when it is asked for.")] = None
-    models_dir: Annotated[Path | None, _several("Serve every model in this folder.", metavar="DIR")] = None
+    models_dir: Annotated[Path | None, _several(help="Serve every model in this folder.", metavar="DIR")] = None
 
     def keywords(self) -> dict[str, Any]:
         return {name: value for name, value in super().keywords().items() if name not in ("others", "models_dir")}
@@ -69,18 +64,35 @@ def _with_name(text: str, *, is_alone: bool) -> tuple[str, str]:
     if os.path.exists(text):
         name = Path(text).resolve().name if is_alone else Path(os.path.abspath(text)).name.removesuffix(".gguf")
         return name, text
+    if re.match(r"https?://", text):  # a pasted address, whose query may hold =
+        path = urllib.parse.unquote(re.split(r"[?#]", text)[0]).split("/")[3:]
+        if path and path[-1].endswith(".gguf") and ":" not in path[-1]:
+            return path[-1] if is_alone else path[-1].removesuffix(".gguf"), text
+        return "/".join(path[:2]) or text, text
     return (name, source) if name and source else (text, text)
+
+
+def _keys_in(path: Path | None) -> list[str]:
+    """As in llama-server, a line that begins with # is a comment."""
+    if path is None:
+        return []
+    keys = [key for line in read_file(path).splitlines() if (key := line.strip()) and not key.startswith("#")]
+    if not keys:  # whoever gave it meant to guard the server
+        raise OptionError(f"{path} holds no key", remedy="write one on each line")
+    return keys
 
 
 @dataclass(frozen=True)
 class ReplicaFlags:
     """The flags for serving on Ray. Giving any one of them turns that on."""
 
-    replicas: Annotated[int | None, _on_ray("Serve from this many Ray Serve replicas.", min=1)] = None
-    ray_address: Annotated[str | None, _on_ray("A cluster's HOST:PORT, or auto. By default, Ray is started.")] = None
-    replica_cpus: Annotated[float | None, _on_ray("Cores for each, and so its threads.", min=0)] = None
-    replica_gpus: Annotated[float | None, _on_ray("GPUs for each; 1 on CUDA by default.", min=0)] = None
-    replica_npus: Annotated[float | None, _on_ray("Ascend NPUs for each; 1 on CANN by default.", min=0)] = None
+    replicas: Annotated[int | None, _on_ray(help="Serve from this many Ray Serve replicas.", min=1)] = None
+    ray_address: Annotated[str | None, _on_ray(help="A cluster's HOST:PORT, or auto. By default, Ray is started.")] = (
+        None
+    )
+    replica_cpus: Annotated[float | None, _on_ray(help="Cores for each, and so its threads.", min=0)] = None
+    replica_gpus: Annotated[float | None, _on_ray(help="GPUs for each; 1 on CUDA by default.", min=0)] = None
+    replica_npus: Annotated[float | None, _on_ray(help="Ascend NPUs for each; 1 on CANN by default.", min=0)] = None
 
 
 @with_groups
@@ -88,31 +100,41 @@ def serve(
     loading: ServedFlags,
     sampling: SamplingFlags,
     replication: ReplicaFlags,
-    host: Annotated[str, _serving(help="The address to listen on.")] = defaults.HOST,
-    port: Annotated[int, _serving(help="0 takes a free one.", min=0, max=65535)] = defaults.PORT,
+    open_page: Annotated[bool, Option("--open", help="Open the chat page in the browser, once it is ready.")] = False,
+    host: Annotated[str, Option(help="The address to listen on.")] = defaults.HOST,
+    port: Annotated[int, Option(help="0 takes a free one.", min=0, max=65535)] = defaults.PORT,
     alias: Annotated[str | None, _serving("--alias", "-a", help="The model's name in replies.")] = None,
-    api_key: Annotated[list[str] | None, _serving(help="May be repeated. Or set RUNTIME_CORE_API_KEY.")] = None,
+    api_key: Annotated[list[str] | None, Option(help="May be repeated. Or set RUNTIME_CORE_API_KEY.")] = None,
+    api_key_file: Annotated[Path | None, _serving(help="Further keys, one on each line.", metavar="FILE")] = None,
     allow_origin: Annotated[list[str] | None, _serving(help="A site whose pages may call it; * for all.")] = None,
     max_queue: Annotated[int, _serving(help="Answers that may wait; more are refused.")] = defaults.MAX_QUEUE,
-    max_body_bytes: Annotated[int, _serving(help="Most bytes in a request.")] = defaults.MAX_BODY_BYTES,
+    max_body_bytes: Annotated[
+        int, _serving(parser=parse_size, metavar="SIZE", help="Most bytes in a request, such as 32M.")
+    ] = defaults.MAX_BODY_BYTES,
     stall_seconds: Annotated[float, _serving(help="A longer step counts as a stuck device.")] = defaults.STALL_SECONDS,
     drain_seconds: Annotated[
         float, _serving(help="At SIGTERM, the time left to answers under way.")
     ] = defaults.DRAIN_SECONDS,
     log_prompts: Annotated[bool, _serving("--log-prompts", help="Write prompts into the log.")] = False,
-    models_max: Annotated[int, _several("Most loaded at once; 0 leaves it to memory.")] = defaults.MODELS_MAX,
-    idle_seconds: Annotated[float | None, _several("Unload a model after so long without a request.")] = None,
+    models_max: Annotated[int, _several(help="Most loaded at once; 0 leaves it to memory.")] = defaults.MODELS_MAX,
+    idle_seconds: Annotated[float | None, _several(help="Unload a model after so long without a request.")] = None,
 ) -> None:
-    """Serve OpenAI's and llama-server's routes. Sampling options are the defaults for requests."""
+    """Serve the chat page, and OpenAI's, Anthropic's, Ollama's and llama-server's routes.
+
+    runtime-core serve HuggingFaceTB/SmolLM2-135M-Instruct --open
+
+    Sampling options are the defaults for requests. llama-server's LLAMA_ARG_ variables are read too.
+    """
     from runtime_core import server  # slow to import
 
+    idle_seconds = None if idle_seconds == -1 else idle_seconds  # llama-server's word for never
     sources = loading.sources(alias)
     name, source = next(iter(sources.items()))
     request_defaults = sampling.keywords() | {"lora": [x.name for x in loading.adapters() if not x.is_named] or None}
     settings = server.Settings(
         name=name,
-        api_keys=api_key or server.settings.keys_from_the_environment(),
-        allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
+        api_keys=[*(api_key or server.settings.keys_from_the_environment()), *_keys_in(api_key_file)],
+        allowed_origins=[origin.strip().rstrip("/") for origins in allow_origin or () for origin in origins.split(",")],
         defaults={name: value for name, value in request_defaults.items() if value is not None},
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
@@ -121,6 +143,7 @@ def serve(
         log_prompts=log_prompts,
         models_max=models_max,
         idle_seconds=idle_seconds,
+        open_page=open_page,
     )
     start_logging(loading.verbose)
     logging.getLogger(server.__name__).setLevel(logging.INFO)

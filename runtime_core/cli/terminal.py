@@ -1,6 +1,5 @@
 """The commands' input and output. Text from a user or a model is never interpreted as markup or terminal escapes."""
 
-import codecs
 import contextlib
 import ctypes
 import functools
@@ -15,7 +14,8 @@ from typing import Any, TextIO
 
 import typer
 
-from runtime_core import Error, PromptError
+from runtime_core import Error
+from runtime_core.cli import files
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _output: ContextVar[TextIO] = ContextVar("output")
@@ -25,21 +25,18 @@ def read_text(text: str | None, file: Path | None) -> str:
     """Return `text`, the file's text, or both with a blank line between. With neither, read piped standard input."""
     if file is None:
         if text is not None:
+            mention_unused_input()
             return text
         if sys.stdin is None or sys.stdin.isatty():
             raise typer.BadParameter("give the text with -p TEXT or -f FILE")
-        file = Path("-")
-    if str(file) == "-" and sys.stdin is None:
-        raise PromptError("standard input is closed", remedy="give the text with -p TEXT or -f FILE")
-    try:
-        content = sys.stdin.buffer.read() if str(file) == "-" else Path(os.path.expanduser(file)).read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        read = content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise PromptError(f"cannot read {file}: {error.strerror}", remedy="check the path") from error
-    except UnicodeDecodeError as error:
-        raise PromptError(f"{file} is not text at byte {error.start}", remedy="save it as UTF-8") from error
+    read = files.read_file(file or "-")
     return read if text is None else f"{text}\n\n{read}"
+
+
+def mention_unused_input() -> None:
+    """Piped text is left unread beside a prompt, since it may be the rest of the lines of a shell's loop."""
+    if files.is_text_piped():
+        note("note: standard input is not used beside a prompt; add -f - to include it, or </dev/null to hide this")
 
 
 def with_clean_output(command: Callable[..., None]) -> Callable[..., None]:
@@ -79,7 +76,7 @@ def write(text: str) -> None:
     """Write to standard output. On a terminal, control characters are shown as escapes."""
     output = _output.get()
     if output.isatty():
-        text = _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
+        text = _escaped(text)
     encoding = output.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=output, flush=True)
@@ -101,4 +98,18 @@ def write_table(rows: Iterable[Iterable[object]]) -> None:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr)
+    print(_escaped(text), file=sys.stderr)
+
+
+def write_aside(text: str) -> None:
+    """Write to standard error with no line break, dimmed on a terminal."""
+    text = _escaped(text)
+    if sys.stderr is None:  # `print` would turn to standard output
+        return
+    if os.name != "nt" and sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = f"\x1b[2m{text}\x1b[22m"
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)

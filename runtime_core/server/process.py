@@ -90,7 +90,10 @@ def run(
         try:
             with loaded as served:
                 earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-                log.info("serving %s at %s", served, url)
+                page = _page_of(listener)
+                log.info("serving %s at %s (to chat, open %s in a browser)", served, url, page)
+                if settings.open_page:  # in a thread, since a browser's command may not return
+                    threading.Thread(target=_open, args=(page,), name="runtime-core browser", daemon=True).start()
                 while thread.is_alive():
                     thread.join(0.5)  # Windows delivers no signal during an endless wait
                 for number, handler in earlier.items():
@@ -137,3 +140,15 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _page_of(listener: socket.socket) -> str:
+    """A browser cannot go to the address that stands for every interface."""
+    return url_of(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:") + "/"
+
+
+def _open(page: str) -> None:
+    import webbrowser
+
+    if not webbrowser.open(page):
+        log.warning("no browser could be started; open %s yourself", page)

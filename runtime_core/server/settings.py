@@ -24,6 +24,7 @@ class Settings:
     log_prompts: bool = False
     models_max: int = MODELS_MAX  # of several models, the most that are loaded at once; with 0, memory alone decides
     idle_seconds: float | None = None  # of several models, one is unloaded after so long without a request
+    open_page: bool = False  # open the chat page in the browser once the server is ready
 
     def __post_init__(self) -> None:
         for name in ("api_keys", "allowed_origins"):
