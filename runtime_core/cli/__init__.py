@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 import runtime_core
-from runtime_core.cli import bench, chat, check, embed, reports, run, serve, terminal
+from runtime_core.cli import bench, chat, check, embed, perplexity, reports, run, serve, terminal
 from runtime_core.cli.command import ModelCommand, ServeCommand
 
 _HELP = """Run language models on whatever hardware this machine has.
@@ -17,17 +17,18 @@ runtime-core run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 runtime-core chat HuggingFaceTB/SmolLM2-135M-Instruct
 runtime-core serve HuggingFaceTB/SmolLM2-135M-Instruct --open
 """
-_COMMANDS: dict[Callable[..., None], type[TyperCommand]] = {  # in the order of the help
-    run.run: ModelCommand,
-    chat.chat: ModelCommand,
-    serve.serve: ServeCommand,
-    embed.embed: ModelCommand,
-    reports.inspect: ModelCommand,
-    reports.tokenize: ModelCommand,
-    bench.bench: ModelCommand,
-    reports.devices: TyperCommand,
-    check.check: TyperCommand,
-    reports.cache: TyperCommand,
+_COMMANDS: dict[str, tuple[Callable[..., None], type[TyperCommand]]] = {  # in the order of the help
+    "run": (run.run, ModelCommand),
+    "chat": (chat.chat, ModelCommand),
+    "serve": (serve.serve, ServeCommand),
+    "embed": (embed.embed, ModelCommand),
+    "inspect": (reports.inspect, ModelCommand),
+    "tokenize": (reports.tokenize, ModelCommand),
+    "perplexity": (perplexity.perplexity, ModelCommand),
+    "bench": (bench.bench, ModelCommand),
+    "devices": (reports.devices, TyperCommand),
+    "check": (check.check, TyperCommand),
+    "cache": (reports.cache, TyperCommand),
 }
 
 
@@ -37,9 +38,9 @@ def _program(only: str | None = None) -> typer.Typer:
         help=_HELP, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
     program.callback(invoke_without_command=True)(_before_any_command)
-    by_name = {command.__name__.removesuffix("_"): command for command in _COMMANDS}
-    for name in [only] if only in by_name else by_name:
-        program.command(name, cls=_COMMANDS[by_name[name]])(terminal.with_clean_output(by_name[name]))
+    for name in [only] if only in _COMMANDS else _COMMANDS:
+        function, kind = _COMMANDS[name]
+        program.command(name, cls=kind)(terminal.with_clean_output(function))
     return program
 
 

@@ -198,7 +198,7 @@ class _Chat:
         count = len(conversation.turns)
         terminal.note(f"Loaded {count} turn{'s' * (count != 1)} from {path}.")
         for turn in conversation.turns[-1:]:
-            terminal.write_aside(f"> {turn.question}\n{turn.answer or ''}\n")
+            terminal.write_aside(f"> {turn.question:.200}\n{turn.answer or ''}\n")
 
     def _check(self, system: str | None, images: list[bytes]) -> None:
         """Raise `PromptError` now for what would otherwise fail every later message."""
