@@ -5,13 +5,14 @@ import dataclasses
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
 import runtime_core
 from runtime_core.cli import terminal
-from runtime_core.cli.options import Json, LoadingFlags, TextFile, with_groups
+from runtime_core.cli.options import Json, LoadingFlags, with_groups
 
 _CONTEXT = 512
 _LEAST_CONTEXT = 8
@@ -24,7 +25,7 @@ _WORD_END = re.compile(r"(?<=[^\W\d])\W")
 @with_groups
 def perplexity(
     loading: LoadingFlags,
-    file: TextFile = None,
+    file: Annotated[Path, Option("--file", "-f", help="The text; - is standard input.", show_default=False)],
     chunks: Annotated[
         int | None, Option(min=1, help="Score only the first chunks. Each has -c tokens, or 512.")
     ] = None,
@@ -36,14 +37,15 @@ def perplexity(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity on a text, and KL divergence from a second model."""
+    """Measure perplexity on a text, and KL divergence from a second model.
+
+    runtime-core perplexity model-Q4_K_M.gguf -f text.txt --base model-F16.gguf
+    """
     context = _CONTEXT if loading.ctx_size is None else loading.ctx_size
     if context < _LEAST_CONTEXT:
         raise BadParameter(f"a chunk needs at least {_LEAST_CONTEXT} tokens", param_hint="--ctx-size")
     if loading.draft:
         raise BadParameter("no text is generated, so leave the draft out", param_hint="--draft")
-    if file is None:
-        raise BadParameter("give the text with -f FILE, or -f - for standard input")
     text = terminal.read_text(None, file).removesuffix("\n")
 
     # The tokenizers come first, so that a mistake does not wait for the weights.
@@ -135,7 +137,8 @@ def _score(models: list["runtime_core.LLM"], tokens: Sequence[int], context: int
     from runtime_core.cli.perplexity_statistics import Scores
 
     scores = Scores()
-    rows = max(1, _LOGITS_AT_ONCE // models[0].vocab_size)
+    fitting = max(1, _LOGITS_AT_ONCE // models[0].vocab_size)
+    rows = 2 ** (fitting.bit_length() - 1)  # so that a slice ends with a KV block, and nothing is computed twice
     with tqdm(range(0, len(tokens), context), desc="Scoring", unit=" chunks", disable=None) as bar:
         for start in bar:
             chunk = [*bos, *tokens[start + len(bos) : start + context]]
