@@ -74,8 +74,13 @@ def test_every_figure_against_transformers(command, tiny, tiny_reference, tmp_pa
     flags = (*FLAGS, "--lora", tmp_path / "adapter", "--base", tiny)
     report = command(tiny, *flags, "--json")
     assert report == {
-        **{"model": str(tiny), "device": "numpy:CPU", "base": str(tiny), "base_device": "numpy:CPU"},
-        **{"ctx_size": CONTEXT, "chunks": 3, "scored_tokens": 96},
+        "model": str(tiny),
+        "device": "numpy:CPU",
+        "base": str(tiny),
+        "base_device": "numpy:CPU",
+        "ctx_size": CONTEXT,
+        "chunks": 3,
+        "scored_tokens": 96,
         "perplexity": perplexity_of(q_text),
         "base_perplexity": perplexity_of(p_text),
         "perplexity_ratio": perplexity_of(q_text - p_text),
