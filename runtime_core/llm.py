@@ -343,6 +343,13 @@ class LLM:
         except futures.TimeoutError:  # the built-in one only from Python 3.11
             raise TimeoutError(f"the step is not finished after {timeout} s; ask again") from None
 
+    def live_stats(self) -> dict[str, Any]:
+        """Return `stats` without waiting for a long step.
+
+        During one, `requests` and `kv` are current. The other groups are as they were last read, if they ever were.
+        """
+        return self._worker.live_stats()
+
     def busy_seconds(self) -> float:
         """Return at once how long the current step has run. Raises `ClosedError` if the engine has stopped."""
         return self._worker.busy_seconds()

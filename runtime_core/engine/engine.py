@@ -27,7 +27,7 @@ _CPU_PREFILL_BESIDE_DECODE = 128  # tokens: enough to keep a CPU's arithmetic bu
 
 
 class Engine:
-    """Owns the live sequences of one model. Only the `Worker`'s thread may call it."""
+    """Owns the live sequences of one model. Only the `Worker`'s thread may call it, except for `occupancy`."""
 
     def __init__(
         self,
@@ -97,8 +97,14 @@ class Engine:
             self.add(*live)
         return context
 
+    def occupancy(self) -> dict[str, Any]:
+        """The groups `kv` and `requests` of `stats`. Any thread may call this, since it reads only lengths."""
+        batches = self._batches
+        requests = {"running": len(batches.running), "waiting": len(batches.waiting)}
+        return {"kv": batches.blocks.stats(), "requests": requests}
+
     def stats(self) -> dict[str, Any]:
-        kv = self._batches.blocks.stats()
+        occupancy = self.occupancy()
         devices = self.scheduler.stats()
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for groups in devices.values():
@@ -108,12 +114,11 @@ class Engine:
         images = {name: count for source in self._inputs for name, count in source.stats().items()}
         return {
             **{name: dict(counters) for name, counters in totals.items()},
-            "kv": kv,
-            "requests": {"running": len(self._batches.running), "waiting": len(self._batches.waiting)},
+            **occupancy,
             "steps": {"count": self.scheduler.steps, "backend_seconds": backend_seconds},
             **({"draft": self._speculator.stats()} if self._speculator else {}),
             **({"images": images} if images else {}),
-            "devices": {name: {**groups, "kv": dict(kv)} for name, groups in devices.items()},
+            "devices": {name: {**groups, "kv": dict(occupancy["kv"])} for name, groups in devices.items()},
         }
 
     def close(self, reason: Error) -> None:
@@ -151,6 +156,7 @@ class Engine:
         for (sequence, count), end in zip(batch, row_ends, strict=True):
             past = sequence.computed
             sequence.computed += count
+            sequence.report_progress()
             settled = sequence.settled(sequence.computed)
             if end > start and self._consume(sequence, outputs[sequence.output][start:end]):
                 with_finite_output.append(sequence)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_core.answers import Constraint, Reply, ReplyReader
-from runtime_core.engine.request import Chunk, FinishReason, Request, Result, TokenLogprobs
+from runtime_core.engine.request import Chunk, FinishReason, PromptProgress, Request, Result, TokenLogprobs
 from runtime_core.engine.sampling import Sampler, token_logprobs
 from runtime_core.engine.sequence import NonFiniteLogits, Sequence, Span
 from runtime_core.errors import Error
@@ -70,6 +70,15 @@ class Generation(Sequence):
         if not self._started:
             self._started = time.perf_counter()
             self._cached = self.computed
+            self.report_progress()
+
+    def report_progress(self) -> None:
+        if not self._first_token:
+            total = self._prompt_length
+            elapsed = round(1000 * (time.perf_counter() - self._started))
+            self.request._publish(
+                PromptProgress(total=total, cache=self._cached, processed=min(total, self.computed), time_ms=elapsed)
+            )
 
     def fit(self, context: int) -> None:
         wanted = self.options.max_tokens

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from runtime_core.answers import Reply
 from runtime_core.errors import ClosedError, Error
@@ -45,6 +45,18 @@ class Result:
     prompt_logprobs: list[TokenLogprobs] | None = None  # for each token of the prompt; the first one's is NaN
 
 
+class PromptProgress(TypedDict):
+    """How much of a prompt is computed, under llama-server's names."""
+
+    total: int
+    cache: int  # the tokens that came from the prefix cache
+    processed: int  # those included
+    time_ms: int  # since the request left the queue
+
+
+_Event = Chunk | Error | PromptProgress
+
+
 class Request:
     """An answer under way. Any thread may use it; each iteration yields all chunks from the first."""
 
@@ -52,8 +64,8 @@ class Request:
         self.prompt_tokens = prompt_tokens
         self._cancel: Callable[[], None] | None = cancel
         self._lock = threading.RLock()  # collecting an abandoned iterator may take it at any moment
-        self._events: list[Chunk | Error] = []
-        self._listeners: tuple[Callable[[Chunk | Error], None], ...] = ()
+        self._events: list[_Event] = []
+        self._listeners: tuple[Callable[[_Event], None], ...] = ()
         self._ended = threading.Event()
         self._outcome: Result | Error
         self._process = os.getpid()
@@ -123,13 +135,31 @@ class Request:
                 if _chunk(taken[-1]).finish_reason:
                     return
 
+    async def prompt_progress(self) -> AsyncIterator[PromptProgress]:
+        """Yield the progress as the request leaves the queue, and after each step of its prefill."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[_Event] = asyncio.Queue()
+
+        def deliver(event: _Event) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._listening_to_all(deliver):
+            while not isinstance(event := await events.get(), Chunk | Error):
+                yield event
+
     async def _awaited_result(self) -> Result:
         async for _ in self.paced(3600):
             pass
         return self.result()
 
+    def _listening(self, listener: Callable[[Chunk | Error], None]) -> contextlib.AbstractContextManager[None]:
+        return self._listening_to_all(lambda event: None if isinstance(event, dict) else listener(event))
+
     @contextlib.contextmanager
-    def _listening(self, listener: Callable[[Chunk | Error], None]) -> Iterator[None]:
+    def _listening_to_all(self, listener: Callable[[_Event], None]) -> Iterator[None]:
         self._refuse_after_fork()
         with self._lock:
             for event in self._events:
@@ -147,7 +177,7 @@ class Request:
                 "this request was made before a fork, and goes on only in the parent", remedy="wait for it there"
             )
 
-    def _publish(self, event: Chunk | Error, outcome: Result | Error | None = None) -> None:
+    def _publish(self, event: _Event, outcome: Result | Error | None = None) -> None:
         """Deliver an event from the engine to every listener. The last event comes with the `outcome`."""
         with self._lock:
             self._events.append(event)

@@ -111,6 +111,9 @@ class Sequence(ABC):
     def start(self) -> None:  # noqa: B027
         """Called when the sequence leaves the queue, and again after each preemption."""
 
+    def report_progress(self) -> None:  # noqa: B027
+        """Called after each of its steps, before `consume`."""
+
     @abstractmethod
     def fit(self, context: int) -> None:
         """Obey this context size from now on. That may finish the sequence."""

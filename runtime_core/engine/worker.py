@@ -5,8 +5,9 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from runtime_core.backend.host import trim_heap
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _BACKENDS_THREADS = 6  # roughly the number of a backend's threads whose heaps hold much memory
 _WORTH_A_FULL_TRIM = 2**24  # bytes of a model
+_STATS_SECONDS = 0.25  # how long `live_stats` waits for a step to end
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Engine], Any], Future[Any]]
@@ -32,6 +34,9 @@ class Worker:
         self._refusal: str | None = None  # why the engine has stopped
         self._process = os.getpid()
         self._step_began: float | None = None
+        self._engine: Callable[[], Engine | None] = lambda: None
+        self._reading: Future[None] | None = None  # of the counters, for `live_stats`
+        self._last_stats: dict[str, Any] = {}
         self._thread = threading.Thread(target=self._main, args=(load,), name="runtime-core", daemon=True)
         self._thread.start()
 
@@ -54,6 +59,17 @@ class Worker:
         began = self._step_began
         return 0.0 if began is None else time.monotonic() - began
 
+    def live_stats(self) -> dict[str, Any]:
+        """Return the counters between two steps if that is soon, and otherwise what can be known during this one."""
+        if self._reading is None or self._reading.done():
+            self._reading = self.post(self._read_stats)
+        if wait([self._reading], max(0, _STATS_SECONDS - self.busy_seconds())).done or not (engine := self._engine()):
+            return self._last_stats
+        return self._last_stats | engine.occupancy()
+
+    def _read_stats(self, engine: Engine) -> None:
+        self._last_stats = engine.stats()
+
     def stop(self) -> None:
         """Fail the live requests and release everything. Returns when that is done."""
         if os.getpid() == self._process:
@@ -74,6 +90,7 @@ class Worker:
             engine = load()
         except BaseException as error:
             return self.loaded.set_exception(error)
+        self._engine = weakref.ref(engine)
         self.loaded.set_result(None)
         try:
             while self._run_jobs(engine):

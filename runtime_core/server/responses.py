@@ -32,6 +32,7 @@ class ResponseFormatter(ABC):
 
     requests: Sequence[Request]  # one for each answer; `GenerationResponse` sets it before it calls a method
     names_events = False  # whether each event's `type` is also sent as its name
+    reports_progress = False  # whether a stream has `progress_events`
     stream_type = b"text/event-stream; charset=utf-8"
 
     @abstractmethod
@@ -41,6 +42,10 @@ class ResponseFormatter(ABC):
     @abstractmethod
     def events(self, index: int, chunk: Chunk) -> Iterable[Json]:
         """Return the stream's events for the next chunk of answer number `index`."""
+
+    def progress_events(self, index: int, progress: Mapping[str, object]) -> Iterable[Json]:
+        """Return the events that tell how much of that answer's prompt is computed."""
+        return ()
 
     def last_events(self, results: list[Result]) -> Iterable[Json | str]:
         """Return the events that end the stream, once every answer has finished."""
@@ -108,10 +113,13 @@ class GenerationResponse(Response):
 
     async def _stream(self, requests: list[Request]) -> None:
         """Stream the answers. The headers wait for the first write, so that an earlier failure gets its own status."""
-        arrived: asyncio.Queue[tuple[int, list[Chunk]] | Error] = asyncio.Queue()
+        arrived: asyncio.Queue[tuple[int, list[Chunk] | Mapping[str, object]] | Error] = asyncio.Queue()
 
         async def follow(index: int) -> None:
             try:
+                if self._formatter.reports_progress:
+                    async for progress in requests[index].prompt_progress():
+                        arrived.put_nowait((index, progress))
                 async for chunks in requests[index].paced(_PACE_SECONDS):
                     arrived.put_nowait((index, chunks))
                 self._record(requests[index].result())
@@ -130,9 +138,12 @@ class GenerationResponse(Response):
                     continue
                 if isinstance(entry, Error):
                     raise entry
-                index, chunks = entry
-                unfinished -= bool(chunks[-1].finish_reason)
-                await self._write([event for chunk in chunks for event in self._formatter.events(index, chunk)])
+                index, news = entry
+                if isinstance(news, list):
+                    unfinished -= bool(news[-1].finish_reason)
+                    await self._write([event for chunk in news for event in self._formatter.events(index, chunk)])
+                else:
+                    await self._write(self._formatter.progress_events(index, news))
             await self._write(self._formatter.last_events([request.result() for request in requests]))
         finally:
             for follower in followers:

@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 _MAX_ALTERNATIVES = 256  # log-probabilities a token, over all of a request's answers; they take much memory
 _IMAGE_DATA = re.compile(r"(;base64,[^' ]{20})[^' ]+")  # of which a log needs only the start
-_STATS_SECONDS = 2  # how long /stats and /metrics wait for a step to end, before they report older counters
 
 
 class Service:
@@ -157,10 +156,15 @@ class Service:
         return cast(T, outcome)
 
     async def stats(self) -> dict[str, Any]:
-        """Return the engine's counters. During a long step, return those that were read last."""
-        with contextlib.suppress(TimeoutError, ClosedError):
-            if self.model and self.model.busy_seconds() < _STATS_SECONDS:
-                self._stats = await asyncio.to_thread(self.model.stats, timeout=_STATS_SECONDS)
+        """Return the engine's counters, or the last ones if it has stopped."""
+        with contextlib.suppress(ClosedError):
+            if self.model:
+                submitted = list(self._live)
+                stats = await asyncio.to_thread(self.model.live_stats)
+                # The engine learns of a request only between steps.
+                running, waiting = stats["requests"]["running"], stats["requests"]["waiting"]
+                unfinished = sum(not request.done() for request in submitted)
+                self._stats = stats | {"requests": {"running": running, "waiting": max(waiting, unfinished - running)}}
         return self._stats if self.model else {}
 
     def _check_room(self, count: int, places: int) -> None:

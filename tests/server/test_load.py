@@ -16,7 +16,7 @@ import pytest
 from runtime_core import LLM, DeviceError, Error
 from runtime_core.server import Service, Settings, responses
 from tests.support.probe import Gate
-from tests.support.servers import in_a_thread, read, until
+from tests.support.servers import Reply, in_a_thread, read, until
 
 ENDLESS = {"prompt": [5], "ignore_eos": True}
 SHORT = ENDLESS | {"n_predict": 3}
@@ -97,10 +97,53 @@ def test_one_that_stalls_for_too_long_is_told_so(serve, monkeypatch):
 
     monkeypatch.setattr(responses, "READER_SECONDS", 0.01)
     sent, wording = [], mock.Mock(events=lambda index, chunk: [{}], encode=responses.encode_events)
+    wording.reports_progress = False
     wording.failure_events = lambda failure: [failure.body()]
     answer = responses.GenerationResponse(serve().service, [[5]], {"max_tokens": 2}, wording, stream=True)
     anyio.run(answer, {}, anyio.sleep_forever, send)
     assert b"went unread" in sent[-1]["body"]
+
+
+def test_the_counters_are_true_during_a_step(serve, probe):
+    server, probe.before_run = serve(), (gate := Gate(step=1))
+    first = server.send("/completion", SHORT)
+    assert gate.reached.wait(100)
+    second = server.send("/completion", SHORT)
+    until(lambda: live(server) == 2)
+    stats = server.ask("/stats").json()
+    assert (stats["requests"], stats["kv"]["used_blocks"]) == ({"running": 1, "waiting": 1}, 1)
+    assert 'runtime_core_requests_running{model="model"} 1' in server.ask("/metrics").text
+    gate.open.set()
+    assert [read(each).status for each in (first, second)] == [200, 200]
+    until(lambda: server.ask("/stats").json()["requests"] == {"running": 0, "waiting": 0})
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_a_stream_reports_the_progress_of_its_prompt(path, tiny, probe):
+    def progress(events):
+        reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+        assert all("prompt_progress" in event for event in events[: len(reports)])
+        return [(each["cache"], each["processed"], each["total"]) for each in reports]
+
+    with LLM(tiny, device="probe", max_step_tokens=16, chat_template="{{ messages[0].content }}") as llm:
+        text = "one two three four five " * 3
+        total = len(prompt := llm.tokenize(text))
+        body = {"prompt": prompt, "messages": [{"role": "user", "content": text}], "max_tokens": 2, "stream": True}
+        with in_a_thread(llm) as server:
+            probe.before_run = gate = Gate(step=1)
+            with contextlib.closing(server.send(path, body | {"return_progress": True})) as connection:
+                try:
+                    response = connection.getresponse()
+                    first = response.readline()  # while the first step is held
+                finally:
+                    gate.open.set()
+                events = Reply(200, None, (first + response.read()).decode()).events()
+            assert progress(events) == [(0, done, total) for done in (*range(0, total, 16), total)]
+            again = server.ask(path, body | {"return_progress": True}).events()
+            cached = next(event["timings"]["cache_n"] for event in again if "timings" in event)
+            assert progress(again) == [(cached, cached, total), (cached, total, total)]
+            assert cached
+            assert progress(server.ask(path, body).events()) == []
 
 
 def test_a_stuck_engine_fails_health_and_those_who_wait(serve, probe):

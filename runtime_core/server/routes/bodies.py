@@ -125,6 +125,7 @@ class GenerationBody(_DerivedFields):
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
+    return_progress: bool = False
     lora: str | dict[str, Any] | Annotated[list[AdapterScale], Field(max_length=256)] | None = None
 
     @model_validator(mode="before")

@@ -123,6 +123,7 @@ class _NativeFormatter(ResponseFormatter):
         self._llm = service.llm
         self._name = service.settings.name
         self._body = body
+        self.reports_progress = body.return_progress
         self._prompts = prompts
         self._settings = _settings(service.llm, options) | {"n_probs": body.n_probs, "stream": body.stream}
         self._predicted: Counter[int] = Counter()  # the tokens streamed so far, by answer
@@ -140,6 +141,9 @@ class _NativeFormatter(ResponseFormatter):
             yield self._counts(index, self._predicted[index]) | {"stop": False} | self._text(chunk, with_tokens=True)
         if chunk.finish_reason:
             yield self._summary(index, self.requests[index].result()) | {"content": "", "tokens": []}
+
+    def progress_events(self, index: int, progress: Mapping[str, object]) -> Iterator[Json]:
+        yield self._counts(index, 0) | {"stop": False, "content": "", "tokens": [], "prompt_progress": progress}
 
     def _text(self, answer: Chunk | Result, *, with_tokens: bool) -> Json:
         return {

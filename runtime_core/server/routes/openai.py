@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -92,6 +92,7 @@ class _OpenAIFormatter(ResponseFormatter):
     def __init__(self, service: Service, body: Chat | Completion) -> None:
         self._tokenizer = service.llm.tokenizer
         self._body = body
+        self.reports_progress = body.return_progress
         self._common = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -103,6 +104,10 @@ class _OpenAIFormatter(ResponseFormatter):
     def _choice(self, index: int, answer: Chunk | Result) -> Json:
         """Return the fields of a choice, other than its index and its finish reason."""
 
+    @abstractmethod
+    def _empty_choice(self, index: int) -> Json:
+        """Return the fields of a streamed choice that adds no text."""
+
     def whole(self, results: list[Result]) -> Json:
         choices = [self._full_choice(index, result) for index, result in enumerate(results)]
         return {**self._common, "object": self.whole_object, "choices": choices, **self._totals(results)}
@@ -111,6 +116,12 @@ class _OpenAIFormatter(ResponseFormatter):
         if chunk.text or chunk.logprobs or chunk.finish_reason:
             timings = {"timings": self.requests[index].result().timings} if chunk.finish_reason else {}
             yield self._event([self._full_choice(index, chunk)]) | timings
+
+    def progress_events(self, index: int, progress: Mapping[str, object]) -> Iterator[Json]:
+        yield self._empty_event(index) | {"prompt_progress": progress}
+
+    def _empty_event(self, index: int) -> Json:
+        return self._event([{"index": index, **self._empty_choice(index), "logprobs": None, "finish_reason": None}])
 
     def last_events(self, results: list[Result]) -> Iterable[Json | str]:
         if self._body.stream_options.include_usage:
@@ -145,10 +156,14 @@ class _ChatFormatter(_OpenAIFormatter):
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         if index not in self._begun:
-            self._begun.add(index)
-            delta = {"role": "assistant", "content": ""}
-            yield self._event([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
+            yield self._empty_event(index)
         yield from super().events(index, chunk)
+
+    def _empty_choice(self, index: int) -> Json:
+        """Only the first names the role, since some clients join the values of all deltas."""
+        is_first = index not in self._begun
+        self._begun.add(index)
+        return {"delta": {"role": "assistant", "content": ""} if is_first else {}}
 
     def _choice(self, index: int, answer: Chunk | Result) -> Json:
         reply = answer.reply if answer.reply and not self._is_raw else Reply(content=answer.text)
@@ -186,6 +201,9 @@ class _CompletionFormatter(_OpenAIFormatter):
         self._unechoed = dict(enumerate(echoed))  # the prompts that are still to precede their answers
         self._decoders: dict[int, Any] = defaultdict(lambda: codecs.getincrementaldecoder("utf-8")("replace"))
         self._lengths: dict[int, int] = defaultdict(int)  # the characters so far, by answer, for `text_offset`
+
+    def _empty_choice(self, index: int) -> Json:
+        return {"text": ""}
 
     def _choice(self, index: int, answer: Chunk | Result) -> Json:
         prompt = self._unechoed.pop(index, "")
