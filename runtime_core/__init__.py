@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from runtime_core.llm import LLM
     from runtime_core.options.generation import GenerationOptions, check_options
     from runtime_core.reports import cache_info, clear_cache, devices, inspect
+    from runtime_core.reports.downloads import list_models, pull_model, remove_models
     from runtime_core.text import Tokenizer
 
 __version__ = "0.2.0"
@@ -53,6 +54,9 @@ __all__ = [
     "clear_cache",
     "devices",
     "inspect",
+    "list_models",
+    "pull_model",
+    "remove_models",
 ]
 
 # The module of each name that is imported on first use. NumPy takes time and starts threads, which `--help` avoids.
@@ -63,6 +67,7 @@ _LAZY_MODULES = {
     "LLM": "llm",
     "Tokenizer": "text",
     **dict.fromkeys(["cache_info", "clear_cache", "devices", "inspect"], "reports"),
+    **dict.fromkeys(["list_models", "pull_model", "remove_models"], "reports.downloads"),
 }
 
 if not TYPE_CHECKING:

@@ -1,11 +1,7 @@
 """Hub ids, against a small stand-in hub on loopback."""
 
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
 
 import pytest
 
@@ -13,69 +9,18 @@ from runtime_core import LLM
 from tests.support.adapters import save_adapter, write_gguf_adapter
 from tests.support.convert import quantised, write_gguf
 from tests.support.embedders import save_embedder
+from tests.support.hub import COMMIT, downloads, stand_in_hub
 from tests.support.processes import python
 from tests.support.tiny import edit_json, save_tiny
 from tests.support.vision import picture, save_seeing, write_mmproj, write_text_part
 
 MMPROJ = "mmproj-tiny-Q8_0.gguf"
-COMMIT = "c" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the folder `server.folder` as owner/tiny."""
-
-    def do_GET(self):
-        path = unquote(urlparse(self.path).path)
-        self.server.requests.append(f"{self.command} {path} {self.headers.get('Range', '')}".strip())
-        files = {str(f.relative_to(self.server.folder)): f.read_bytes() for f in self.server.folder.rglob("*.*")}
-        if "/owner/tiny" not in path:
-            self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": oid(data)} for name, data in files.items()
-            ]
-            self.reply(200, json.dumps(entries).encode())
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            self.reply(200, json.dumps({"id": "owner/tiny", "sha": COMMIT, "siblings": siblings}).encode())
-        elif (data := files.get(path.split("/", 5)[-1])) is None:
-            self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
-        elif span := self.headers.get("Range"):
-            first, last = span.removeprefix("bytes=").split("-")
-            self.reply(206, data[int(first) : int(last or len(data)) + 1])
-        else:
-            self.reply(200, data, {"ETag": oid(data)})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
-
-
-def oid(data):
-    return hashlib.sha1(data).hexdigest()
 
 
 @pytest.fixture
 def hub(tiny_copy, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.requests = tiny_copy, []
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN", "HF_HUB_DISABLE_PROGRESS_BARS"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield server
-    server.shutdown()
-    server.server_close()
+    with stand_in_hub(tiny_copy, tmp_path / "home", monkeypatch) as server:
+        yield server
 
 
 def run(model, **options):
@@ -146,12 +91,6 @@ def gguf_hub(hub, tiny, tmp_path):
     return hub
 
 
-def downloads(hub):
-    return sorted(
-        line.split("/", 5)[-1] for line in hub.requests if line.startswith("GET /owner") and "bytes=" not in line
-    )
-
-
 @pytest.mark.parametrize(
     ("tag", "files"),
     [("q4_0", ["tiny.Q4_0.gguf"]), ("Q8_0", [f"Q8_0/tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)])],
@@ -186,8 +125,7 @@ def test_no_gguf_file_is_fetched_to_inspect_to_refuse_or_to_list_the_types(gguf_
     report = json.loads(python("-m", "runtime_core", "inspect", "owner/tiny:Q8_0", "--json").stdout)
     assert (report["tensor_types"], report["supported"]) == ({"Q8_0": 16, "F32": 5}, True)
     assert "a cap on attention scores" in run("owner/tiny:tiny-F32.gguf", status=1).stderr
-    for name in ("owner/tiny", "owner/tiny:Q5_K_M"):
-        assert run(name, status=1).stderr.endswith("as in owner/tiny:Q8_0, from: Q8_0, F32, Q4_0\n")
+    assert run("owner/tiny:Q5_K_M", status=1).stderr.endswith("as in owner/tiny:Q8_0, from: Q8_0, F32, Q4_0\n")
     assert downloads(gguf_hub) == []
 
 

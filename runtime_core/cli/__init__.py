@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 import runtime_core
-from runtime_core.cli import bench, chat, check, embed, perplexity, reports, run, serve, terminal
+from runtime_core.cli import bench, chat, check, embed, models, perplexity, reports, run, serve, terminal
 from runtime_core.cli.command import ModelCommand, ServeCommand
 
 _HELP = """Run language models on whatever hardware this machine has.
@@ -21,6 +21,9 @@ _COMMANDS: dict[str, tuple[Callable[..., None], type[TyperCommand]]] = {  # in t
     "run": (run.run, ModelCommand),
     "chat": (chat.chat, ModelCommand),
     "serve": (serve.serve, ServeCommand),
+    "pull": (models.pull, ModelCommand),
+    "list": (models.list_models, TyperCommand),
+    "rm": (models.remove, TyperCommand),
     "embed": (embed.embed, ModelCommand),
     "inspect": (reports.inspect, ModelCommand),
     "tokenize": (reports.tokenize, ModelCommand),

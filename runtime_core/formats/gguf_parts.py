@@ -32,6 +32,35 @@ def mmproj_files(names: Iterable[str]) -> list[str]:
     return [name for name in names if re.fullmatch(r"(?!\._).*mmproj.*\.gguf", Path(name).name, re.IGNORECASE)]
 
 
+def has_all_parts(parts: list[str]) -> bool:
+    stated = _PART_SUFFIX.search(parts[0])
+    return len(parts) == (int(stated[1]) if stated else 1)
+
+
+def type_in_name(name: str) -> str:
+    """The last word in a name from `gguf_models`, which by custom is its type, such as Q4_K_M."""
+    return re.split(r"[-./]", re.sub("-imat(rix)?", "", name))[-2]
+
+
+def models_matching(files: Iterable[str], tag: str) -> list[list[str]]:
+    """Return the files of each model that the tag may mean: by its file's name, or else its type, or its folder."""
+    files = list(files)
+    models = gguf_models(files)
+    ending = re.compile(rf"(^|[-./]){re.escape(tag)}(-imat(rix)?)?\.gguf$", re.IGNORECASE)
+    return (
+        [parts for name, parts in gguf_models(files, with_heads=True).items() if tag in (name, *parts)]
+        or [parts for name, parts in models.items() if ending.search(name)]
+        or [parts for name, parts in models.items() if name.startswith(f"{tag}/")]
+    )
+
+
+def tag_of(name: str, files: Iterable[str]) -> str:
+    """A tag that means only this model among the files: its type if that is enough, and else its name."""
+    files = list(files)
+    is_enough = models_matching(files, type_in_name(name)) == models_matching(files, name)
+    return type_in_name(name) if is_enough else name
+
+
 def read_parts(path: Path, read: Callable[[Path], GGUF]) -> GGUF:
     """Read a GGUF file. If it is a part of a split model, read all the parts and merge their tensors."""
     given = read(path)

@@ -1,7 +1,6 @@
 """Decides what a user's name for a model refers to. A file's format is found from its content."""
 
 import os
-import re
 from pathlib import Path
 
 from runtime_core.errors import ModelError, OptionError, UnsupportedError
@@ -10,43 +9,50 @@ from runtime_core.formats.files import map_file
 from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
 from runtime_core.formats.gguf_parts import gguf_models
+from runtime_core.formats.hub_id import HubId, hub_id_in
 from runtime_core.formats.plugin_checkpoint import ask_plugins
 
 ModelSource = str | os.PathLike[str]
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/\w[\w.-]*)(?::(\w[\w./+-]*))?", re.ASCII)
-_FILE_SUFFIXES = {".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".json", ".xml", ".onnx"}
+_OF_AN_ADAPTER = (ADAPTER_CONFIG, "adapter_model.")  # how the names of PEFT's files begin
 _PICKLE_MAGICS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
 def open_checkpoint(model: ModelSource) -> Checkpoint:
-    """Open a file, a folder or a hub id. No weights are downloaded."""
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise OptionError(f"the model is {model!r:.60}", remedy="give a GGUF file, a model's folder or a hub id")
-    path = Path(os.path.expanduser(model))
+    """Open a file, a folder, a hub id, or another tool's model by its name. No weights are downloaded."""
+    path = as_path(model)
     if os.path.isdir(path):
         return _open_folder(path)
     if os.path.lexists(path):
         return _open_file(path)
-    repository, tag = as_hub_id(model)
-    from runtime_core.formats.hub import open_on_hub  # the hub's client is slow to import
+    if hub_id := hub_id_in(model):
+        from runtime_core.formats.hub import open_on_hub  # the hub's client is slow to import
 
-    return open_on_hub(repository, tag)
+        return open_on_hub(hub_id)
+    from runtime_core.formats.other_tools import find_model
+
+    if isinstance(model, str) and (found := find_model(model)):
+        return found.open()
+    raise ModelError(
+        f"{path} does not exist",
+        remedy="check the path, or give a hub id as owner/name, or a name from `runtime-core list`",
+    )
 
 
-def as_hub_id(name: ModelSource) -> tuple[str, str | None]:
-    """The repository and the tag in a name that is no existing path.
+def as_hub_id(name: ModelSource) -> HubId:
+    """Read a name that is no existing path, and so has to be a hub id or an address."""
+    if hub_id := hub_id_in(name):
+        return hub_id
+    raise ModelError(f"{as_path(name)} does not exist", remedy="check the path, or give a hub id as owner/name")
 
-    A name that could be a path is refused, so that a mistyped local name never leaves the machine.
-    """
-    hub_id = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
-    if not hub_id or Path(hub_id[1]).suffix.lower() in _FILE_SUFFIXES or os.path.lexists(Path(hub_id[1]).parent):
-        path = Path(os.path.expanduser(name))
-        raise ModelError(f"{path} does not exist", remedy="check the path, or give a hub id as owner/name")
-    return hub_id[1], hub_id[2]
+
+def as_path(model: ModelSource) -> Path:
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise OptionError(f"the model is {model!r:.60}", remedy="give a GGUF file, a model's folder or a hub id")
+    return Path(os.path.expanduser(model))
 
 
 def _open_file(path: Path) -> Checkpoint:
@@ -55,6 +61,8 @@ def _open_file(path: Path) -> Checkpoint:
     if start.startswith(b"GGUF"):
         return GGUFCheckpoint(path)
     has_safetensors_header = start[4:9] == b"\0\0\0\0{"  # the top of a 64-bit length, and then JSON
+    if path.name.startswith(_OF_AN_ADAPTER):
+        raise only_an_adapter(path)
     if has_safetensors_header or (path.suffix == ".safetensors" and not start.startswith(_PICKLE_MAGICS)):
         if not os.path.lexists(path.with_name("config.json")):
             raise ModelError(
@@ -81,7 +89,7 @@ def _open_folder(folder: Path) -> Checkpoint:
         raise ModelError(f"cannot read {folder}: {error.strerror}", remedy="check its permissions") from error
     has_config = "config.json" in names
     ggufs = list((gguf_models(names) or gguf_models(names, with_heads=True)).values())
-    tensors = [name for name in names if name.endswith(".safetensors")]
+    tensors = [name for name in names if name.endswith(".safetensors") and not name.startswith(_OF_AN_ADAPTER)]
     if has_config and (tensors or WEIGHTS_INDEX in names):
         alone = len(tensors) == 1 and WEIGHTS_INDEX not in names
         return FolderCheckpoint(folder, weights=tensors[0] if alone else None)
@@ -89,7 +97,7 @@ def _open_folder(folder: Path) -> Checkpoint:
         return GGUFCheckpoint(folder / ggufs[0][0])
     if ggufs:
         raise ModelError(f"{folder} holds {len(ggufs)} GGUF models", remedy=f"name one, such as {folder / ggufs[0][0]}")
-    if not has_config and ADAPTER_CONFIG in names:
+    if any(name.startswith(_OF_AN_ADAPTER) for name in names) and "openvino_model.xml" not in names:
         raise only_an_adapter(folder)
     if not has_config:
         raise ModelError(

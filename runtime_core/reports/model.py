@@ -10,6 +10,7 @@ from runtime_core.embeddings import PoolingModel
 from runtime_core.errors import ModelError, OptionError, OutOfMemory, UnsupportedError, format_bytes
 from runtime_core.formats import Checkpoint, ModelSource, open_checkpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
+from runtime_core.formats.other_tools.ollama import OllamaGGUF
 from runtime_core.formats.tasks import task_of
 from runtime_core.graph import Graph, Weight, ops
 from runtime_core.models import Model, describe_active_weights, describe_weights
@@ -56,6 +57,20 @@ def inspect(
         if exported_as is None:
             raise
         return {"path": str(model), "format": "openvino", "draft_strategy": exported_as} | _cannot_run(error)
+    return inspect_checkpoint(
+        checkpoint, device=device, ctx_size=ctx_size, quantize=quantize, cpu_moe=cpu_moe, kv_type=kv_type
+    )
+
+
+def inspect_checkpoint(
+    checkpoint: Checkpoint,
+    *,
+    device: str | None = None,
+    ctx_size: int | None = None,
+    quantize: str | None = None,
+    cpu_moe: bool | int = False,
+    kv_type: str | None = None,
+) -> dict[str, Any]:
     report: dict[str, Any] = {
         "path": str(checkpoint.path),
         "format": checkpoint.format,
@@ -63,6 +78,8 @@ def inspect(
         **describe_weights(checkpoint),
         "draft_strategy": strategy_of(checkpoint),
     }
+    if isinstance(checkpoint, OllamaGGUF) and (not_applied := checkpoint.not_applied()):
+        report["not_applied"] = ", ".join(not_applied)
     try:
         if report["draft_strategy"] in HEADS:  # whether it fits is up to its target
             return report | head_config(checkpoint).describe() | {"supported": True, "problem": None, "fits": None}

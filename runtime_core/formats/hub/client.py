@@ -7,42 +7,87 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import RepoFile
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from runtime_core.errors import ModelError
+from runtime_core.errors import Error, ModelError
+from runtime_core.formats.hub import resumable
+from runtime_core.formats.hub.bars import NoBar
+from runtime_core.formats.hub_id import HubId
 
 log = logging.getLogger(__name__)
 
 
-def cached(repository: str, files: list[str]) -> Path | None:
+def cached(name: HubId, files: list[str]) -> Path | None:
     """Return the repository's folder in the local cache, or None. The folder may lack any of the files."""
-    with explained(repository):
+    with explained(name):
         try:
-            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=files, local_files_only=True))
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name.repository, revision=name.revision, allow_patterns=files, local_files_only=True
+                )
+            )
         except LocalEntryNotFoundError:
             return None
 
 
-def download(repository: str, files: list[str], revision: str | None = None) -> Path:
+def cached_listing(name: HubId) -> list[str] | None:
+    """All the repository's files as of the last download, if the cache has recorded them."""
+    with explained(name), contextlib.suppress(CachedRepoTreeNotFoundError):
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(name.repository, revision=name.revision)]
+    return None
+
+
+def download(name: HubId, files: list[str]) -> Path:
     """Download those of the files that the repository has, and return its folder in the local cache."""
-    log.info("fetching %s from %s", ", ".join(files), repository)
-    with explained(repository):
-        patterns = list(map(glob.escape, files))
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns, revision=revision))
+    log.info("fetching %s from %s", ", ".join(files), name.repository)
+    has_weights = any(file.lower().endswith((".gguf", ".safetensors")) for file in files)
+    with explained(name):
+        weights = [file for file in _listing(name) if file.path in files] if has_weights else []
+        own = list(filter(resumable.can_fetch, weights))
+        blobs = resumable.fetch(name, own)
+        # The hub's client fetches the rest, and links every blob into a snapshot.
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                name.repository,
+                revision=name.revision,
+                allow_patterns=list(map(glob.escape, files)),
+                tqdm_class=NoBar if own == weights else None,
+            )
+        )
+        for file, blob in blobs.items():
+            if (folder / file).is_file() and not (folder / file).is_symlink():  # where there are no links, it is copied
+                blob.unlink(missing_ok=True)
+        return folder
 
 
-def file_sizes(repository: str) -> dict[str, int]:
-    with explained(repository):
-        entries = huggingface_hub.list_repo_tree(repository, recursive=True)
-        return {entry.path: entry.size for entry in entries if isinstance(entry, huggingface_hub.RepoFile)}
+def at_latest_commit(name: HubId) -> HubId:
+    with explained(name):
+        return name._replace(revision=huggingface_hub.model_info(name.repository, revision=name.revision).sha)
 
 
-def read_range(repository: str, file: str, start: int, stop: int) -> bytes:
+def file_sizes(name: HubId) -> dict[str, int]:
+    with explained(name):
+        return {file.path: file.size for file in _listing(name)}
+
+
+def _listing(name: HubId) -> list[RepoFile]:
+    entries = huggingface_hub.list_repo_tree(name.repository, revision=name.revision, recursive=True)
+    return [entry for entry in entries if isinstance(entry, RepoFile)]
+
+
+def read_range(name: HubId, file: str, start: int, stop: int) -> bytes:
     """Fetch a file's bytes from `start` to `stop`, even from a mirror that ignores ranges and sends the whole file."""
-    url = huggingface_hub.hf_hub_url(repository, file)
+    url = huggingface_hub.hf_hub_url(name.repository, file, revision=name.revision)
     headers = {"Range": f"bytes={start}-{stop - 1}"}
-    with explained(repository):
+    with explained(name):
         session = huggingface_hub.get_session()
         content = bytearray()
         with session.stream(
@@ -58,10 +103,15 @@ def read_range(repository: str, file: str, start: int, stop: int) -> bytes:
 
 
 @contextlib.contextmanager
-def explained(repository: str) -> Iterator[None]:
+def explained(name: HubId) -> Iterator[None]:
     """Turn any exception from the hub's client into a `ModelError`."""
+    repository = name.repository
     try:
         yield
+    except Error:
+        raise
+    except RevisionNotFoundError as error:
+        raise ModelError(f"{repository} has no revision {name.revision}", remedy="check the address") from error
     except GatedRepoError as error:
         raise ModelError(
             f"{repository} is gated", remedy="accept its terms on the hub, then run `hf auth login`"
@@ -75,5 +125,5 @@ def explained(repository: str) -> Iterator[None]:
         cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
         raise ModelError(
             f"{repository} is not a local path, and fetching it from the hub failed ({cause:.200})",
-            remedy="check the name, the connection and the free disk space",
+            remedy="check the name, the connection and the free disk space, and try again",
         ) from error
