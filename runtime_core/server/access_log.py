@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 
-_POLLED = ("/health", "/stats", "/metrics")  # by probes and the chat page, several times a second
+_POLLED = ("/health", "/stats", "/metrics", "/page/markdown", "/page/models")  # by probes and the chat page
 
 
 class AccessLog:

@@ -23,9 +23,16 @@ class Answer:
         reply = Reply(content=content, reasoning=reasoning)
         self.request._publish(Chunk(text=reasoning + content, token_ids=[0], reply=reply))
 
-    def finish(self, reason="stop"):
+    @property
+    def said(self):
+        return [(message["role"], message["content"]) for message in self.messages]
+
+    def read(self, processed, time_ms=0):
+        self.request._publish({"total": 40, "cache": 10, "processed": processed, "time_ms": time_ms})
+
+    def finish(self, reason="stop", **more):
         timings = {"cache_n": 30, "prompt_n": 10, "prompt_ms": 1, "predicted_n": 6, "predicted_ms": 400}
-        timings |= {"predicted_per_token_ms": 80, "predicted_per_second": 12.5}
+        timings |= {"predicted_per_token_ms": 80, "predicted_per_second": 12.5, **more}
         result = Result(text="", token_ids=[], finish_reason=reason, timings=timings)
         self.request._publish(Chunk(text="", token_ids=[], finish_reason=reason), result)
 
@@ -62,47 +69,87 @@ def tab(browser):
     with browser.new_context() as context:
         context.set_default_timeout(1000 * PATIENCE_SECONDS)
         context.add_init_script(_REPORT_VIOLATIONS)
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
         context.clock.install()  # it runs as usual, and a test can skip ahead
         yield context.new_page()
 
 
 @pytest.fixture
-def page(tab, server):
-    """Every test also shows that the page asks only its own routes, and that the browser has no complaint."""
-    urls, complaints = [], []
+def visit(tab):
+    """Opens a server's page. Every test also shows that it asks only its own routes, and causes no complaint."""
+    origins, urls, complaints = [], [], []
     listeners = {
         "request": lambda request: urls.append(request.url),
         "console": lambda message: complaints.append(message.text),
-        "pageerror": lambda error: complaints.append(str(error)),
+        "weberror": lambda error: complaints.append(str(error.error)),
     }
     for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.goto(server.url)
-    yield tab
+        tab.context.on(event, listener)
+
+    def visit(server):
+        origins.append(server.url)
+        tab.goto(server.url)
+        tab.locator("#message:enabled").wait_for()
+        return tab
+
+    yield visit
+    for other in tab.context.pages[1:]:
+        other.close()
     tab.goto("about:blank")
     tab.unroute_all(behavior="ignoreErrors")
     for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    paths = {url.removeprefix(server.url).removeprefix("/prefix") for url in urls}
-    assert paths <= {"", "/", "/stats", "/v1/chat/completions"}
+        tab.context.remove_listener(event, listener)
+    devtools = tab.context.new_cdp_session(tab)
+    devtools.send("Storage.clearDataForOrigin", {"origin": origins[0], "storageTypes": "all"})  # a port may come again
+    devtools.detach()
+    paths = {url.removeprefix(origins[0]).removeprefix("/prefix").partition("?")[0] for url in urls}
+    assert paths <= {"", "/", "/stats", "/page/models", "/page/markdown", "/v1/chat/completions"}
     assert [text for text in complaints if not text.startswith("Failed to load resource")] == []  # as for any 4xx
 
 
 @pytest.fixture
-def ask(page, model, monkeypatch):
-    """Sends what is in the box, or that text, and returns the answer for the test to write."""
-    answers = queue.SimpleQueue()
+def page(server, visit):
+    return visit(server)
 
-    def submit(messages, **options):
-        answers.put(answer := Answer(messages, options))
+
+class Asker:
+    """Stands in for `LLM.submit`, and hands the test each answer to write."""
+
+    def __init__(self, page):
+        self._page = page
+        self._answers = queue.SimpleQueue()
+
+    def submit(self, messages, **options):
+        self._answers.put(answer := Answer(messages, options))
         return answer.request
 
-    def ask(text=None):
-        page.locator("#send").wait_for()
+    def next(self):
+        return self._answers.get(timeout=PATIENCE_SECONDS)
+
+    def __call__(self, text=None, page=None):
+        """Send that text, or what is in the box."""
+        page = page or self._page
+        page.locator("#send:enabled").wait_for()
         if text:
             page.fill("#message", text)
         page.press("#message", "Enter")
-        return answers.get(timeout=PATIENCE_SECONDS)
+        return self.next()
 
-    monkeypatch.setattr(model, "submit", submit)
-    return ask
+    def by(self, label):
+        """Press the last button with that label."""
+        self._page.get_by_role("button", name=label, exact=True).last.click()
+        return self.next()
+
+    def turn(self, question, text, page=None):
+        answer = self(question, page)
+        answer.say(text)
+        answer.finish()
+        (page or self._page).locator("#send:enabled").wait_for()
+        return answer
+
+
+@pytest.fixture
+def ask(tab, model, monkeypatch):
+    asker = Asker(tab)
+    monkeypatch.setattr(model, "submit", asker.submit)
+    return asker

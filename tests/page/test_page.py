@@ -1,19 +1,17 @@
+"""Holding a conversation."""
+
+import base64
+import io
+
 import pytest
+from PIL import Image
 
-from runtime_core import Error
-from tests.support.servers import until
+from runtime_core import LLM, Error
+from runtime_core.testing import write_tiny_model
+from tests.page.helpers import expect, next_poll, press, set_options
+from tests.support.servers import until, with_models
 
-expect = pytest.importorskip("playwright.sync_api", reason="the page's tests need playwright").expect
-
-HOSTILE = '<img src="x" onerror="window.broken = 1"></p><script>window.broken = 1</script> &amp; é🙂'
-
-
-def said(answer):
-    return [(message["role"], message["content"]) for message in answer.messages]
-
-
-def next_poll(page):
-    page.clock.fast_forward(3000)
+HOSTILE = '<img src="x" onerror="window.broken = 1"></p><script>window.broken = 1</script> é🙂'
 
 
 def test_the_policy_allows_only_the_page_itself(server):
@@ -22,17 +20,14 @@ def test_the_policy_allows_only_the_page_itself(server):
     assert "unsafe" not in policy
 
 
-def test_the_message_box_has_the_focus_at_first(page):
-    expect(page.locator("#message")).to_be_focused()
-
-
 def test_all_text_stays_text(page, ask):
+    expect(page.locator("#message")).to_be_focused()
     answer = ask(HOSTILE)
     answer.say(reasoning=HOSTILE)
     answer.say(HOSTILE)
-    expect(page.locator(".answer")).to_have_text(HOSTILE)
+    expect(page.locator(".answer p")).to_have_text(HOSTILE)
     expect(page.locator(".thinking")).to_be_hidden()
-    page.get_by_text("Thinking").click()
+    page.locator("article summary").click()
     expect(page.locator(".thinking")).to_be_visible()
     answer.finish()
     for part in (".question", ".thinking", "#spoken"):
@@ -40,6 +35,7 @@ def test_all_text_stays_text(page, ask):
     ask("again").fail(Error(HOSTILE))
     expect(page.get_by_role("alert")).to_have_text(HOSTILE)
     expect(page.locator("h1")).to_have_text("<i>tiny</i>")
+    expect(page.locator(".opener")).to_contain_text(HOSTILE[:30])
     assert page.evaluate("[document.querySelectorAll('img, i, p script').length, window.broken]") == [0, None]
 
 
@@ -49,52 +45,82 @@ def test_turns_options_and_a_new_chat(page, ask):
     page.press("#message", "Shift+Enter")
     page.keyboard.type("two")
     first = ask()
-    assert said(first) == [("user", "one\ntwo")]
+    assert first.said == [("user", "one\ntwo")]
     assert "temperature" not in first.options
     first.say("three")
-    first.finish("length")
-    expect(page.locator(".outcome")).to_contain_text("cut off")
+    first.finish()
 
-    page.get_by_text("Options").click()
-    page.get_by_label("System message").fill("Be brief.")
-    page.get_by_label("Temperature").fill("0")
+    set_options(page, system="Be brief.", temperature="0", top_k="5")
     second = ask("four")
-    assert said(second) == [("system", "Be brief."), ("user", "one\ntwo"), ("assistant", "three"), ("user", "four")]
-    assert second.options["temperature"] == 0
+    assert second.said == [("system", "Be brief."), ("user", "one\ntwo"), ("assistant", "three"), ("user", "four")]
+    assert (second.options["temperature"], second.options["top_k"]) == (0, 5)
 
-    page.get_by_role("button", name="New chat").click()
-    until(lambda: second.cancelled)
+    page.keyboard.press("Control+Shift+O")
     expect(page.locator("article")).to_have_count(0)
-    expect(page.locator("#message")).to_have_value("")
-    assert said(ask("five")) == [("system", "Be brief."), ("user", "five")]
+    assert ask("five").said == [("system", "Be brief."), ("user", "five")]
+    second.say("meanwhile")  # an answer goes on while another chat is shown
+    second.finish()
+    expect(page.locator(".answering")).to_have_count(1)
+    press(page, "one two")
+    expect(page.locator(".answer")).to_have_text(["three", "meanwhile"])
 
 
-def test_stop_cancels_the_work_and_keeps_what_came(page, ask):
+def test_an_answer_is_stopped_continued_and_regenerated(page, ask):
     answer = ask("count")
     answer.say("1, 2")
     expect(page.locator(".answer")).to_have_text("1, 2")
-    page.get_by_role("button", name="Stop").click()
+    page.keyboard.press("Escape")
     until(lambda: answer.cancelled)
     expect(page.locator(".outcome")).to_have_text("Stopped")
-    expect(page.locator("#message")).to_be_focused()
-    expect(page.get_by_role("alert")).to_be_empty()
-    assert said(ask("go on")) == [("user", "count"), ("assistant", "1, 2"), ("user", "go on")]
+
+    rest = ask.by("Continue")
+    assert (rest.said, rest.options["continue_final_message"]) == ([("user", "count"), ("assistant", "1, 2")], True)
+    rest.say(", 3")
+    rest.finish("length")
+    expect(page.locator(".outcome")).to_contain_text("Cut off at the limit")
+    expect(page.locator(".answer")).to_have_text("1, 2, 3")
+
+    again = ask.by("Regenerate")
+    assert again.said == [("user", "count")]
+    again.say("1, 2, 3")
+    again.finish()
+    expect(page.locator("#notices")).to_contain_text("At temperature 0")
 
 
-def test_an_error_gives_the_message_back(page, ask):
-    ask("hello").fail(Error("no room"))
-    expect(page.get_by_role("alert")).to_have_text("no room")
-    expect(page.locator("article")).to_have_count(0)
+def test_a_message_is_edited_and_that_is_undone(page, ask):
+    ask.turn("one", "1")
+    ask.turn("two", "2")
+    page.keyboard.press("ArrowUp")
+    expect(page.get_by_label("Edited message")).to_have_value("two")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Edit").first.click()
+    page.keyboard.type(" more")
+    page.keyboard.press("Enter")
+    assert ask.next().said == [("user", "one more")]
+    expect(page.locator(".question")).to_have_text(["one more"])
+    press(page, "Undo")
+    expect(page.locator(".question, .answer")).to_have_text(["one", "1", "two", "2"])
 
-    answer = ask()
-    answer.say("Hel")
-    expect(page.locator(".answer")).to_have_text("Hel")
-    expect(page.get_by_role("alert")).to_be_empty()
-    page.fill("#message", "typed meanwhile")
-    answer.fail(Error("device lost"))
-    expect(page.get_by_role("alert")).to_have_text("device lost")
-    expect(page.locator(".answer")).to_have_text("Hel")
-    assert said(ask()) == [("user", "hello\n\ntyped meanwhile")]
+
+def test_pictures_and_text_files_are_attached(server, visit, ask, monkeypatch):
+    def file(name, kind, content):
+        return {"name": name, "mimeType": kind, "buffer": content}
+
+    monkeypatch.setattr(LLM, "sees_images", True)
+    page = visit(server)
+    Image.new("RGB", (4096, 100), "red").save(wide := io.BytesIO(), "PNG")
+    files = [file("wide.png", "image/png", wide.getvalue()), file("a.md", "", "é\r\n```\r\n".encode("utf-16"))]
+    files += [file("b.bin", "", b"a\0b"), file("c.png", "image/png", b"no"), file("d.txt", "", b"a" * (2**20 + 1))]
+    page.set_input_files("#files", files)
+    for refusal in ("b.bin was not attached: it is neither", "c.png was not attached", "over 1 MiB"):
+        expect(page.locator("#notices")).to_contain_text(refusal)
+    page.reload()
+    expect(page.locator("#attached li")).to_have_count(2)
+    [(_, [picture, text])] = ask("What?").said
+    assert text == {"type": "text", "text": "a.md:\n````\né\n```\n````\n\nWhat?"}
+    sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
+    assert (sent.size, sent.getpixel((9, 9))) == ((2048, 50), pytest.approx((255, 0, 0), abs=3))
+    expect(page.locator("article img")).to_be_visible()
 
 
 @pytest.mark.parametrize("server", [{"api_keys": ["sésame"]}], indirect=True)
@@ -103,35 +129,22 @@ def test_it_asks_for_the_key(page, ask):
     expect(field).to_be_focused()
     page.fill("#message", "hello")
     page.press("#message", "Enter")
-    expect(page.locator("#message")).to_have_value("hello")
+    expect(page.locator(".outcome")).to_have_text("Not answered")
     field.fill("wrong")
     field.press("Enter")
     expect(page.locator("#trouble")).to_contain_text("did not accept")
     field.fill("sésame")
     field.press("Enter")
     expect(field).to_be_hidden()
-    assert said(ask()) == [("user", "hello")]
-
-
-def test_it_recovers_from_loading_and_from_no_connection(page, server, model):
-    state = page.locator("#state")
-    server.service.model = None
-    next_poll(page)
-    expect(state).to_have_text("Loading")
-    page.route("**/stats", lambda route: route.abort())
-    next_poll(page)
-    expect(state).to_have_text("Unreachable")
-    server.service.model = model
-    page.unroute_all()
-    next_poll(page)
-    expect(state).to_have_text("Ready")
-    expect(page.locator("#trouble")).to_be_empty()
+    page.reload()
+    expect(page.locator("#state")).to_have_text("Ready")
+    assert ask.by("Retry").said == [("user", "hello")]
 
 
 def test_the_figures_are_live(page, ask, model, monkeypatch):
     expect(page.locator("#device")).to_contain_text("numpy:CPU")
     expect(page.locator("#resident")).to_contain_text("iB")
-    expect(page.locator("#draft")).to_be_hidden()
+    expect(page.locator("#draft .value")).to_have_text("No draft")
     stats = model.stats()  # so that a counter which is renamed there fails here
     for group, changes in {
         "kv": {"used_blocks": 3, "total_blocks": 8, "cached_blocks": 2},
@@ -141,26 +154,36 @@ def test_the_figures_are_live(page, ask, model, monkeypatch):
     }.items():
         assert changes.keys() <= stats[group].keys()
         stats[group] |= changes
-    monkeypatch.setattr(model, "stats", lambda timeout: stats | {"draft": {"drafted": 50, "accepted": 20}})
+    monkeypatch.setattr(model, "live_stats", lambda: stats | {"draft": {"drafted": 50, "accepted": 20}})
 
     answer = ask("hello")
+    expect(page.locator(".waiting")).to_have_text("Waiting for its turn")
+    answer.read(20, time_ms=4000)
+    expect(page.locator(".waiting")).to_have_text("Reading the prompt: 20 of 40 tokens, about 8 s left")
+    expect(page.locator("#room")).to_have_text(f"≈ {model.ctx_size - 40:,} tokens left")
     answer.say("a")
     expect(page.locator(".answer")).to_have_text("a")
+    expect(page.locator(".waiting")).to_be_hidden()
     next_poll(page)
     answer.say("b")
     expect(page.locator("#rate")).to_contain_text("≈")
-    answer.finish()
+    answer.finish(draft_n=4, draft_n_accepted=3)
+    expect(page.locator(".outcome")).to_have_text("6 tokens · 12.5 a second · 3 from the draft")
+    next_poll(page)
     for figure, texts in {
-        "rate": ["12.5", "last answer"],
+        "rate": ["12.5", "latest answer"],
+        "context": [f"{model.ctx_size - 46:,}", f"of {model.ctx_size:,} tokens"],
         "prefix": ["75%", "30 of 40 tokens"],
         "draft": ["40%", "of 50 tokens"],
         "kv": ["3 of 8", "2 cached"],
-        "graphs": ["90%", "4 entries"],
+        "graphs": ["90%", "4 graphs kept"],
         "pool": ["1.0 MiB", "2.00 GiB reserved"],
         "requests": ["1 running", "5 waiting"],
     }.items():
-        expect(page.locator(f"#{figure} dd")).to_have_text(texts)
-    expect(page.locator("#draft")).to_be_visible()
+        expect(page.locator(f"#{figure} summary span")).to_have_text(texts)
+    stats["graph_cache"]["compiles"] += 1
+    next_poll(page)
+    expect(page.locator("#graphs .note")).to_have_text("4 graphs kept · compiling")
 
 
 def test_polls_neither_overlap_nor_run_in_a_hidden_tab(page):
@@ -178,15 +201,70 @@ def test_polls_neither_overlap_nor_run_in_a_hidden_tab(page):
     assert polls_after(hidden=False) == 1
 
 
-def test_it_works_behind_a_prefix_and_on_a_phone(page, server):
+def test_it_works_behind_a_prefix(page, server):
     def proxy(route):
         route.fulfill(response=route.fetch(url=server.url + (route.request.url.partition("/prefix")[2] or "/")))
 
     page.route(lambda url: "/prefix" in url, proxy)
-    with page.expect_response(f"{server.url}/prefix/stats"):
+    with page.expect_response(f"{server.url}/prefix/page/models"):
         page.goto(f"{server.url}/prefix")
-    page.set_viewport_size({"width": 320, "height": 600})
     expect(page.locator("#state")).to_have_text("Ready")
-    for button in ("#new", "#send"):
-        expect(page.locator(button)).to_be_in_viewport(ratio=1)
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_it_works_on_a_phone(browser, server, ask):
+    with browser.new_context(viewport={"width": 320, "height": 600}, has_touch=True, is_mobile=True) as context:
+        page = context.new_page()
+        page.goto(server.url)
+        page.fill("#message", "a")
+        page.press("#message", "Enter")
+        page.tap("#send")
+        answer = ask.next()
+        assert answer.said == [("user", "a\n")]
+        wide = "w" * 200
+        answer.say(f"{wide}\n\n```\n{wide}\n```\n\n|{wide}|b|\n|-|-|\n")
+        expect(page.locator("table")).to_be_attached()
+        for button in ("#show-sidebar", "#show-options", "#show-figures", "#attach", "#stop", "#send"):
+            expect(page.locator(button)).to_be_in_viewport(ratio=1)
+        assert page.evaluate("[document.documentElement.scrollWidth, chat.scrollWidth]") == [320, 320]
+        answer.finish()
+
+        page.fill("#message", "unsent")
+        expect(page.locator("#send")).to_be_enabled()
+        page.tap("#show-sidebar")
+        expect(page.locator(".opener")).to_be_in_viewport()
+        send = page.locator("#send").bounding_box()
+        page.touchscreen.tap(send["x"] + send["width"] - 8, send["y"] + 20)  # beside the drawer
+        expect(page.locator(".opener")).to_be_hidden()
+        page.tap("#show-figures")
+        expect(page.locator("#rate .value")).to_be_in_viewport()
+        expect(page.locator("#message")).to_have_value("unsent")
+
+
+def test_the_chosen_model_answers(visit, tmp_path):
+    odd = "<b>two & three"
+    sources = dict.fromkeys(["one", odd], write_tiny_model(tmp_path / "tiny.gguf", width=64))
+    with with_models(sources, {"chat_template": "{{ messages[-1].content }}"}, defaults={"max_tokens": 2}) as server:
+        page = visit(server)
+        expect(page.locator("#device")).to_have_text("· a message loads it")
+        page.locator("#models").select_option(odd)
+        page.fill("#message", "abc")
+        page.press("#message", "Enter")
+        expect(page.locator(".outcome")).to_contain_text(odd)
+        page.reload()
+        expect(page.locator("#models")).to_have_value(odd)
+        expect(page.locator("#device")).to_contain_text("numpy")
+        assert server.ask("/stats").json()["models"] == {"one": "unloaded", odd: "loaded"}
+
+
+def test_the_page_knows_what_a_model_can_do(server, model, visit, ask, monkeypatch):
+    monkeypatch.setattr(model, "adapters", {"pirate": 1.0})
+    page = visit(server)
+    page.locator("#models").select_option(label="pirate (adapter of <i>tiny</i>)")
+    assert ask.turn("one", "1").options["lora"] == "pirate"
+    page.set_input_files("#files", {"name": "a.png", "mimeType": "image/png", "buffer": b""})
+    expect(page.locator("#notices")).to_contain_text("pirate cannot see pictures")
+
+    monkeypatch.setattr(model, "task", "embed")
+    page.reload()
+    expect(page.locator("#trouble")).to_contain_text("is an embedding model, which cannot chat")
+    expect(page.locator("#models option:enabled")).to_have_count(0)

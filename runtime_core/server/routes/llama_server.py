@@ -101,7 +101,10 @@ def apply_template(body: Chat, service: ServiceDependency) -> Json:
 async def props(service: ServiceDependency) -> Json:
     llm = service.llm
     return {
-        "default_generation_settings": {"params": _settings(llm, service.settings.defaults), "n_ctx": llm.ctx_size},
+        "default_generation_settings": {
+            "params": reported_settings(llm, service.settings.defaults),
+            "n_ctx": llm.ctx_size,
+        },
         "total_slots": llm.max_sequences,
         "model_alias": service.settings.name,
         "modalities": {"vision": service.llm.sees_images, "audio": False},
@@ -125,7 +128,7 @@ class _NativeFormatter(ResponseFormatter):
         self._body = body
         self.reports_progress = body.return_progress
         self._prompts = prompts
-        self._settings = _settings(service.llm, options) | {"n_probs": body.n_probs, "stream": body.stream}
+        self._settings = reported_settings(service.llm, options) | {"n_probs": body.n_probs, "stream": body.stream}
         self._predicted: Counter[int] = Counter()  # the tokens streamed so far, by answer
 
     def whole(self, results: list[Result]) -> Json | list[Json]:
@@ -182,7 +185,7 @@ class _NativeFormatter(ResponseFormatter):
         return b"".join(spellings).decode(errors="replace")
 
 
-def _settings(llm: LLM, options: Mapping[str, Any]) -> Json:
+def reported_settings(llm: LLM, options: Mapping[str, Any]) -> Json:
     """Return the sampling options in force, under our names and llama-server's."""
     given = {name: value for name, value in options.items() if value is not None}
     values = _REPORTED_DEFAULTS | with_model_defaults(given, llm.sampling_defaults)

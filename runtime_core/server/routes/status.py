@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from runtime_core.server.metrics import as_text
 from runtime_core.server.responses import Json
 from runtime_core.server.routes import CatalogDependency
+from runtime_core.server.routes.llama_server import reported_settings
 
 router = APIRouter()
 
@@ -35,3 +36,18 @@ async def stats(catalog: CatalogDependency, model: str | None = None) -> Json:
         about |= {"device": llm.device, "ctx_size": llm.ctx_size}
     about["models"] = {name: catalog.state(each) for name, each in catalog.services.items()}
     return about | {"resident_bytes": psutil.Process().memory_info().rss} | await service.stats()
+
+
+@router.get("/page/models", include_in_schema=False)
+def page_models(catalog: CatalogDependency) -> list[Json]:
+    """The chat page's menu: each model and adapter, and what it can do. This loads no model."""
+    entries = []
+    for name, service in catalog.names().items():
+        entry: Json = {"name": name, "base": service.settings.name}
+        if llm := service.model:
+            entry |= {"task": llm.task, "sees_images": llm.sees_images}
+            entry["defaults"] = reported_settings(llm, service.settings.defaults)
+        else:
+            entry["task"] = catalog.describe(service).report.get("task", "generate")
+        entries.append(entry)
+    return entries

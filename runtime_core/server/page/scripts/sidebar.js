@@ -1,0 +1,68 @@
+// The list of chats.
+
+import { current, deleteChat, listChats, openChat, renameChat, showChat } from "./chats.js";
+import { $, button, element, focusMessage } from "./dom.js";
+import { on } from "./events.js";
+import { exportChat } from "./exchange.js";
+
+let listShown = ""; // so that the list, and the focus in it, stay while nothing changes
+
+function leaveSidebar() {
+  if ($("sidebar").matches(":popover-open")) $("sidebar").hidePopover();
+  focusMessage();
+}
+
+export function newChat() {
+  if (current.messages.length || current.hasDraft) showChat();
+  leaveSidebar();
+}
+
+function editTitle(row, { id, title }) {
+  const field = element("input", { value: title, maxLength: 200, ariaLabel: "Title" });
+  const opener = row.firstChild;
+  function finish(text) {
+    field.onblur = null;
+    field.replaceWith(opener);
+    if (text && text !== title) renameChat(id, text);
+  }
+  field.onblur = () => finish(field.value.trim());
+  field.onkeydown = (event) => {
+    if (!["Enter", "Escape"].includes(event.key) || event.isComposing) return;
+    event.preventDefault();
+    finish(event.key === "Enter" && field.value.trim());
+    opener.focus();
+  };
+  opener.replaceWith(field);
+  field.focus();
+  field.select();
+}
+
+function rowOf(entry) {
+  const { id, title, canRename, isAnswering } = entry;
+  const opener = button(title, () => openChat(id).then(leaveSidebar), { className: "opener", title, dir: "auto" });
+  const tools = element("div", { className: "tools", hidden: true });
+  const more = button("⋯", () => (more.ariaExpanded = String(!(tools.hidden = !tools.hidden))));
+  Object.assign(more, { ariaLabel: `More for ${title}`, ariaExpanded: "false" });
+  const row = element("li", { className: isAnswering ? "answering" : "" }, opener, more, tools);
+  if (canRename) tools.append(button("Rename", () => editTitle(row, entry)));
+  tools.append(button("Export", () => exportChat(id)), button("Delete", () => deleteChat(id, title).then(leaveSidebar)));
+  if (id === current.id) opener.ariaCurrent = "true";
+  row.dataset.id = id;
+  return row;
+}
+
+async function showList() {
+  const entries = await listChats();
+  const state = JSON.stringify([current.id, entries.map((entry) => ({ ...entry, updated: 0 }))]);
+  if (state === listShown || $("chats").querySelector("input")) return;
+  listShown = state;
+  const focused = document.activeElement.closest("#chats li")?.dataset.id;
+  const rows = entries.map(rowOf);
+  $("chats").replaceChildren(...rows);
+  rows.find((row) => row.dataset.id === focused)?.firstChild.focus();
+  const title = entries.find((entry) => entry.id === current.id && entry.canRename)?.title;
+  document.title = title ? `${title} · runtime-core` : "runtime-core";
+}
+
+for (const name of ["chat shown", "saved", "stored elsewhere"]) on(name, showList);
+$("new").onclick = newChat;
