@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime_core.errors import ModelError, OptionError, UnsupportedError
 from runtime_core.formats.checkpoint import Checkpoint, only_an_adapter
@@ -9,8 +10,10 @@ from runtime_core.formats.files import map_file
 from runtime_core.formats.folder_checkpoint import WEIGHTS_INDEX, FolderCheckpoint
 from runtime_core.formats.gguf_checkpoint import GGUFCheckpoint
 from runtime_core.formats.gguf_parts import gguf_models
-from runtime_core.formats.hub_id import HubId, hub_id_in
 from runtime_core.formats.plugin_checkpoint import ask_plugins
+
+if TYPE_CHECKING:
+    from runtime_core.formats.hub_id import HubId
 
 ModelSource = str | os.PathLike[str]
 
@@ -28,6 +31,8 @@ def open_checkpoint(model: ModelSource) -> Checkpoint:
         return _open_folder(path)
     if os.path.lexists(path):
         return _open_file(path)
+    from runtime_core.formats.hub_id import hub_id_in  # only now, so that a path starts no later
+
     if hub_id := hub_id_in(model):
         from runtime_core.formats.hub import open_on_hub  # the hub's client is slow to import
 
@@ -42,8 +47,10 @@ def open_checkpoint(model: ModelSource) -> Checkpoint:
     )
 
 
-def as_hub_id(name: ModelSource) -> HubId:
+def as_hub_id(name: ModelSource) -> "HubId":
     """Read a name that is no existing path, and so has to be a hub id or an address."""
+    from runtime_core.formats.hub_id import hub_id_in
+
     if hub_id := hub_id_in(name):
         return hub_id
     raise ModelError(f"{as_path(name)} does not exist", remedy="check the path, or give a hub id as owner/name")

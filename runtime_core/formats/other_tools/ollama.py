@@ -47,7 +47,7 @@ class OllamaGGUF(GGUFWithMmproj):
             if kind in ("template", "prompt"):
                 remedies["template"] = "the file's own is used" if has_jinja else "chat needs --chat-template"
             elif kind not in ("model", "projector", "params", "license"):
-                flag = {"adapter": "--lora", "draft": "--draft"}.get(kind)
+                flag = {"adapter": "--lora", "draft": "--draft", "system": "--system the text of"}.get(kind)
                 remedies[kind] = f"give {flag} {blob}" if flag else f"see {blob}"
         return remedies
 
