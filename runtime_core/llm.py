@@ -194,7 +194,7 @@ class LLM:
             self.tokenizer = tokenizer()
             self._processor = InputProcessor(
                 tokenizer=self.tokenizer,
-                chats=ChatPreprocessor(self.tokenizer, vocab_size),
+                chats=ChatPreprocessor(self.tokenizer, vocab_size, checkpoint.system_prompt),
                 vision=vision,
                 vocab_size=vocab_size,
                 sampling_defaults=self.sampling_defaults,

@@ -115,6 +115,15 @@ def test_ollamas_parameters_apply_and_what_does_not_is_named(home, gguf, warning
     assert f"num_ctx (it is 99), adapter (give --lora {home}/.ollama/models/blobs/sha256-" in warning
 
 
+def test_ollamas_system_prompt_is_the_default_one(home, gguf):
+    add_to_ollama(home / ".ollama/models", "pirate/latest", model=gguf, system="Say arr.")
+    user = {"role": "user", "content": "Hi"}
+    stored, given = ([{"role": "system", "content": text}, user] for text in ("Say arr.", "Be brief."))
+    with LLM("pirate", device="numpy") as pirate, LLM(gguf, device="numpy") as plain:
+        assert pirate.apply_chat_template([user]) == plain.apply_chat_template(stored)
+        assert pirate.apply_chat_template(given) == plain.apply_chat_template(given)
+
+
 def test_a_projector_comes_with_its_model(home, tmp_path):
     seeing = save_seeing(tmp_path / "seeing", "SmolVLM")
     write_text_part(seeing, model := tmp_path / "model")

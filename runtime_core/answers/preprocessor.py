@@ -31,8 +31,9 @@ _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 class ChatPreprocessor:
     """Prepares the requests of one model. Any thread may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, system_prompt: str = "") -> None:
         self._tokenizer = tokenizer
+        self._system_prompt = system_prompt
         self._vocab_size = vocab_size
         self._compiler = GrammarCompiler()
         self._indexed: Vocabulary | None = None
@@ -45,6 +46,8 @@ class ChatPreprocessor:
     def chat(self, conversation: Sequence[Message | Reply], options: AnswerOptions) -> tuple[str, Layout]:
         """Return the prompt for a conversation, and the layout of its answer."""
         messages = plain_messages(conversation)
+        if self._system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
         functions = options.functions()
         tools = [tool for tool in options.tools or () if not tool.get("defer_loading")] if functions else None
         template = self._tokenizer.chat_template(with_tools=bool(tools))

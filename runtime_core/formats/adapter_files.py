@@ -64,7 +64,7 @@ def open_adapter(source: ModelSource) -> AdapterFiles:
     if not os.path.lexists(path):
         from runtime_core.formats.hub.adapter import download_adapter  # the hub's client is slow to import
 
-        path = download_adapter(*as_hub_id(source))
+        path = download_adapter(as_hub_id(source))
     if path.is_dir():
         ggufs = [] if (path / ADAPTER_CONFIG).exists() else list(path.glob("*.gguf"))
         return _read_gguf(ggufs[0]) if len(ggufs) == 1 else _read_peft(path / ADAPTER_WEIGHTS)

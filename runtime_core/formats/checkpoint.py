@@ -132,6 +132,7 @@ class Checkpoint(ABC):
     architecture: str
     settings: Settings
     has_only_headers = False  # whether its tensors are already known, and their values still to be downloaded
+    system_prompt = ""  # for a chat that begins with none. Only Ollama stores one with a model
 
     @property
     @abstractmethod

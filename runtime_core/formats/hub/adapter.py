@@ -11,9 +11,8 @@ from runtime_core.formats.hub_id import HubId
 from runtime_core.formats.locate import ADAPTER_CONFIG
 
 
-def download_adapter(repository: str, tag: str | None, revision: str | None) -> Path:
+def download_adapter(name: HubId) -> Path:
     """Return the path of the adapter's weights in the local cache. If they are there, the hub is not asked."""
-    name = HubId(repository, tag, revision)
     with client.explained(name):
         for folder in cache.snapshots(name):
             if files := _files_of(cache.files_in(folder), name.tag):

@@ -13,7 +13,7 @@ from typing import Any
 
 from runtime_core.errors import Error
 from runtime_core.formats.checkpoint import Checkpoint, Settings, damaged
-from runtime_core.formats.files import read_json
+from runtime_core.formats.files import read_json, read_text
 from runtime_core.formats.other_tools.tool_model import ToolModel, files_at
 from runtime_core.formats.stored_model import INCOMPLETE, GGUFWithMmproj, tell_once
 
@@ -28,11 +28,12 @@ Layers = Mapping[str, list[Path]]  # the blobs of each kind, such as "model" or 
 
 
 class OllamaGGUF(GGUFWithMmproj):
-    """A model with its projector and its sampling parameters. `not_applied` describes the other layers."""
+    """A model with its projector, system prompt and sampling parameters. `not_applied` describes the other layers."""
 
     def __init__(self, layers: Layers) -> None:
         super().__init__(layers["model"][0], layers.get("projector", []))
         self._layers = layers
+        self.system_prompt = "".join(read_text(path) for path in layers.get("system", []) if path.stat().st_size)
         self._parameters = {name: value for path in layers.get("params", []) for name, value in read_json(path).items()}
 
     def sampling_defaults(self) -> dict[str, Any]:
@@ -46,8 +47,8 @@ class OllamaGGUF(GGUFWithMmproj):
         for kind, (blob, *_) in self._layers.items():
             if kind in ("template", "prompt"):
                 remedies["template"] = "the file's own is used" if has_jinja else "chat needs --chat-template"
-            elif kind not in ("model", "projector", "params", "license"):
-                flag = {"adapter": "--lora", "draft": "--draft", "system": "--system the text of"}.get(kind)
+            elif kind not in ("model", "projector", "params", "system", "license"):
+                flag = {"adapter": "--lora", "draft": "--draft"}.get(kind)
                 remedies[kind] = f"give {flag} {blob}" if flag else f"see {blob}"
         return remedies
 
