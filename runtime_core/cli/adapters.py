@@ -35,7 +35,7 @@ def _entries(text: str, *, path: str) -> list[str]:
 
 def _adapter(text: str, scale: float) -> Adapter:
     name, _, source = text.partition("=")
-    if name and source and not (os.path.exists(text) or "://" in name):  # the query of an address may hold =
+    if name and source and not (os.path.exists(text) or "?" in name):  # the query of an address may hold =
         return Adapter(name, source, scale, is_named=True)
     name = Path(os.path.abspath(text)).name.removesuffix(".gguf") if os.path.exists(text) else text
     return Adapter(name, text, scale, is_named=False)

@@ -18,6 +18,8 @@ from runtime_core.cli.options import LoadingFlags, panel, parse_size, start_logg
 from runtime_core.cli.sampling import SamplingFlags
 from runtime_core.options import defaults
 
+_ADDRESS = re.compile(r"(?:https?://[^/]+|(?:www\.)?(?:hf|huggingface)\.co)/(?P<path>[^?#]+)")
+
 _serving = panel("Serving")
 _on_ray = panel("Replicas (with the extra ray)")
 _several = panel("Several models")
@@ -64,11 +66,12 @@ def _with_name(text: str, *, is_alone: bool) -> tuple[str, str]:
     if os.path.exists(text):
         name = Path(text).resolve().name if is_alone else Path(os.path.abspath(text)).name.removesuffix(".gguf")
         return name, text
-    if re.match(r"https?://", text):  # a pasted address, whose query may hold =
-        path = urllib.parse.unquote(re.split(r"[?#]", text)[0]).split("/")[3:]
-        if path and path[-1].endswith(".gguf") and ":" not in path[-1]:
+    if address := _ADDRESS.match(text):  # it was pasted, and its query may hold =
+        path = urllib.parse.unquote(address["path"]).split("/")
+        if len(path) > 2 and path[-1].endswith(".gguf"):
             return path[-1] if is_alone else path[-1].removesuffix(".gguf"), text
-        return "/".join(path[:2]) or text, text
+        if address[0] != text or "://" in text or len(path) > 2:  # Ollama's clients ask for hf.co/owner/name as it is
+            return "/".join(path[:2]), text
     return (name, source) if name and source else (text, text)
 
 

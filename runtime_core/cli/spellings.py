@@ -28,7 +28,6 @@ SAME_AS = _by_spelling(
         "--max-sequences": "--parallel",
         "--max-step-tokens": "-ub --ubatch-size",
         "--max-tokens": "--predict --n-predict",
-        "--mmproj": "-mmu --mmproj-url",
         "--n-cpu-moe": "-ncmoe",
         "--n-gpu-layers": "--gpu-layers",
         "--no-mmproj": "--no-mmproj-auto",
@@ -62,7 +61,7 @@ NOT_NEEDED = _by_spelling(  # each with the reason
 )
 # Without this list, the parser would take -tb for -t with the value b.
 _UNSUPPORTED = re.compile(
-    r"-(cl|cms|co|cram|ctkd|ctvd|ctxcp|cmoed|fit[ct]?|hft|kv[ou]|lc[ds]|lm|lv|lzm|mg|mli|ncffn|ncmoed|ngld|nkvo|nocb|"
+    r"-(cl|cms|co|cram|ctkd|ctvd|ctxcp|cmoed|fit[ct]?|hft|kv[ou]|lc[ds]|lm|lv|lzm|mg|mli|mmu|ncffn|ncmoed|ngld|nkvo|nocb|"
     r"no-kvu|nr|sm|sp|sps|tb|tbd|td|to|ts)"
 )
 _ATTENTION_CHOICES = ("on", "off", "auto", "0", "1")

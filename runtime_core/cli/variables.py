@@ -12,7 +12,6 @@ PARAMETERS = {  # by variable, the parameter of `serve` that it sets
     **dict.fromkeys(["MODEL", "MODEL_URL", "HF_REPO"], "model"),
     **dict.fromkeys(["CACHE_TYPE_K", "CACHE_TYPE_V"], "kv_type"),
     **dict.fromkeys(["CHAT_TEMPLATE", "CHAT_TEMPLATE_FILE"], "chat_template"),
-    **dict.fromkeys(["MMPROJ", "MMPROJ_URL"], "mmproj"),
     **dict.fromkeys(["SPEC_DRAFT_MODEL", "SPEC_DRAFT_HF_REPO"], "draft"),
     "CORS_ORIGINS": "allow_origin",
     "N_PARALLEL": "max_sequences",
@@ -23,7 +22,7 @@ PARAMETERS = {  # by variable, the parameter of `serve` that it sets
         name.upper(): name
         for name in (
             *("alias", "api_key_file", "host", "port", "models_dir", "models_max"),
-            *("cpu_moe", "ctx_size", "device", "mmproj_auto", "n_cpu_moe", "n_gpu_layers", "threads"),
+            *("cpu_moe", "ctx_size", "device", "mmproj", "mmproj_auto", "n_cpu_moe", "n_gpu_layers", "threads"),
             *("chat_template_kwargs", "reasoning", "reasoning_effort"),
             *("frequency_penalty", "min_p", "presence_penalty", "temperature", "top_k", "top_p"),
         )
@@ -31,6 +30,7 @@ PARAMETERS = {  # by variable, the parameter of `serve` that it sets
 }
 _LISTS = ("kv_type", "allow_origin")
 _RIVALS = {  # the flags that win over a parameter's variable, besides its own
+    "api_key_file": {"--api-key"},
     "cpu_moe": {"--n-cpu-moe", "-ncmoe"},
     "n_cpu_moe": {"--cpu-moe", "-cmoe"},
     "mmproj": {"--no-mmproj"},

@@ -5,6 +5,7 @@ To record a release, run this file with that release installed: `python surface.
 """
 
 import ast
+import contextlib
 import enum
 import importlib
 import inspect
@@ -48,6 +49,15 @@ def describe_commands():
         spellings = {flag: each for each in command.params for flag in (*each.opts, *each.secondary_opts)}
         defaults = [f"{flag}={each.default!r}" for flag, each in spellings.items() if each.default is not None]
         subjects[f"command {name}"] = entry([*spellings, *defaults], [p.name for p in command.params if p.required])
+    with contextlib.suppress(ImportError):  # the first release has neither
+        from runtime_core.cli import spellings as others
+        from runtime_core.cli import variables
+
+        meanings = [f"{flag}={ours}" for flag, ours in (others.SAME_AS | others.FILE_FOR).items()]
+        subjects["command spellings"] = entry(
+            [*meanings, *others.MODEL_FLAGS, *others.HUB_FILE_FLAGS, *others.NOT_NEEDED]
+        )
+        subjects["command variables"] = entry(variables.PREFIX + name for name in variables.PARAMETERS)
     return subjects
 
 
