@@ -234,6 +234,13 @@ def test_serve_names_a_model_after_its_address(model, name, received):
     assert received(f"serve mine={model}")["name"] == "mine"
 
 
+def test_among_several_models_a_wrong_adapter_fails_at_the_start(received, tiny, tiny_gguf, monkeypatch):
+    monkeypatch.setattr(server, "serve_models", lambda *models, **where: None)
+    for adapter, message in (("absent.gguf", "absent.gguf does not exist"), (tiny_gguf, "is not an adapter")):
+        received(f"serve a={tiny} b={tiny_gguf} --lora {adapter}", status=1)
+        assert message in received.err
+
+
 def test_open_shows_the_page_once_the_model_is_loaded(received, monkeypatch, caplog):
     assert received("serve m --open")["open_page"]
     events = []
@@ -281,3 +288,18 @@ def test_bash_completes(tmp_path):
     bash.send("runtime-core run -m model --temper\t")
     bash.expect_exact("ature ")
     bash.close(force=True)
+
+
+def test_models_are_completed_beside_the_files_that_may_be_one(tmp_path, monkeypatch, capsys):
+    models = [{"name": name} for name in ("smol:135m", "smol $(date)", "other/name")]
+    monkeypatch.setattr(runtime_core, "list_models", lambda: {"models": models})
+    monkeypatch.chdir(tmp_path)
+    for name in ("small.gguf", "small.txt"):
+        (tmp_path / name).touch()
+    monkeypatch.setenv("_RUNTIME_CORE_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_CWORD", "2")
+    for words, expected in (("run sm", ["smol:135m", "small.gguf"]), ("serve o", ["other/name"]), ("chat sma", [])):
+        monkeypatch.setenv("COMP_WORDS", f"runtime-core {words}")
+        with pytest.raises(SystemExit):
+            main([])
+        assert capsys.readouterr().out.split() == expected

@@ -23,6 +23,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], type[TyperCommand]]] = {  # in t
     "serve": (serve.serve, ServeCommand),
     "pull": (models.pull, ModelCommand),
     "list": (models.list_models, TyperCommand),
+    "ls": (models.list_models, TyperCommand),  # Ollama's short form, which the help leaves out
     "rm": (models.remove, TyperCommand),
     "embed": (embed.embed, ModelCommand),
     "inspect": (reports.inspect, ModelCommand),
@@ -43,7 +44,7 @@ def _program(only: str | None = None) -> typer.Typer:
     program.callback(invoke_without_command=True)(_before_any_command)
     for name in [only] if only in _COMMANDS else _COMMANDS:
         function, kind = _COMMANDS[name]
-        program.command(name, cls=kind)(terminal.with_clean_output(function))
+        program.command(name, cls=kind, hidden=name == "ls")(terminal.with_clean_output(function))
     return program
 
 

@@ -15,10 +15,18 @@ from typer import Argument, Option
 
 import runtime_core
 from runtime_core.cli.adapters import Adapter, parse_adapters
+from runtime_core.cli.completion import complete_model
 from runtime_core.cli.files import read_file
 from runtime_core.options import defaults
 
-Model = Annotated[str, Argument(help="A GGUF file, a folder, or a hub id: owner/name[:Q4_K_M].", show_default=False)]
+Model = Annotated[
+    str,
+    Argument(
+        help="A GGUF file, a folder, a name from `list`, or a hub id: owner/name[:Q4_K_M]. Or give -m or -hf.",
+        show_default=False,
+        autocompletion=complete_model,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Text = Annotated[str | None, Option("--prompt", "-p", help="The text.")]
 TextFile = Annotated[Path | None, Option("--file", "-f", help="Read the text from a file; - is standard input.")]

@@ -13,6 +13,7 @@ from typer import Argument, BadParameter, Option
 
 import runtime_core
 from runtime_core import OptionError
+from runtime_core.cli.completion import complete_model
 from runtime_core.cli.files import read_file
 from runtime_core.cli.options import LoadingFlags, panel, parse_size, start_logging, with_groups
 from runtime_core.cli.sampling import SamplingFlags
@@ -30,9 +31,17 @@ class ServedFlags(LoadingFlags):
     """The loading flags, with any number of models."""
 
     model: Annotated[
-        str, Argument(help="A GGUF file, a folder or a hub id, which NAME= may precede.", show_default=False)
+        str,
+        Argument(
+            help="A GGUF file, a folder, a hub id or a name from `list`, which NAME= may precede.",
+            show_default=False,
+            autocompletion=complete_model,
+        ),
     ] = ""
-    others: Annotated[list[str] | None, Argument(help="Further models, each loaded when it is asked for.")] = None
+    others: Annotated[
+        list[str] | None,
+        Argument(help="Further models, each loaded when it is asked for.", autocompletion=complete_model),
+    ] = None
     models_dir: Annotated[Path | None, _several(help="Serve every model in this folder.", metavar="DIR")] = None
 
     def keywords(self) -> dict[str, Any]:
@@ -58,6 +67,15 @@ class ServedFlags(LoadingFlags):
             if sources.setdefault(alias or name, source) != source:
                 raise OptionError(f"{sources[name]} and {source} are both named {name}", remedy="write NAME=MODEL")
         return sources
+
+    def check_files(self) -> None:
+        """Open the named models and adapters now, so that a slip need not wait for a request."""
+        from runtime_core.formats.adapter_files import open_adapter  # slow to import
+
+        for text in filter(None, [self.model, *(self.others or ())]):
+            runtime_core.inspect(_with_name(text, is_alone=False)[1])
+        for adapter in self.adapters():
+            open_adapter(adapter.source)
 
 
 def _with_name(text: str, *, is_alone: bool) -> tuple[str, str]:
@@ -153,8 +171,7 @@ def serve(
     options = loading.keywords()
     on_demand = len(sources) > 1 or loading.models_dir or idle_seconds
     if on_demand and not replication.ray_address:
-        for text in filter(None, [loading.model, *(loading.others or ())]):  # a slip need not wait for a request
-            runtime_core.inspect(_with_name(text, is_alone=False)[1])
+        loading.check_files()
     if replication == ReplicaFlags():
         if on_demand:
             return server.serve_models(server.Models(sources, options, settings), host=host, port=port)

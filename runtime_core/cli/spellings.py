@@ -93,7 +93,7 @@ def respell(arguments: list[str], takes_value: Mapping[str, bool], *, most_model
     while rest:
         word = rest.pop(0)
         name = word.partition("=")[0]
-        ours = name if name in takes_value else SAME_AS.get(name) or FILE_FOR.get(name)
+        ours = name if name in takes_value else SAME_AS.get(name) or FILE_FOR.get(name, "")
         if word == "--":
             line.positionals += rest
             break
