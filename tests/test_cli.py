@@ -206,7 +206,7 @@ def test_in_a_terminal_ctrl_c_stops_the_answer_and_escapes_are_only_shown(tiny, 
     ]
     chat = pexpect.spawn(
         sys.executable,
-        ["-m", "runtime_core", "chat", str(tiny), *options],
+        ["-m", "runtime_core", "chat", str(tiny), "--no-history", *options],
         encoding="utf-8",
         timeout=60,
         # A shell's background job ignores SIGINT, and so would every process that it starts.
