@@ -115,6 +115,9 @@ def test_no_slip_sends_the_draft(page, ask):
     page.focus("#stop")
     twice("Enter")
 
+    page.focus(".opener")
+    twice("Enter")
+
     press(page, "Options")
     page.get_by_label("Temperature").fill("1")
     twice("Enter")
@@ -126,7 +129,9 @@ def test_no_slip_sends_the_draft(page, ask):
     page.focus("#message")
     page.keyboard.down("Enter")  # it repeats
     page.keyboard.up("Enter")
-    expect(page.locator("#message")).to_have_value("unsent")
+    page.focus("#chat")
+    page.keyboard.type("!")
+    expect(page.locator("#message")).to_have_value("unsent!")
     assert ask("two").said == [("user", "one"), ("assistant", "a"), ("user", "two")]
 
 

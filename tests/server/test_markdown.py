@@ -1,6 +1,7 @@
 """The route that parses Markdown for the chat page."""
 
 import asyncio
+import json
 import sys
 
 import pytest
@@ -50,6 +51,11 @@ def test_highlighting_keeps_the_code(language):
 def test_depth_is_bounded():
     [block] = blocks("*" * 1000 + "a" + "*" * 1000)
     assert (depth_of(block), text_of(block)) == (trees.MAX_DEPTH, "a")
+    for depth in range(20, 50):  # no text is lost: it is either all there or refused
+        for mark in ("> ", "- "):
+            reply = trees._reply(json.dumps(f"{mark * depth}deep\n\nafter").encode())
+            assert reply == "null" or ("deep" in reply and "after" in reply)
+    assert reply == "null"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no timer of CPU time")

@@ -63,6 +63,8 @@ def document(text: str) -> dict[str, Any]:
     """
     with _cpu_limit(PARSE_SECONDS):
         tokens = _parser.parse(text)
+        if any(token.level >= MAX_DEPTH - 1 for token in tokens):  # the parser drops the text of such a block
+            raise RecursionError
         code: list[Node] = []
         blocks = _nodes(tokens, code)
     _highlight(code)
@@ -74,7 +76,7 @@ def document(text: str) -> dict[str, Any]:
 
 
 def _nodes(tokens: Sequence[Token], code: list[Node]) -> list[Any]:
-    """Nest the tokens, and add each block of code to `code`. Markup beyond MAX_DEPTH is left out, and its text kept."""
+    """Nest the tokens, and add each block of code to `code`. Beyond MAX_DEPTH, emphasis becomes plain text."""
     open_nodes: list[Node] = [[]]
     runs = ((each.children or []) if each.type == "inline" else [each] for each in tokens)
     for token in itertools.chain.from_iterable(runs):

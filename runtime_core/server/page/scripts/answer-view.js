@@ -14,22 +14,34 @@ import { count, counted } from "./wording.js";
 const ENDINGS = { done: "", stopped: "Stopped", limit: "Cut off at the limit", full: "Cut off", failed: "Failed" };
 
 function outcomeOf({ end, content, reasoning, timings, model }) {
-  const { predicted_n: tokens, predicted_per_second: rate, draft_n: drafted, draft_n_accepted: accepted = 0 } = timings ?? {};
+  const {
+    predicted_n: tokens,
+    predicted_per_second: rate,
+    draft_n: drafted,
+    draft_n_accepted: accepted = 0,
+  } = timings ?? {};
   const isEmpty = !content && !reasoning;
   return [
-    isEmpty && !["done", "stopped"].includes(end) ? "Not answered" : Object.hasOwn(ENDINGS, end) ? ENDINGS[end] : "Interrupted",
+    isEmpty && !["done", "stopped"].includes(end)
+      ? "Not answered"
+      : Object.hasOwn(ENDINGS, end)
+        ? ENDINGS[end]
+        : "Interrupted",
     tokens && counted(tokens, "token"),
     tokens > 1 && rate && `${rate.toFixed(1)} a second`,
     drafted && `${count(accepted)} from the draft`,
     !isEmpty && !$("models").hidden && model,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 function waitingText(progress) {
   if (!progress) return modelState === "loaded" ? "Waiting for its turn" : "Loading the model";
   const { total, cache, processed, time_ms } = progress;
   const seconds = processed > cache ? Math.round(((total - processed) * time_ms) / (processed - cache) / 1000) : 0;
-  return `Reading the prompt: ${count(processed)} of ${counted(total, "token")}${seconds > 1 ? `, about ${seconds} s left` : ""}`;
+  const left = seconds > 1 ? `, about ${seconds} s left` : "";
+  return `Reading the prompt: ${count(processed)} of ${counted(total, "token")}${left}`;
 }
 
 export class AnswerView {
@@ -104,31 +116,46 @@ export class AnswerView {
     const chat = this.#chat;
     const { content, reasoning, error } = this.#message;
     const unanswered = !content && chat.messages.at(-2);
-    const startAnew = button("New chat", () => {
-      const next = new Chat();
-      if (unanswered) next.setDraft(unanswered.content, unanswered.attachments ?? []);
-      else if (chat.hasDraft) next.setDraft(chat.draft, [...chat.attachments]);
-      showChat(next);
-      focusMessage();
-    }, {});
+    const startAnew = button(
+      "New chat",
+      () => {
+        const next = new Chat();
+        if (unanswered) next.setDraft(unanswered.content, unanswered.attachments ?? []);
+        else if (chat.hasDraft) next.setDraft(chat.draft, [...chat.attachments]);
+        showChat(next);
+        focusMessage();
+      },
+      {},
+    );
+    // For when the model or its context has been changed since.
+    const retry = this.#asking(content ? "Continue" : "Retry", () => resume(chat), { className: "quiet" });
     if (laterStart(chat)) {
       const drop = this.#asking("Drop early turns", () => resume(chat, true));
-      return ["The context is full. The model can go on without the early turns, which stay on this page.", drop, startAnew];
+      return [
+        "The context is full. The model can go on without the early turns, which stay on this page.",
+        drop,
+        startAnew,
+        retry,
+      ];
     }
     const larger = "start the server with a larger --ctx-size";
-    const retry = this.#asking(content ? "Continue" : "Retry", () => resume(chat));
-    if (content || reasoning) return [`This one turn has filled the context. Start a new chat, or ${larger}.`, startAnew, retry];
+    if (content || reasoning)
+      return [`This one turn has filled the context. Start a new chat, or ${larger}.`, startAnew, retry];
     const cause = error ? ` ${error.split(";")[0]}.` : "";
     const edit = button("Edit message", () => emit("edit wanted"), {});
     return [`This message is too long by itself.${cause} Shorten it or the system message, or ${larger}.`, edit, retry];
   }
 
   #asking(label, action, properties = {}) {
-    return button(label, () => {
-      if (!mayAnswer(this.#chat)) return;
-      $("chat").focus(); // the button is about to vanish
-      action();
-      emit("asked");
-    }, properties);
+    return button(
+      label,
+      () => {
+        if (!mayAnswer(this.#chat)) return;
+        focusMessage(); // the button is about to vanish
+        action();
+        emit("asked");
+      },
+      properties,
+    );
   }
 }

@@ -14,7 +14,7 @@ import { sentence } from "./wording.js";
 const MAX_ANSWERING = 3; // a browser opens six connections to a server, and polls and formatting need some
 const SAVE_MS = 2000;
 
-// For a message that is being written: { progress, tokens, firstAt, lastAt }. Until its end, an event counts as a token.
+// For a message that is being written: { progress, tokens, firstAt, lastAt }. An event counts as a token.
 export const underWay = new WeakMap();
 const failedInPassing = new WeakSet(); // messages whose error was the server's state, and ends with it
 
@@ -44,7 +44,9 @@ export async function ask(chat, kept, question) {
     Object.assign(chat, before).changed();
   }
   if (replaced.some((each) => each.content || each.attachments?.length)) {
-    notify("undo", replaced.length > 1 ? `Replaced ${replaced.length} messages.` : "Replaced the answer.", { Undo: undo });
+    notify("undo", replaced.length > 1 ? `Replaced ${replaced.length} messages.` : "Replaced the answer.", {
+      Undo: undo,
+    });
   }
   await answer(chat, message);
   const isGreedy = (requestOptions().temperature ?? chosenModel()?.defaults?.temperature) === 0;
@@ -54,9 +56,11 @@ export async function ask(chat, kept, question) {
   }
 }
 
-// Goes on with the last answer, or begins it again if it has no text. With `makeRoom`, early turns are left out until it fits.
+// Goes on with the last answer, or begins it again if it has no text.
+// With `makeRoom`, early turns are left out until it fits.
 export function resume(chat, makeRoom = false) {
-  if (!chat.messages.at(-1).content) chat.messages = [...chat.messages.slice(0, -1), { role: "assistant", content: "" }];
+  if (!chat.messages.at(-1).content)
+    chat.messages = [...chat.messages.slice(0, -1), { role: "assistant", content: "" }];
   if (makeRoom) chat.start = laterStart(chat);
   return answer(chat, chat.messages.at(-1), makeRoom);
 }
@@ -86,7 +90,7 @@ async function fill(chat, message, makeRoom) {
   }
   underWay.delete(message);
   chat.answering = null;
-  if (chat === current) write($("spoken"), message.content); // whole, since a screen reader would stutter through the stream
+  if (chat === current) write($("spoken"), message.content); // whole, or a screen reader would stutter
   chat.changed();
   poll();
 }

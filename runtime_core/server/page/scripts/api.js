@@ -37,7 +37,8 @@ async function call(path, body, signal) {
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error; // a proxy's errors are not JSON
   const { status } = response;
-  if (status !== 401) throw new Failure(error?.message ?? `the server answered with status ${status}`, status, error?.code);
+  if (status !== 401)
+    throw new Failure(error?.message ?? `the server answered with status ${status}`, status, error?.code);
   throw new Failure(apiKey ? "the server did not accept that API key" : "this server needs an API key", status);
 }
 
@@ -51,10 +52,12 @@ export async function fetchJson(path, body) {
 // Yields a stream's events, in the groups in which they arrive.
 export async function* fetchEvents(path, body, signal) {
   const reader = (await call(path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = "", piece; !(piece = await reader.read().catch(unreachable)).done; ) {
+  for (let held = "", piece; !(piece = await reader.read().catch(unreachable)).done;) {
     const lines = (held + piece.value).split("\n");
     held = lines.pop();
-    const events = lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data: ".length)));
+    const events = lines
+      .filter((line) => line.startsWith("data: {"))
+      .map((line) => JSON.parse(line.slice("data: ".length)));
     yield events.filter((event) => !event.error);
     const error = events.find((event) => event.error)?.error;
     if (error) throw new Failure(error.message, error.type === "unavailable_error" ? 503 : 500, error.code);

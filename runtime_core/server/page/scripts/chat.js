@@ -43,7 +43,9 @@ export class Chat {
   // Takes the stored state, except where this tab has a newer one. Returns why it cannot be read, if so.
   async load() {
     const { id } = this;
-    const parts = await transact("readonly", (store) => Promise.all(RECORD_KINDS.map((kind) => store.read(`${kind}:${id}`))));
+    const parts = await transact("readonly", (store) =>
+      Promise.all(RECORD_KINDS.map((kind) => store.read(`${kind}:${id}`))),
+    );
     if (id !== this.id) return; // it has become a copy meanwhile
     const [about, messages, draft, attachments] = parts.map((part) => part.data);
     const problem = parts.find((part) => part.problem)?.problem ?? (!about !== !messages && "is damaged");
@@ -51,7 +53,8 @@ export class Chat {
     if (about && !this.answering && !this.isUnsaved("chat")) {
       this.title = about.title;
       const { updated, revision, start } = about;
-      if (revision !== this.revision) Object.assign(this, { updated, revision, start, messages });
+      if (revision !== this.revision)
+        Object.assign(this, { updated, revision, start, messages: this.#keepingSame(messages) });
     }
     if (!this.isUnsaved("draft")) this.draft = draft?.text ?? "";
     if (!this.isUnsaved("attachments")) this.attachments = attachments ?? [];
@@ -77,6 +80,15 @@ export class Chat {
     if (attachments !== this.attachments) put("attachments", () => this.attachments.length && this.attachments);
     Object.assign(this, { draft: text, attachments });
     put("draft", () => this.hasDraft && { text: this.draft, updated: Date.now() });
+  }
+
+  // The first messages that are unchanged stay the same objects, so that they are not drawn again.
+  #keepingSame(messages) {
+    const changed = messages.findIndex(
+      (message, index) => JSON.stringify(message) !== JSON.stringify(this.messages[index]),
+    );
+    const same = changed < 0 ? messages.length : changed;
+    return [...this.messages.slice(0, same), ...messages.slice(same)];
   }
 
   // Returns false if the stored messages are no longer those that this tab began from.

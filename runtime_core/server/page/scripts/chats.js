@@ -110,7 +110,9 @@ export async function deleteChat(id, title) {
 on("stored elsewhere", async (keys) => {
   const chat = current;
   if (!keys.some((key) => key.endsWith(`:${chat.id}`)) || !(await findChat(chat.id)) || chat !== current) return;
-  if (chat.wasDeleted) notify("deleted elsewhere", "Another tab deleted this chat. If you go on with it, it is saved again.");
+  if (keys.includes(`messages:${chat.id}`)) dismiss("undo"); // it would undo the other tab's work too
+  if (chat.wasDeleted)
+    notify("deleted elsewhere", "Another tab deleted this chat. If you go on with it, it is saved again.");
   else dismiss("deleted elsewhere");
   emit("chat changed", chat);
   emit("draft changed");

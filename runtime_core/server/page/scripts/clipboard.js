@@ -14,7 +14,13 @@ async function copy(text) {
 
 export function copyButton(textOf) {
   return button("Copy", async ({ target }) => {
-    write(target, await copy(textOf()).then(() => "Copied", () => "Not allowed"));
+    write(
+      target,
+      await copy(textOf()).then(
+        () => "Copied",
+        () => "Not allowed",
+      ),
+    );
     setTimeout(() => write(target, "Copy"), 1500);
   });
 }

@@ -15,7 +15,10 @@ let filesBeingRead = 0;
 function showDraft() {
   if ($("message").value !== current.draft) $("message").value = current.draft;
   showAttachments($("attached"), current.attachments, (removed) => {
-    current.setDraft(current.draft, current.attachments.filter((file) => file !== removed));
+    current.setDraft(
+      current.draft,
+      current.attachments.filter((file) => file !== removed),
+    );
     showDraft();
     focusMessage();
   });
@@ -24,7 +27,7 @@ function showDraft() {
 // Stop has a place of its own, so that a click which comes just after the answer's end does not land on Send.
 function showButtons() {
   const isAnswering = Boolean(current.answering);
-  if (!isAnswering && document.activeElement === $("stop")) $("chat").focus(); // in the box, one more Enter would send
+  if (!isAnswering && document.activeElement === $("stop")) focusMessage(); // it is about to vanish
   $("stop").hidden = !isAnswering;
   $("send").disabled = isAnswering || filesBeingRead > 0;
 }
@@ -36,7 +39,8 @@ async function attach(files) {
   showButtons();
   for (const file of files) {
     try {
-      if (chat.attachments.length >= MAX_ATTACHMENTS) throw new Error(`a message takes ${MAX_ATTACHMENTS} files at most`);
+      if (chat.attachments.length >= MAX_ATTACHMENTS)
+        throw new Error(`a message takes ${MAX_ATTACHMENTS} files at most`);
       const attachment = await readAttachment(file, chosenModel());
       chat.setDraft(chat.draft, [...chat.attachments, attachment]);
     } catch (error) {
@@ -76,9 +80,9 @@ $("message").onpaste = (event) => {
   attach([...files]);
 };
 
-$("stop").onclick = (event) => {
-  current.answering?.abort();
-  if (event.detail) focusMessage(); // it was no key
+$("stop").onclick = () => current.answering?.abort();
+$("chat").onkeydown = ({ target, key, ctrlKey, metaKey, altKey }) => {
+  if (target === $("chat") && /^\S$/u.test(key) && !(ctrlKey || metaKey || altKey)) $("message").focus();
 };
 $("attach").onclick = () => $("files").click();
 $("files").onchange = ({ target }) => {

@@ -18,8 +18,16 @@ export function button(label, onclick, properties = { className: "quiet" }) {
 
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 
-// On a phone, focus would bring up the keyboard.
-export const focusMessage = () => isTouchScreen() || $("message").focus();
+let wasEnter = false; // the latest input
+for (const kind of ["keydown", "pointerdown"])
+  addEventListener(kind, (event) => (wasEnter = event.key === "Enter"), true);
+
+// Enter on another control never leads into a box with a draft, which a second Enter would send. Typing gets there.
+export function focusMessage() {
+  if (isTouchScreen()) return; // it would bring up the keyboard
+  const hasDraft = $("message").value.trim() || $("attached").firstChild;
+  $(wasEnter && hasDraft ? "chat" : "message").focus();
+}
 
 // Whether a key asks to send what is typed. On a phone, Enter is the only way to start a line.
 export function isSendKey(event) {
@@ -33,9 +41,16 @@ function swallow(event) {
   event.stopPropagation();
 }
 addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && swallow(event), true);
-addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && !event.shiftKey && swallow(event), true);
+addEventListener(
+  "keydown",
+  (event) => event.repeat && event.key === "Enter" && !event.shiftKey && swallow(event),
+  true,
+);
 
 // The tap that closes a drawer does not also press what lies beside it.
 let closesDrawer = false;
-addEventListener("pointerdown", ({ target }) => (closesDrawer = document.querySelector(":popover-open")?.contains(target) === false));
+addEventListener(
+  "pointerdown",
+  ({ target }) => (closesDrawer = document.querySelector(":popover-open")?.contains(target) === false),
+);
 addEventListener("click", (event) => closesDrawer && event.detail && swallow(event), true);

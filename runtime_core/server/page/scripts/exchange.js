@@ -38,16 +38,25 @@ $("export-all").onclick = async () => {
   for (const chat of inMemory) {
     const { id, name: title, updated, start, messages, attachments } = chat;
     const about = { title, updated, start, revision: newId() };
-    if (chat.isUnsaved("chat")) Object.assign(records, { [`chat:${id}`]: recordOf(about), [`messages:${id}`]: recordOf(messages) });
+    if (chat.isUnsaved("chat"))
+      Object.assign(records, { [`chat:${id}`]: recordOf(about), [`messages:${id}`]: recordOf(messages) });
     if (chat.isUnsaved("draft")) records[`draft:${id}`] = recordOf({ text: chat.draft, updated });
     if (chat.isUnsaved("attachments")) records[`attachments:${id}`] = recordOf(attachments);
   }
-  download("runtime-core-chats.json", JSON.stringify({ format: FORMAT, version: VERSION, records }), "application/json");
+  download(
+    "runtime-core-chats.json",
+    JSON.stringify({ format: FORMAT, version: VERSION, records }),
+    "application/json",
+  );
 };
 
 // Never replaces a chat: one that differs from the stored one with its id is added beside it.
 async function addRecords(records, store) {
-  const ids = new Set(Object.keys(records).map((key) => /^(?:chat|draft):(\w{1,40})$/.exec(key)?.[1]).filter(Boolean));
+  const ids = new Set(
+    Object.keys(records)
+      .map((key) => /^(?:chat|draft):(\w{1,40})$/.exec(key)?.[1])
+      .filter(Boolean),
+  );
   const totals = { added: 0, known: 0, unreadable: 0 };
   for (const id of ids) {
     const keys = RECORD_KINDS.map((kind) => `${kind}:${id}`);
@@ -66,12 +75,18 @@ async function addRecords(records, store) {
 
 async function importFile(file) {
   if (file.size > MAX_IMPORT_MIB * 2 ** 20) return `${file.name} is over ${MAX_IMPORT_MIB} MiB.`;
-  const { format, version, records } = (await file.text().then(JSON.parse).catch(() => null)) ?? {};
+  const { format, version, records } =
+    (await file
+      .text()
+      .then(JSON.parse)
+      .catch(() => null)) ?? {};
   if (format === FORMAT && version > VERSION) return `${file.name} was exported by a newer version.`;
   if (format !== FORMAT || !(records instanceof Object)) return `${file.name} is not a file from "Export all".`;
   try {
     const { added, known, unreadable } = await transact("readwrite", (store) => addRecords(records, store));
-    const skipped = [known && `${known} already here`, unreadable && `${unreadable} damaged or too new`].filter(Boolean);
+    const skipped = [known && `${known} already here`, unreadable && `${unreadable} damaged or too new`].filter(
+      Boolean,
+    );
     return `Imported ${counted(added, "chat")}.${skipped.length ? ` Left out: ${skipped.join(", ")}.` : ""}`;
   } catch (error) {
     return `${whyNotStored(error)}. Nothing was imported.`;

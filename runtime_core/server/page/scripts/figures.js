@@ -22,28 +22,46 @@ function showServerFigures(stats) {
   earlier = stats;
   showFigure("resident", size(stats.resident_bytes));
   if (requests) showFigure("requests", `${count(requests.running)} running`, `${count(requests.waiting)} waiting`);
-  if (kv) showFigure("kv", `${count(kv.used_blocks)} of ${count(kv.total_blocks)}`, `${count(kv.cached_blocks)} cached`);
+  if (kv)
+    showFigure("kv", `${count(kv.used_blocks)} of ${count(kv.total_blocks)}`, `${count(kv.cached_blocks)} cached`);
   // A model that is not loaded has no counters, and one that has been in a long step since its load has only some.
-  for (const id of kv ? (graphs ? [] : ["graphs", "pool", "draft"]) : ["requests", "kv", "graphs", "pool", "draft"]) showFigure(id);
+  for (const id of kv ? (graphs ? [] : ["graphs", "pool", "draft"]) : ["requests", "kv", "graphs", "pool", "draft"])
+    showFigure(id);
   if (!graphs) return;
   showFigure("pool", size(pool.used_bytes), `${size(pool.reserved_bytes)} reserved`);
 
   const grew = (group, name) => stats[group][name] > before[group]?.[name];
   const caching = grew("graph_cache", "compiles") ? " · compiling" : grew("graph_cache", "hits") ? " · reusing" : "";
-  showFigure("graphs", share(graphs.hits, graphs.hits + graphs.misses), `${counted(graphs.entries, "graph")} kept${caching}`);
+  showFigure(
+    "graphs",
+    share(graphs.hits, graphs.hits + graphs.misses),
+    `${counted(graphs.entries, "graph")} kept${caching}`,
+  );
   if (!draft) return showFigure("draft", "No draft", "--draft adds one");
-  const drafting = grew("draft", "drafted") ? " · guessing" : requests.running && grew("steps", "count") ? " · resting" : "";
+  const drafting = grew("draft", "drafted")
+    ? " · guessing"
+    : requests.running && grew("steps", "count")
+      ? " · resting"
+      : "";
   showFigure("draft", share(draft.accepted, draft.drafted), `of ${counted(draft.drafted, "token")}${drafting}`);
 }
 
-// Returns { rate, used, cached, prompt, isEstimate } of the latest answer that has any.
+// Returns { rate, used, cached, prompt, isLive, isEstimate } of the latest answer that has any.
 function chatFigures() {
   for (const message of current.messages.slice(current.start).reverse()) {
     const { progress, tokens, firstAt, lastAt } = underWay.get(message) ?? {};
     if (progress) {
       const rate = lastAt > firstAt ? (1000 * (tokens - 1)) / (lastAt - firstAt) : 0;
-      return { rate, used: progress.total + tokens, cached: progress.cache, prompt: progress.total, isEstimate: true };
+      return {
+        rate,
+        used: progress.total + tokens,
+        cached: progress.cache,
+        prompt: progress.total,
+        isLive: true,
+        isEstimate: true,
+      };
     }
+    if (message.end === "full" && !message.timings) return { used: contextSize }; // its prompt was refused
     if (message.timings) {
       const { predicted_per_second: rate, cache_n: cached = 0, prompt_n = 0 } = message.timings;
       const isEstimate = message !== current.messages.at(-1); // the later ones were not counted
@@ -57,9 +75,9 @@ let shownAt = 0;
 
 function showChatFigures() {
   shownAt = performance.now();
-  const { rate, used, cached, prompt, isEstimate } = chatFigures();
+  const { rate, used, cached, prompt, isLive, isEstimate } = chatFigures();
   const about = isEstimate ? "≈ " : "";
-  if (rate) showFigure("rate", about + rate.toFixed(1), current.answering ? "this answer" : "latest answer");
+  if (rate) showFigure("rate", (isLive ? "≈ " : "") + rate.toFixed(1), isLive ? "this answer" : "latest answer");
   else showFigure("rate");
   if (prompt) showFigure("prefix", share(cached, prompt), `${count(cached)} of ${counted(prompt, "token")}`);
   else showFigure("prefix");

@@ -1,4 +1,4 @@
-// Shows a text as Markdown while it grows. New text appears at once as it is, and is formatted when the server has parsed it.
+// Shows a text as Markdown while it grows. New text appears at once, and is formatted when the server has parsed it.
 
 import { fetchJson } from "./api.js";
 import { element } from "./dom.js";
@@ -15,7 +15,7 @@ let isFormatting = false;
 async function formatWaiting() {
   if (isFormatting) return;
   isFormatting = true;
-  for (let view; (view = [...unformatted].pop()); ) {
+  for (let view; (view = [...unformatted].pop());) {
     unformatted.delete(view);
     try {
       await view.format();
@@ -74,7 +74,7 @@ export class MarkdownView {
     } catch (failure) {
       if (![400, 413].includes(failure.status)) throw failure;
       this.#isRefused = true;
-      this.#root.append(element("p", { className: "faint" }, "This text is too large to format."));
+      this.#root.append(element("p", { className: "faint" }, "This text is too large or too deeply nested to format."));
     }
     const rest = Math.max(REST_MS.least, REST_MS.perBusyMs * (performance.now() - began));
     this.#notBefore = performance.now() + Math.min(REST_MS.most, rest);
@@ -102,7 +102,8 @@ export class MarkdownView {
     const added = this.#text.slice(this.#formatted);
     if (this.#rest.parentNode === this.#root) return added.trim() !== "";
     if (this.#rest.closest("pre")) return /[\n`]/.test(added);
-    const lineWasShort = this.#formatted - this.#text.lastIndexOf("\n", this.#formatted) < 6; // "12" may become "12. Next"
+    // A line's start tells what it is: "12" may become "12. Next".
+    const lineWasShort = this.#formatted - this.#text.lastIndexOf("\n", this.#formatted) < 6;
     return MARKUP.test(added) || (lineWasShort && added !== "");
   }
 
@@ -125,7 +126,8 @@ export class MarkdownView {
   // Puts the unformatted text where it is likely to end up.
   #placeRest(text) {
     const last = this.#root.lastElementChild;
-    const leaf = last && [last, ...last.querySelectorAll("*")].findLast((node) => node.matches("p, li, pre, h3, h4, h5, h6"));
+    const leaf =
+      last && [last, ...last.querySelectorAll("*")].findLast((node) => node.matches("p, li, pre, h3, h4, h5, h6"));
     const space = /\s*$/.exec(text.slice(-200))[0]; // which the parser drops, except in code
     const inCode = leaf?.matches("pre") && !/(```|~~~)\s*$/.test(text.slice(-200));
     const goesOn = leaf && !leaf.matches("pre") && !space.includes("\n");

@@ -18,7 +18,8 @@ export function chosenModel() {
 export function whyNoChat() {
   const model = chosenModel();
   const kind = CANNOT_CHAT[model?.task];
-  return kind ? `${model.name} is ${kind}, which cannot chat. Its route is /v1/${model.task === "embed" ? "embeddings" : "rerank"}.` : "";
+  const route = model?.task === "embed" ? "/v1/embeddings" : "/v1/rerank";
+  return kind ? `${model.name} is ${kind}, which cannot chat. Its route is ${route}.` : "";
 }
 
 // The list changes only when a model loads or unloads, or the server restarts.
@@ -40,7 +41,8 @@ function labelOf({ name, base, task }) {
 function showModels() {
   const chosen = chosenModel();
   if (!chosen) return;
-  const entry = (model) => element("option", { value: model.name, disabled: model.task in CANNOT_CHAT }, labelOf(model));
+  const entry = (model) =>
+    element("option", { value: model.name, disabled: model.task in CANNOT_CHAT }, labelOf(model));
   $("models").replaceChildren(...models.map(entry));
   $("models").value = chosen.name;
   $("models").hidden = models.length < 2;

@@ -20,7 +20,8 @@ export function setOption(name, value) {
 
 export async function loadOptions() {
   const { data, problem } = await transact("readonly", (store) => store.read("options")).catch(() => ({}));
-  if (problem) notify("options", `The record of your options ${problem}, so the defaults hold. Changing an option replaces it.`);
+  if (problem)
+    notify("options", `The record of your options ${problem}, so the defaults hold. Changing an option replaces it.`);
   if (!data || isUnsaved("options")) return;
   options = data;
   for (const field of optionFields) field.value = options[field.name] ?? "";
@@ -41,7 +42,8 @@ function numberIn(field) {
 function checkField(field) {
   const { least, most, whole } = field.dataset;
   const isWrong = Number.isNaN(numberIn(field));
-  const hint = whole === undefined ? `a number from ${least} to ${most}` : `only digits, from ${least} to ${count(Number(most))}`;
+  const hint =
+    whole === undefined ? `a number from ${least} to ${most}` : `only digits, from ${least} to ${count(Number(most))}`;
   field.ariaInvalid = String(isWrong);
   write($(`${field.name}-hint`), isWrong ? `Use ${hint}.` : "");
   return !isWrong;
@@ -57,7 +59,9 @@ export function checkOptions() {
 
 export function requestOptions() {
   const fields = Object.fromEntries(numberFields.map((field) => [field.name, numberIn(field)]));
-  return options.thinking ? { ...fields, chat_template_kwargs: { enable_thinking: options.thinking === "On" } } : fields;
+  return options.thinking
+    ? { ...fields, chat_template_kwargs: { enable_thinking: options.thinking === "On" } }
+    : fields;
 }
 
 export function showDefaults(defaults = {}) {

@@ -17,7 +17,10 @@ export class QuestionView {
     this.#message = message;
     write(this.node.querySelector(".question"), message.content);
     showAttachments(this.node.querySelector(".attachments"), message.attachments ?? []);
-    this.node.querySelector(".actions").append(copyButton(() => message.content), this.#editButton);
+    this.node.querySelector(".actions").append(
+      copyButton(() => message.content),
+      this.#editButton,
+    );
   }
 
   update() {
@@ -30,7 +33,8 @@ export class QuestionView {
     if (this.#chat.answering || this.node.querySelector("form")) return;
     let attachments = this.#message.attachments ?? [];
     const list = element("ul", { className: "attachments" });
-    const showKept = (removed) => showAttachments(list, (attachments = attachments.filter((file) => file !== removed)), showKept);
+    const showKept = (removed) =>
+      showAttachments(list, (attachments = attachments.filter((file) => file !== removed)), showKept);
     const field = element("textarea", { value: this.#message.content, dir: "auto", ariaLabel: "Edited message" });
     const cancel = () => {
       form.remove();
@@ -43,8 +47,7 @@ export class QuestionView {
       if (!(field.value.trim() || attachments.length) || !mayAnswer(this.#chat)) return;
       form.remove();
       ask(this.#chat, this.#chat.messages.indexOf(this.#message), { role: "user", content: field.value, attachments });
-      if (this.#chat.hasDraft) $("chat").focus(); // in the box, one more Enter would send the draft
-      else focusMessage();
+      focusMessage();
       emit("asked");
     };
     field.onkeydown = (event) => {

@@ -22,7 +22,7 @@ async function writeAll() {
   await null; // so that `saving` is set before this can end
   const tried = new Set();
   let trouble;
-  for (let next; (next = [...unsaved].find(([, store]) => !tried.has(store))); ) {
+  for (let next; (next = [...unsaved].find(([, store]) => !tried.has(store)));) {
     const [key, store] = next;
     tried.add(store);
     try {
@@ -33,7 +33,8 @@ async function writeAll() {
     }
   }
   saving = null;
-  if (trouble) notify("storage", `${trouble}. Your latest changes are only in this tab, so export them before you close it.`);
+  if (trouble)
+    notify("storage", `${trouble}. Your latest changes are only in this tab, so export them before you close it.`);
   else dismiss("storage");
   emit("saved");
 }

@@ -45,7 +45,10 @@ function rowOf(entry) {
   Object.assign(more, { ariaLabel: `More for ${title}`, ariaExpanded: "false" });
   const row = element("li", { className: isAnswering ? "answering" : "" }, opener, more, tools);
   if (canRename) tools.append(button("Rename", () => editTitle(row, entry)));
-  tools.append(button("Export", () => exportChat(id)), button("Delete", () => deleteChat(id, title).then(leaveSidebar)));
+  tools.append(
+    button("Export", () => exportChat(id)),
+    button("Delete", () => deleteChat(id, title).then(leaveSidebar)),
+  );
   if (id === current.id) opener.ariaCurrent = "true";
   row.dataset.id = id;
   return row;

@@ -6,7 +6,8 @@ export const VERSION = 1;
 
 const isText = (value) => typeof value === "string";
 const isListOf = (check) => (value) => Array.isArray(value) && value.every(check);
-const isAttachment = (file) => isText(file?.name) && (isText(file.text) || (isText(file.url) && file.url.startsWith("data:image/")));
+const isAttachment = (file) =>
+  isText(file?.name) && (isText(file.text) || (isText(file.url) && file.url.startsWith("data:image/")));
 const isMessage = (message) =>
   ["user", "assistant"].includes(message?.role) &&
   [message.content, message.reasoning ?? "", message.error ?? "", message.model ?? ""].every(isText) &&
@@ -28,7 +29,9 @@ export const recordOf = (data) => ({ version: VERSION, data });
 export function decode(key, record) {
   if (record === undefined) return {};
   if (record?.version > VERSION) return { problem: "was saved by a newer version" };
-  return record?.version === VERSION && SHAPES[key.split(":")[0]](record.data) ? { data: record.data } : { problem: "is damaged" };
+  return record?.version === VERSION && SHAPES[key.split(":")[0]](record.data)
+    ? { data: record.data }
+    : { problem: "is damaged" };
 }
 
 const resultOf = (request) =>
@@ -83,6 +86,7 @@ export async function transact(mode, work) {
 
 export function whyNotStored(error) {
   if (error?.name === "QuotaExceededError") return "The browser's storage is full. Delete some chats to make room";
-  if (["VersionError", "InvalidStateError"].includes(error?.name)) return "The browser's storage is closed, or belongs to a newer version";
+  if (["VersionError", "InvalidStateError"].includes(error?.name))
+    return "The browser's storage is closed, or belongs to a newer version";
   return "The browser does not let this page store anything";
 }

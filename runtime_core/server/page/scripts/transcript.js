@@ -2,17 +2,19 @@
 
 import { AnswerView } from "./answer-view.js";
 import { current } from "./chats.js";
-import { $, button, element } from "./dom.js";
+import { $, button, element, focusMessage } from "./dom.js";
 import { on } from "./events.js";
 import { QuestionView } from "./question-view.js";
 
 const views = new Map(); // by message
 
 const divider = element("p", { className: "divider" }, "The model no longer reads the turns above.");
-divider.append(button("Include them", () => {
-  $("chat").focus();
-  Object.assign(current, { start: 0 }).changed();
-}));
+divider.append(
+  button("Include them", () => {
+    focusMessage();
+    Object.assign(current, { start: 0 }).changed();
+  }),
+);
 
 function showTurns() {
   const { messages, start } = current;
@@ -24,7 +26,8 @@ function showTurns() {
     views.delete(message);
   }
   for (const [index, message] of messages.entries()) {
-    if (!views.has(message)) { // only the end of a chat ever changes
+    if (!views.has(message)) {
+      // only the end of a chat ever changes
       views.set(message, new (message.role === "user" ? QuestionView : AnswerView)(current, message));
       $("turns").append(views.get(message).node);
     }
@@ -59,7 +62,7 @@ $("chat").onscroll = () => {
   $("to-end").hidden = isFollowing;
 };
 $("to-end").onclick = () => {
-  $("chat").focus();
+  focusMessage();
   toEnd();
 };
 const resizes = new ResizeObserver(follow);
