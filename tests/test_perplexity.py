@@ -202,7 +202,7 @@ def test_beside_llama_perplexity(command, tmp_path):
     )
     base = write_gguf(folder, tmp_path / "base.gguf")
     model = write_gguf(folder, tmp_path / "model.gguf", encode=quantised("Q4_0"))
-    flags = ["-f", str(TEXT), "-c", "128"]
+    flags = ["-f", str(Path(__file__).parent.parent / "docs/architecture.md"), "--chunks", "4"]
     peer = ["llama-perplexity", *flags, "--kl-divergence-base", tmp_path / "logits", "-m"]
     output = "".join(
         subprocess.check_output([*peer, *rest], stderr=subprocess.STDOUT, encoding="utf-8", errors="replace")
