@@ -234,10 +234,21 @@ def real_experts(session: nox.Session) -> None:
 def llama_server(session: nox.Session) -> None:
     """The server's replies beside those of conda-forge's llama-server, which micromamba installs."""
     session.install(*_group("test"), *_editable([]))
-    peer = Path(session.create_tmp(), "peer").resolve()
-    session.run("micromamba", "create", "-y", "-q", "-p", peer, "-c", "conda-forge", "llama.cpp=*=cpu*", external=True)
-    search = {"PATH": os.pathsep.join([str(peer / "bin"), os.environ["PATH"]])}
-    session.run("pytest", "tests/server/test_beside_llama_server.py", env=search)
+    session.run("pytest", "tests/server/test_beside_llama_server.py", env=_with_llama_cpp(session))
+
+
+@nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
+def llama_perplexity(session: nox.Session) -> None:
+    """Perplexity and KL divergence beside those of conda-forge's llama-perplexity, which micromamba installs."""
+    session.install(*_group("test"), "--editable=.", _plugin(session, "cpu"))
+    session.run("pytest", "tests/test_perplexity.py::test_beside_llama_perplexity", env=_with_llama_cpp(session))
+
+
+@nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
+def deployment(session: nox.Session) -> None:
+    """The commands of the systemd unit and of the Dockerfile. docs/deployment.md lists the programs that they need."""
+    session.install(*_group("test"), "docker", "--editable=.", _plugin(session, "cpu"))
+    session.run("pytest", "tests/test_deployment.py", *session.posargs, env={"RUNTIME_CORE_TEST_DEPLOYMENT": "1"})
 
 
 @nox.session(venv_backend=QUICK, default=False, requires=["cpu_wheel"])
@@ -391,6 +402,13 @@ def mechanisms(session: nox.Session) -> None:
     """Measure eviction, the pools and a soak, and write the figures into the docs."""
     session.install(*_editable(PLUGINS))
     session.run("python", "-m", "benchmarks.mechanisms", *session.posargs)
+
+
+def _with_llama_cpp(session: nox.Session) -> dict[str, str]:
+    """Install conda-forge's llama.cpp, and return the variables with which its programs are found."""
+    peer = Path(session.create_tmp(), "peer").resolve()
+    session.run("micromamba", "create", "-y", "-q", "-p", peer, "-c", "conda-forge", "llama.cpp=*=cpu*", external=True)
+    return {"PATH": os.pathsep.join([str(peer / "bin"), os.environ["PATH"]])}
 
 
 def _pytest(session: nox.Session, *folders: str) -> None:
