@@ -41,7 +41,7 @@ def perplexity(
 
     runtime-core perplexity model-Q4_K_M.gguf -f text.txt --base model-F16.gguf
     """
-    context = _CONTEXT if loading.ctx_size is None else loading.ctx_size
+    context = loading.ctx_size or _CONTEXT
     if context < _LEAST_CONTEXT:
         raise BadParameter(f"a chunk needs at least {_LEAST_CONTEXT} tokens", param_hint="--ctx-size")
     if loading.draft:
