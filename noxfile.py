@@ -377,6 +377,14 @@ def benchmark_server(session: nox.Session) -> None:
 
 
 @nox.session(default=False, allow_parallel=False)
+def benchmark_page(session: nox.Session) -> None:
+    """Measure the chat page beside a plain client, and take its picture for the docs."""
+    session.install(*_group("reference"), *_group("browser"), *_editable(["cpu"]))
+    for module in ("benchmarks.page", "benchmarks.page.picture"):
+        session.run("python", "-m", module, *session.posargs)
+
+
+@nox.session(default=False, allow_parallel=False)
 def benchmark_agents(session: nox.Session) -> None:
     """Measure an agent's session on each route, and what tools and costly requests cost."""
     session.install(*_editable(["cpu"]))

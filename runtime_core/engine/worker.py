@@ -61,11 +61,14 @@ class Worker:
 
     def live_stats(self) -> dict[str, Any]:
         """Return the counters between two steps if that is soon, and otherwise what can be known during this one."""
-        if self._reading is None or self._reading.done():
-            self._reading = self.post(self._read_stats)
-        if wait([self._reading], max(0, _STATS_SECONDS - self.busy_seconds())).done or not (engine := self._engine()):
-            return self._last_stats
-        return self._last_stats | engine.occupancy()
+        reading = self._reading
+        if reading is None or reading.done():  # however often this is called, a long step collects one job
+            reading = self._reading = self.post(self._read_stats)
+        patience = max(0, _STATS_SECONDS - self.busy_seconds())
+        if wait([reading], patience).not_done and (engine := self._engine()):
+            return self._last_stats | engine.occupancy()
+        reading.result()
+        return self._last_stats
 
     def _read_stats(self, engine: Engine) -> None:
         self._last_stats = engine.stats()

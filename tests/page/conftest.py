@@ -144,7 +144,7 @@ class Asker:
         answer = self(question, page)
         answer.say(text)
         answer.finish()
-        (page or self._page).locator("#send:enabled").wait_for()
+        (page or self._page).locator("body:has(#send:enabled):not(:has(.answering))").wait_for()
         return answer
 
 

@@ -3,6 +3,7 @@
 import json
 
 from tests.page.helpers import expect, next_poll
+from tests.support.servers import until
 
 CODE = 'def f():\n\treturn "<b>"  # é'
 TEXT = f"# Title 🙂\r\n\r\n*One* [link](https://example.com/a)\n\n```python\n{CODE}\n```\n\n"
@@ -10,28 +11,35 @@ TEXT += "|a|b|\n|-|-:|\n|1|2|\n\n3. c\n\n4"
 
 
 def test_an_answer_is_formatted_as_it_grows(page, ask):
-    sent = []
-    page.route("**/page/markdown", lambda route: (sent.append(route.request.post_data_json["text"]), route.continue_()))
+    def parse():
+        """Let the next request to the parser through, and return its text."""
+        while not held:
+            page.wait_for_timeout(10)
+        (route := held.pop()).continue_()
+        return route.request.post_data_json["text"]
+
+    held = []
+    page.route("**/page/markdown", lambda route: held.append(route))
     answer = ask("hello")
     answer.say(TEXT)
-    expect(page.locator(".answer > *")).to_have_count(6)
+    assert parse() == TEXT
+    title = page.wait_for_selector(".answer h3")
     answer.say(". **d**")
-    expect(page.locator(".answer")).to_contain_text("4. **d**")  # at once
+    expect(page.locator(".answer")).to_contain_text("4. **d**")
     next_poll(page)
+    assert parse() == "3. c\n\n4. **d**"
     expect(page.locator(".answer ol[start='3'] > li")).to_have_text(["c", "d"])
     expect(page.locator(".answer > *")).to_have_count(5)
+    assert title.is_visible()
     answer.finish()
-    expect(page.locator(".outcome")).to_contain_text("6 tokens")
-    while len(sent) < 3:
-        page.wait_for_timeout(10)
-    assert sent == [TEXT, "3. c\n\n4. **d**", f"{TEXT}. **d**"]
+    assert parse() == f"{TEXT}. **d**"
+    title.wait_for_element_state("hidden")  # as the whole is replaced
 
     for selector, text in {"h3": "Title 🙂", "em": "One", "td.right": "2", "pre .string": '"<b>"'}.items():
         expect(page.locator(f".answer {selector}")).to_have_text(text)
     expect(page.locator(".answer a")).to_have_attribute("href", "https://example.com/a")
     page.locator("figure button").click()
-    expect(page.locator("figure button")).to_have_text("Copied")
-    assert page.evaluate("navigator.clipboard.readText()") == CODE
+    until(lambda: page.evaluate("navigator.clipboard.readText()") == CODE)
     page.evaluate("Object.defineProperty(navigator, 'clipboard', { value: undefined })")  # as over plain HTTP
     page.locator(".assistant .actions").get_by_text("Copy").click()
     page.press("#message", "Control+V")

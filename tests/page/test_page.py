@@ -2,13 +2,14 @@
 
 import base64
 import io
+import itertools
 
 import pytest
 from PIL import Image
 
 from runtime_core import LLM, Error
 from runtime_core.testing import write_tiny_model
-from tests.page.helpers import expect, next_poll, press, set_options
+from tests.page.helpers import expect, next_poll, press, records, set_options
 from tests.support.servers import until, with_models
 
 HOSTILE = '<img src="x" onerror="window.broken = 1"></p><script>window.broken = 1</script> é🙂'
@@ -114,6 +115,7 @@ def test_pictures_and_text_files_are_attached(server, visit, ask, monkeypatch):
     page.set_input_files("#files", files)
     for refusal in ("b.bin was not attached: it is neither", "c.png was not attached", "over 1 MiB"):
         expect(page.locator("#notices")).to_contain_text(refusal)
+    until(lambda: "a.md" in str(records(page)))
     page.reload()
     expect(page.locator("#attached li")).to_have_count(2)
     [(_, [picture, text])] = ask("What?").said
@@ -181,7 +183,8 @@ def test_the_figures_are_live(page, ask, model, monkeypatch):
         "requests": ["1 running", "5 waiting"],
     }.items():
         expect(page.locator(f"#{figure} summary span")).to_have_text(texts)
-    stats["graph_cache"]["compiles"] += 1
+    graphs, compiles = stats["graph_cache"], itertools.count(1000)
+    monkeypatch.setattr(model, "live_stats", lambda: stats | {"graph_cache": graphs | {"compiles": next(compiles)}})
     next_poll(page)
     expect(page.locator("#graphs .note")).to_have_text("4 graphs kept · compiling")
 

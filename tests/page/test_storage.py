@@ -6,11 +6,6 @@ from tests.page.helpers import expect, press, records, set_options
 from tests.support.servers import until
 
 
-def tool(page, title, label):
-    page.get_by_role("button", name=f"More for {title}", exact=True).click()
-    press(page, label)
-
-
 def downloaded(page, action):
     with page.expect_download() as download:
         action()
@@ -47,11 +42,12 @@ def test_everything_survives_a_reload(page, ask):
 
 def test_chats_are_renamed_exported_deleted_and_imported(page, ask):
     ask.turn("one", "1")
-    tool(page, "one", "Rename")
+    press(page, "More for one")
+    press(page, "Rename")
     page.keyboard.type("Numbers\n")
     ask.turn("two", "2")
     expect(page).to_have_title("Numbers · runtime-core")
-    text = downloaded(page, lambda: tool(page, "Numbers", "Export")).read_text()
+    text = downloaded(page, lambda: press(page, "Export")).read_text()
     assert text == "# Numbers\n\n## You\n\none\n\n## <i>tiny</i>\n\n1\n\n## You\n\ntwo\n\n## <i>tiny</i>\n\n2\n"
     backup = downloaded(page, lambda: press(page, "Export all"))
 

@@ -6,6 +6,7 @@ import { on } from "./events.js";
 import { exportChat } from "./exchange.js";
 
 let listShown = ""; // so that the list, and the focus in it, stay while nothing changes
+const withTools = new Set(); // the ids of the chats whose tools are unfolded
 
 function leaveSidebar() {
   if ($("sidebar").matches(":popover-open")) $("sidebar").hidePopover();
@@ -40,9 +41,13 @@ function editTitle(row, { id, title }) {
 function rowOf(entry) {
   const { id, title, canRename, isAnswering } = entry;
   const opener = button(title, () => openChat(id).then(leaveSidebar), { className: "opener", title, dir: "auto" });
-  const tools = element("div", { className: "tools", hidden: true });
-  const more = button("⋯", () => (more.ariaExpanded = String(!(tools.hidden = !tools.hidden))));
-  Object.assign(more, { ariaLabel: `More for ${title}`, ariaExpanded: "false" });
+  const tools = element("div", { className: "tools", hidden: !withTools.has(id) });
+  const more = button("⋯", () => {
+    if (!withTools.delete(id)) withTools.add(id);
+    tools.hidden = !withTools.has(id);
+    more.ariaExpanded = String(!tools.hidden);
+  });
+  Object.assign(more, { ariaLabel: `More for ${title}`, ariaExpanded: String(!tools.hidden) });
   const row = element("li", { className: isAnswering ? "answering" : "" }, opener, more, tools);
   if (canRename) tools.append(button("Rename", () => editTitle(row, entry)));
   tools.append(

@@ -6,6 +6,8 @@ import { $, button, element, focusMessage } from "./dom.js";
 import { on } from "./events.js";
 import { QuestionView } from "./question-view.js";
 
+const DRAW_MS = 100; // between drawings of a growing answer, since the browser often shares the cores with the model
+
 const views = new Map(); // by message
 
 const divider = element("p", { className: "divider" }, "The model no longer reads the turns above.");
@@ -40,6 +42,18 @@ function showTurns() {
   $("welcome").hidden = messages.length > 0;
 }
 
+let drawnAt = 0;
+let drawTimer = null;
+
+function showGrowth() {
+  const draw = () => {
+    drawnAt = performance.now();
+    drawTimer = null;
+    views.get(current.messages.at(-1))?.update();
+  };
+  drawTimer ??= setTimeout(draw, drawnAt + DRAW_MS - performance.now());
+}
+
 let isFollowing = true;
 let lastTop = 0;
 
@@ -72,6 +86,6 @@ on("chat shown", showTurns);
 on("chat shown", toEnd);
 on("asked", toEnd);
 on("chat changed", (chat) => chat === current && showTurns());
-on("answer grew", (_, message) => views.get(message)?.update());
-on("reached", () => views.get(current.messages.at(-1))?.update());
+on("answer grew", (chat) => chat === current && showGrowth());
+on("reached", showGrowth); // what an answer waits for may have changed
 on("edit wanted", () => views.get(current.messages.findLast((message) => message.role === "user"))?.edit());
