@@ -62,6 +62,11 @@ def test_refusals_have_openais_form(server):
     assert [server.ask(path, Authorization="").status for path in ("/health", "/")] == [200, 200]
 
 
+def test_the_chat_pages_routes_answer(server):
+    assert [entry["task"] for entry in server.ask("/page/models").json()] == ["generate"]
+    assert server.ask("/page/markdown", {"text": "a"}).json()["blocks"] == [["p", {}, "a"]]
+
+
 def test_prompts_return_to_the_replica_that_has_their_beginning(server):
     def cached(prompt):
         return server.ask("/completion", {"prompt": prompt, "max_tokens": 1}).json()["timings"]["cache_n"]
