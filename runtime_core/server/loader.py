@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,7 +60,7 @@ def check_models(sources: Sources, options: Mapping[str, Any]) -> None:
 
 
 def load_failure(service: Service, error: Exception) -> Failure:
-    """Log the error in full. Clients get it with names in place of the model's and its adapters' paths."""
+    """Log the error in full. Clients get it with names in place of paths."""
     name = service.settings.name
     if not isinstance(error, Error):
         log.error("%s failed to load", name, exc_info=error)
@@ -73,4 +74,15 @@ def load_failure(service: Service, error: Exception) -> Failure:
         if len(path.parts) > 1:  # a bare name gives nothing away, and may be a word of the message
             cause, remedy = (text.replace(str(path), paths[path]) for text in (cause, remedy))
     status = 503 if isinstance(error, OutOfMemory) else 500
+    cause, remedy = _without_folders(cause), _without_folders(remedy)
     return Failure(status, f"{name} failed to load: {cause}", remedy=remedy, code="model_load_failed")
+
+
+def _without_folders(text: str) -> str:
+    """Cut each absolute path down to its last name. A path may hold spaces, so the disk says which are folders."""
+    starts = [found.start() for found in re.finditer(r"(?<![\w./\\:])(/|[A-Za-z]:\\)", text)]
+    ends = [found.end() for found in re.finditer(r"[/\\]", text)]
+    folders = {text[start:end] for start in starts for end in ends if end > start + 1}
+    for folder in sorted(filter(os.path.isdir, folders), key=len, reverse=True):
+        text = text.replace(folder, "")
+    return text

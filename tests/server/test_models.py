@@ -231,6 +231,15 @@ def test_a_failure_shows_no_path_however_it_was_spelt(tmp_path, monkeypatch):
     ]
 
 
+def test_a_failure_shows_no_folder_that_a_name_led_to(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(folder := tmp_path / "my models"))
+    folder.mkdir()
+    (folder / "broken-Q4_0.gguf").write_bytes(b"GGUF")
+    with with_models({"x": "llama.cpp:broken-Q4_0"}) as server:
+        message = server.ask("/completion", ASK | {"model": "x"}).json()["error"]["message"]
+    assert message.startswith("x failed to load: broken-Q4_0.gguf is ")
+
+
 def test_a_load_that_runs_out_of_memory_is_tried_again_with_fewer_models(sources, expected, monkeypatch):
     def cramped(source, **options):
         if source.stem == "c" or any(service.model for service in server.service.services.values()):
