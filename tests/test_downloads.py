@@ -9,6 +9,8 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from signal import SIGINT, SIGKILL
 
 import huggingface_hub
@@ -26,8 +28,9 @@ from runtime_core.formats.stored_model import tell_once
 from tests.support.adapters import save_adapter, write_gguf_adapter
 from tests.support.convert import quantised, write_gguf
 from tests.support.embedders import save_embedder
-from tests.support.hub import downloads, stand_in_hub
+from tests.support.hub import Hub, downloads, stand_in_hub
 from tests.support.other_tools import without_other_tools
+from tests.support.servers import until
 from tests.support.sweeps import sweep
 from tests.support.tiny import edit_json
 from tests.support.vision import save_seeing, write_mmproj, write_text_part
@@ -239,6 +242,91 @@ def test_a_download_that_cannot_fit_the_disk_is_not_begun(hub, monkeypatch):
     with pytest.raises(ModelError, match=r"has 1\.0 KiB free"):
         pull_model("owner/tiny:Q4_0")
     assert downloads(hub) == []
+
+
+def test_the_finished_parts_of_a_broken_download_are_removed_with_it(hub, impatient):
+    kept = pull_model("owner/tiny:Q4_0")["bytes"]
+    hub.send = breaking_off(None, 5000)
+    with pytest.raises(ModelError):
+        pull_model("owner/tiny:Q8_0")
+    assert on_disk(hub) == list_models()["bytes"] > kept + 5000
+    remove_models("owner/tiny:Q8_0")
+    assert on_disk(hub) == kept
+
+
+def test_a_second_download_of_a_file_waits_for_the_first_and_says_so(hub, caplog):
+    hub.send = lambda handler, body: (until(lambda: "waiting for another" in caplog.text), handler.wfile.write(body))
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(pull_model, ["owner/tiny:Q4_0"] * 2)
+    assert (first, downloads(hub)) == (second, ["tiny-Q4_0.gguf"])
+
+
+def test_a_disk_that_fills_at_the_end_of_a_pull_leaves_the_model_in_use(hub, monkeypatch):
+    def full(path, text):
+        path.write_bytes(b"")
+        raise OSError(28, "No space left on device")
+
+    pull_model("owner/tiny:Q4_0")
+    before = listed()
+    monkeypatch.setattr(Path, "write_text", full)
+    with pytest.raises(ModelError, match="No space left"):
+        pull_model("owner/tiny:Q4_0")
+    assert listed() == before
+
+
+def test_a_files_name_cannot_steer_the_terminal(hub, capsys):
+    (hub.folder / "tiny-Q4_0.gguf").rename(hub.folder / "\x1b[2J-Q4_0.gguf")
+    assert main(["pull", "owner/tiny:Q4_0"]) == 0
+    assert "\x1b[2J" not in "".join(capsys.readouterr())
+
+
+def test_the_token_opens_a_gated_repository_and_follows_no_redirect_to_another_origin(hub, ggufs, monkeypatch):
+    def guarded(handler, name, data):
+        token = handler.headers["Authorization"]
+        if handler.headers["Host"].startswith("localhost"):
+            elsewhere.append(token)
+            plain(handler, name, data)
+        elif token != "Bearer hf_mine":
+            handler.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        elif handler.command == "GET":
+            handler.reply(302, b"", {"Location": f"http://localhost:{hub.server_port}{handler.path}"})
+        else:
+            plain(handler, name, data)
+
+    plain, elsewhere = Hub.reply_with_file, []
+    monkeypatch.setattr(Hub, "reply_with_file", guarded)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(ModelError, match="owner/tiny is gated"):
+        pull_model("owner/tiny:Q4_0")
+    monkeypatch.setenv("HF_TOKEN", "hf_mine")
+    assert pull_model("owner/tiny:Q4_0")["bytes"] == size(hub, "*Q4_0.gguf")
+    assert set(elsewhere) == {None}
+
+
+def test_weights_come_through_a_proxy_and_nothing_is_asked_offline(hub, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", constants.ENDPOINT)  # a proxy is told the whole address, and a host only the path
+    targets = []
+    hub.send = lambda handler, body: (targets.append(handler.path), handler.wfile.write(body))
+    pull_model("owner/tiny:Q4_0")
+    assert [target[:7] for target in targets] == ["http://"]
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert inspect("owner/tiny")["path"] == inspect("owner/tiny:Q4_0")["path"]
+    with pytest.raises(ModelError, match="offline mode"):
+        pull_model("owner/tiny:F32")
+    assert hub.requests == []
+
+
+def test_a_hub_id_that_a_folder_hides_is_explained(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()
+    for function in (pull_model, remove_models):
+        with pytest.raises(ModelError, match="taken for a path, since owner is in this folder"):
+            function("owner/tiny")
+    assert hub.requests == []
 
 
 def test_without_links_a_file_is_stored_and_fetched_once(hub, monkeypatch):

@@ -62,7 +62,10 @@ def _to_pull(model: str) -> HubId:
         return hub_id
     if other := other_tools.find_model(str(model)):
         raise ModelError(f"{model} is already here, and belongs to {other.tool}", remedy="run it by that name")
-    raise ModelError(f"{model} is no hub id", remedy="give owner/name, or the model's address on huggingface.co")
+    raise ModelError(
+        f"{model} is no hub id, and no other registry is used",
+        remedy="give owner/name, or the model's address on huggingface.co; a model from `ollama pull` runs here too",
+    )
 
 
 def _to_remove(model: str) -> HubId:
@@ -79,7 +82,13 @@ def _to_remove(model: str) -> HubId:
 def _hub_id_in(model: str) -> HubId | None:
     if os.path.lexists(as_path(model)):
         raise ModelError(f"{model} is a path on this machine", remedy="give a hub id, as owner/name")
-    return hub_id_in(model)
+    hub_id = hub_id_in(model)
+    owner, slash, _ = str(model).partition("/")
+    if not hub_id and slash and owner[:1].isalnum() and os.path.lexists(owner):
+        raise ModelError(
+            f"{model} is taken for a path, since {owner} is in this folder", remedy="run this in another folder"
+        )
+    return hub_id
 
 
 def _refuse_unsupported(checkpoint: Checkpoint) -> None:
@@ -94,7 +103,7 @@ def _entry(model: StoredModel, name: str) -> dict[str, Any]:
         "source": model.source,
         "format": model.format,
         "bytes": _nbytes(model.files),
-        "modified": datetime.fromtimestamp(changed).astimezone().isoformat(" ", "seconds") if changed else None,
+        "modified": datetime.fromtimestamp(changed).astimezone().isoformat(timespec="seconds") if changed else None,
         "path": str(model.path),
         "problem": model.problem,
     }

@@ -1,5 +1,6 @@
 """Where things lie in the hub's local cache, whose layout the hub documents."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -32,10 +33,17 @@ def snapshots(name: HubId) -> list[Path]:
 
 
 def move_branch(name: HubId, commit: str) -> None:
+    """The ref is replaced whole, since a full disk would otherwise leave it empty, and the model out of reach."""
     if name.revision != commit:
-        ref = folder_of(name.repository) / "refs" / (name.revision or "main")
+        folder = folder_of(name.repository)
+        ref = folder / "refs" / (name.revision or "main")
         ref.parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(commit)
+        unfinished = folder / f"ref.{os.urandom(4).hex()}"
+        try:
+            unfinished.write_text(commit)
+            unfinished.replace(ref)
+        finally:
+            unfinished.unlink(missing_ok=True)
 
 
 def files_in(folder: Path) -> list[str]:

@@ -52,9 +52,8 @@ def download(name: HubId, files: list[str]) -> Path:
     with explained(name):
         weights = [file for file in _listing(name) if file.path in files] if has_weights else []
         own = list(filter(resumable.can_fetch, weights))
-        blobs = resumable.fetch(name, own)
-        # The hub's client fetches the rest, and links every blob into a snapshot.
-        folder = Path(
+        resumable.fetch(name, own)
+        return Path(  # the hub's client fetches the rest
             huggingface_hub.snapshot_download(
                 name.repository,
                 revision=name.revision,
@@ -62,10 +61,6 @@ def download(name: HubId, files: list[str]) -> Path:
                 tqdm_class=NoBar if own == weights else None,
             )
         )
-        for file, blob in blobs.items():
-            if (folder / file).is_file() and not (folder / file).is_symlink():  # where there are no links, it is copied
-                blob.unlink(missing_ok=True)
-        return folder
 
 
 def at_latest_commit(name: HubId) -> HubId:

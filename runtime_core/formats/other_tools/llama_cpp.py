@@ -27,7 +27,7 @@ def models() -> Iterator[ToolModel]:
 
 def _in_the_hubs_layout(folder: Path) -> Iterator[ToolModel]:
     snapshots = folder.glob("models--*--*/snapshots/*") if os.access(folder, os.R_OK) else ()
-    for snapshot in sorted(snapshots, key=os.path.getmtime, reverse=True):
+    for snapshot in sorted(filter(os.path.isdir, snapshots), key=os.path.getmtime, reverse=True):
         repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
         yield from ggufs_of(repository, files_at(snapshot, 1, 2), **_OWNER)
 
