@@ -18,4 +18,4 @@ VOLUME /cache
 EXPOSE 8080
 HEALTHCHECK --start-period=1h CMD curl -fsS -m 5 --noproxy "*" "http://127.0.0.1:$LLAMA_ARG_PORT/health" || exit 1
 # As process 1, the server would ignore SIGTERM until its model has loaded.
-ENTRYPOINT ["tini", "--", "runtime-core", "serve"]
+ENTRYPOINT ["tini", "--", "runtime-core", "serve", "--llama-variables"]

@@ -11,12 +11,17 @@ import pexpect
 import pytest
 from PIL import Image
 
-from runtime_core import LLM
-from runtime_core.cli import main
+from runtime_core import LLM, OutOfMemory
+from runtime_core.cli import main, terminal
 from runtime_core.cli.options import LoadingFlags
 from tests.support import forms
 from tests.support.scripts import follow
 from tests.support.vision import save_seeing
+
+
+class Keyboard(io.TextIOWrapper):
+    def isatty(self):
+        return True
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +35,7 @@ def chat(model, monkeypatch, capsys, tmp_path):
     """Pipes lines to `chat`, and returns what it wrote. `chat.asked` has each conversation that it answered."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*lines, llm=model, flags=("-n", "2"), says="ok", encoding="utf-8"):
+    def run(*lines, llm=model, flags=("-n", "2"), says="ok", encoding="utf-8", typed=False):
         def stream(messages, **options):
             chunks = LLM.stream(llm, messages, **options)
             run.asked.append(messages)
@@ -41,9 +46,9 @@ def chat(model, monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(llm, "stream", stream)
         monkeypatch.setattr(LoadingFlags, "load", lambda self: contextlib.nullcontext(llm))
         piped = io.BytesIO("".join(line + "\r\n" for line in lines).encode(encoding))
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(piped)))
+        monkeypatch.setattr(sys, "stdin", (Keyboard if typed else io.TextIOWrapper)(io.BufferedReader(piped), "utf-8"))
         capsys.readouterr()
-        run.status = main(["chat", "loaded", "--temp", "1", *flags])
+        run.status = main(["chat", "loaded", "--temp", "1", "--no-history", *flags])
         return capsys.readouterr()
 
     return run
@@ -54,11 +59,26 @@ def texts(messages):
 
 
 def test_commands_never_reach_the_model_and_paths_do(chat, tmp_path):
-    messages = ["/etc/hosts is what?", f"/{tmp_path.parts[1]} is full", " /no_think", "// why?", "/a.txt"]
-    written = chat("/help", "/?", "/hlep", "/set system x", "/clear it", "/bye now", *messages, "/bye", "never")
+    messages = ["/etc/hosts is what?", f"/{tmp_path.parts[1]} is full", " /hlep", "/no_think Why?", "// why?", "/a.txt"]
+    slips = ["/hlep", "/set system x", "/clear it", "/bye now"]
+    written = chat("/help", "/?", *slips, *messages, "/bye", "never", typed=True)
     assert texts(chat.asked[-1])[::2] == [message.strip() for message in messages]
-    assert written.out == "ok\n" * len(messages)
     assert (written.err.count("/save FILE"), written.err.count("error: ")) == (2, 4)
+    assert chat(*slips, "/help", "/bye", "never").out == "ok\n" * len(slips)  # a script's are messages
+    assert texts(chat.asked[-1])[::2] == slips
+
+
+def test_a_failure_leaves_a_person_the_chance_to_save(chat, model, tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise OutOfMemory("the device is full")
+
+    monkeypatch.setattr(LLM, "stream", fail)
+    chat("a", "/save piped")
+    assert chat.status == 1
+    assert "the device is full" in chat("a", "/save typed", typed=True).err
+    assert [path.name for path in tmp_path.iterdir()] == ["typed"]
+    assert "type it again" in chat("Grüße", encoding="cp1252", typed=True).err
+    assert chat.status == 0
 
 
 def test_the_system_message_can_be_changed_and_outlasts_clear(chat):
@@ -131,13 +151,15 @@ def test_a_failed_save_harms_no_file_and_keeps_the_conversation(chat, tmp_path, 
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    chat("earlier", "/save kept")
+    assert "error" not in chat("/save kept", "earlier", "/save ./kept").err
     (tmp_path / "notes").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert "is no conversation to replace" in chat("/save notes").err
+    refused = chat("/save notes", "/save kept", "/load kept", "/clear", "/save kept")
+    assert refused.err.count("is not this conversation") == 3
     monkeypatch.setattr(os, "fsync", full)
-    assert chat("a", "/save kept", "/save absent/file", "/save .", "/save", "b").err.count("error: ") == 4
-    assert texts(chat.asked[-1]) == ["a", "ok", "b"]
+    failed = chat("/load kept", "a", "/save kept", "/save absent/file", "/save .", "/save", "b")
+    assert (failed.err.count("error: "), failed.err.count("No space left")) == (4, 1)
+    assert texts(chat.asked[-1]) == ["earlier", "ok", "a", "ok", "b"]
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -149,8 +171,15 @@ def test_a_failed_save_harms_no_file_and_keeps_the_conversation(chat, tmp_path, 
     ],
     ids=["harmony", "tags"],
 )
-def test_thinking_is_shown_apart_and_is_not_fed_back(template, says, chat, tmp_path, capsys):
+def test_a_terminal_shows_thinking_apart_and_a_script_gets_its_tags(
+    template, says, chat, tmp_path, capsys, monkeypatch
+):
     with LLM(forms.save_with_their_tokens(tmp_path), device="numpy", chat_template=template, threads=1) as llm:
+        piped = "Yes" if template == forms.HARMONY else says
+        assert chat("a", "b", llm=llm, flags=(), says=says).out == f"{piped}\n" * 2
+        assert chat.asked[-1][1] == {"role": "assistant", "content": piped}
+        assert (main(["run", "loaded", "Why?", "--temp", "1"]), capsys.readouterr().out) == (0, f"{piped}\n")
+        monkeypatch.setattr(terminal, "is_terminal", lambda: True)
         assert chat("a", "b", llm=llm, flags=(), says=says) == ("Yes\n" * 2, "Thinking: Hm.\n\n" * 2)
         assert chat.asked[-1][1] == {"role": "assistant", "content": "Yes"}
         assert main(["run", "loaded", "Why?", "--temp", "1"]) == 0
@@ -174,14 +203,14 @@ def test_in_a_terminal_run_chats_with_the_history_of_earlier_runs(tiny, history)
     history.parent.mkdir()
     history.write_text(json.dumps({"version": 1, "entries": [*map(str, range(999)), "from before"]}))
     arguments = ["-m", "runtime_core", "run", str(tiny), "--device", "numpy", "-n", "1"]
-    terminal = pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=60, cwd=history.parent)
+    child = pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=60, cwd=history.parent)
     for keys in ("\x10", '"""one\rtwo"""', "/save saved"):  # Ctrl-P is the up arrow
-        terminal.expect(r"\n(\x1b\[\?2004h)?> ")
-        terminal.send(keys + "\r")
-    terminal.expect_exact("Saved")
-    terminal.sendline("/bye")
-    terminal.expect(pexpect.EOF)
-    assert terminal.wait() == 0
+        child.expect(r"\n(\x1b\[\?2004h)?> ")
+        child.send(keys + "\r")
+    child.expect_exact("Saved")
+    child.sendline("/bye")
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
     turns = json.loads(history.with_name("saved").read_text())["turns"]
     assert [turn["question"] for turn in turns] == ["from before", "one\ntwo"]
     entries = json.loads(history.read_text())["entries"]
@@ -206,7 +235,7 @@ def test_history_can_be_off_and_never_replaces_another_format(
         history.write_text(earlier)
     monkeypatch.setenv("RUNTIME_CORE_HISTORY", variable)
     monkeypatch.setattr(LoadingFlags, "load", lambda self: contextlib.nullcontext(model))
-    monkeypatch.setattr(sys, "stdin", type("Terminal", (io.StringIO,), {"isatty": lambda self: True})("/?\n"))
+    monkeypatch.setattr(sys, "stdin", Keyboard(io.BytesIO(b"/?\n")))
     assert main(["chat", "loaded", *flags]) == 0
     expected = json.dumps({"version": 1, "entries": ["/?"]}) if is_kept else earlier
     assert (history.read_text() if history.exists() else None) == expected

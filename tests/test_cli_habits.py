@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import re
 import shlex
@@ -189,7 +190,7 @@ def test_llama_servers_variables_configure_serve_and_flags_win(received):
     flags = "m --host 127.0.0.2 --port 1 -c 99 -n 5 --cpu-moe -ctk q8_0 -np 2"
     assert received("serve", **environment) == received(f"serve {flags}")
     flags = "other --host 127.0.0.1 --port 8080 -c 0 -n -1 --n-cpu-moe 1 -ctv f16 --parallel 64"
-    assert received(f"serve {flags}", **environment) == received(f"serve {flags}")
+    assert received(f"serve -m {flags}", **environment) == received(f"serve {flags}")
     assert received("serve", HF_REPO="o/n", HF_FILE="f.gguf")["model"] == "o/n:f.gguf"
     assert received("run m a", **environment) == received("run m a")
 
@@ -208,8 +209,24 @@ def test_llama_servers_variables_configure_serve_and_flags_win(received):
     ],
 )
 def test_no_variable_is_ignored_silently(environment, status, message, received):
-    received("serve m", status=status, **environment)
+    received("serve -m m", status=status, **environment)
     assert message in received.err
+
+
+def test_a_plain_model_is_served_whatever_was_set_for_llama_server(received):
+    assert received("serve m") == received("serve m", HOST="127.0.0.2", DEVICE="CUDA0", SSL_KEY_FILE="key")
+    assert "not using LLAMA_ARG_DEVICE, LLAMA_ARG_HOST, LLAMA_ARG_SSL_KEY_FILE" in received.err
+    assert received("serve m --llama-variables", PORT="1", MODEL="other") == received("serve m --port 1")
+
+
+def test_a_name_in_the_log_cannot_steer_the_terminal(monkeypatch, capsys):
+    def list_models():
+        logging.getLogger("runtime_core.formats").warning("%s is passed over", "a\x1b[2J")
+        return {"models": []}
+
+    monkeypatch.setattr(runtime_core, "list_models", list_models)
+    assert main(["list"]) == 0
+    assert "a\\x1b[2J is passed over" in capsys.readouterr().err
 
 
 def test_keys_are_read_from_a_file(received, tmp_path):
@@ -269,10 +286,12 @@ def test_every_commands_help_has_an_example(name):
 
 
 @pytest.mark.parametrize(("name", "common"), [("run", "--prompt"), ("serve", "--port")])
-def test_the_help_begins_with_the_common_options(name, common, capsys):
+def test_the_help_begins_with_the_common_options(name, common, capsys, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 80)
     assert main([name, "--help"]) == 0
     shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)  # CI's terminal gets colours
     assert max(shown.index(flag) for flag in (common, "--ctx-size", "--temperature")) < shown.index("--threads")
+    assert "…" not in shown  # no flag is cut off
 
 
 @pytest.mark.skipif(not shutil.which("bash") or sys.platform == "win32", reason="needs bash")

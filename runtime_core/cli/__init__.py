@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 import runtime_core
 from runtime_core.cli import bench, chat, check, embed, models, perplexity, reports, run, serve, terminal
 from runtime_core.cli.command import ModelCommand, ServeCommand
+from runtime_core.cli.options import start_logging
 
 _HELP = """Run language models on whatever hardware this machine has.
 
@@ -63,6 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
     An expected failure prints one line on standard error, and has the status 1, or 2 for wrong usage.
     """
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    start_logging(0)
     try:
         status = _program(only=arguments[0])(arguments, prog_name="runtime-core", standalone_mode=False)
         sys.stdout.flush()

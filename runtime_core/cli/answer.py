@@ -8,22 +8,27 @@ from typing import Any
 import runtime_core
 from runtime_core.cli import terminal
 
+_CHANNEL = "<|channel"  # how gpt-oss and Gemma 4 begin an answer that has headers, which no script wants
+
 
 def write_answer(llm: "runtime_core.LLM", request: Any, options: dict[str, Any], shown: list[str]) -> None:
-    """Stream an answer to standard output, and any thinking to standard error.
+    """Stream an answer. A terminal shows thinking apart, on standard error, and a script gets the text as it is.
 
     Each piece of the answer is appended to `shown` too, so that Ctrl-C does not lose it.
     """
     tokens = 0
     is_thinking = False
+    sorts_thinking = terminal.is_terminal()
     with contextlib.closing(llm.stream(request, **options)) as chunks:
         try:
             for chunk in chunks:
                 tokens += len(chunk.token_ids)
-                if chunk.reply and chunk.reply.reasoning:
-                    terminal.write_aside(("" if is_thinking else "Thinking: ") + chunk.reply.reasoning)
+                sorts_thinking |= chunk.text.startswith(_CHANNEL) and not any(shown)
+                reply = chunk.reply if sorts_thinking else None
+                if reply and reply.reasoning:
+                    terminal.write_aside(("" if is_thinking else "Thinking: ") + reply.reasoning)
                     is_thinking = True
-                text = chunk.reply.content if chunk.reply else chunk.text
+                text = reply.content if reply else chunk.text
                 if text and is_thinking:
                     terminal.write_aside("\n\n")
                     is_thinking = False

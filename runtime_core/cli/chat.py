@@ -32,7 +32,7 @@ _HELP = """\
 Ctrl-C stops an answer. For several lines, end each with \\ or put them between \""" and \""".
 To send a message that looks like a command, begin it with a space."""
 _EXITS = ("/bye", "/exit", "/quit")
-_LIKE_A_COMMAND = re.compile(r"/[A-Za-z][\w-]*")
+_LIKE_A_COMMAND = re.compile(r"/(?!(no_)?think$)[A-Za-z][\w-]*")  # Qwen3 is told /think or /no_think in a message
 
 
 @with_groups
@@ -54,27 +54,36 @@ def converse(
     images = read_images(pictures)
     editor = Editor(keeps_history=keeps_history)
     with loading.load() as llm:
-        session = _Chat(llm, options, system, images)
+        session = _Chat(llm, options, system, images, is_typed=editor.is_interactive)
         if editor.is_interactive:
             terminal.note(f"Running on {llm.device}. /help lists the commands, and /bye or Ctrl-D leaves.")
         while (line := editor.read()) is not None and line.strip() not in _EXITS:
             try:
                 with contextlib.suppress(KeyboardInterrupt):
                     session.take(line)
-            except PromptError as error:
+            except Error as error:
+                if not (editor.is_interactive or isinstance(error, PromptError)):  # a person may still want to /save
+                    raise
                 terminal.note(f"error: {error}")
 
 
 class _Chat:
     def __init__(
-        self, llm: "runtime_core.LLM", options: dict[str, Any], system: str | None, images: list[bytes]
+        self,
+        llm: "runtime_core.LLM",
+        options: dict[str, Any],
+        system: str | None,
+        images: list[bytes],
+        *,
+        is_typed: bool,
     ) -> None:
         self._llm = llm
         self._options = options
+        self._is_typed = is_typed
         self._conversation = Conversation(system)
         self._images = images  # for the next message
         self._dropped = 0  # how many of the first turns the model no longer sees
-        self._check(system, [])  # so that a bad template fails before any typing
+        self._check(system, images)  # so that a bad template fails before any typing
 
     def take(self, line: str) -> None:
         """Run a command, or answer a message."""
@@ -95,6 +104,8 @@ class _Chat:
             with_a_file[word](_typed_path(word, argument))
         elif word == "/system":
             self._set_system(argument)
+        elif not self._is_typed:  # a script's line that is no command is a message, whatever it looks like
+            self._ask(line.strip())
         elif word in plain or word in _EXITS:
             raise PromptError(f"{word} takes nothing after it", remedy="begin with a space to send this as a message")
         elif _LIKE_A_COMMAND.fullmatch(word) and not os.path.lexists(word):

@@ -29,7 +29,7 @@ class ModelCommand(TyperCommand):
         return self._parse(ctx, line)
 
     def _parse(self, ctx: Any, line: Line) -> list[str]:
-        return super().parse_args(ctx, [*line.options, "--", *line.positionals])
+        return super().parse_args(ctx, [*line.options, "--", *line.models, *line.positionals])
 
 
 class ServeCommand(ModelCommand):

@@ -33,19 +33,17 @@ class Conversation:
 
     system: str | None = None
     turns: list[Turn] = field(default_factory=list)
+    own_files: set[str] = field(default_factory=set)  # that it was loaded from or saved to
 
     def messages(self, start: int = 0) -> list[dict[str, Any]]:
         """Return the system message and the turns from `start` on, as `LLM` takes them."""
         return [*first_messages(self.system), *(message for turn in self.turns[start:] for message in turn.messages())]
 
     def save(self, path: Path) -> None:
-        """Write the file, readable by its owner alone. Only another conversation is ever overwritten."""
+        """Write the file, readable by its owner alone. Only an earlier state of this conversation is overwritten."""
         path = Path(os.path.expanduser(path))
-        if os.path.isfile(path) and os.path.getsize(path):
-            try:
-                Conversation.load(path)
-            except Error as error:
-                raise Error(f"{path} exists, and is no conversation to replace", remedy="give another name") from error
+        if os.path.isfile(path) and os.path.getsize(path) and os.path.realpath(path) not in self.own_files:
+            raise Error(f"{path} exists, and is not this conversation", remedy="give another name")
         turns = [vars(turn) | {"images": [base64.b64encode(x).decode() for x in turn.images]} for turn in self.turns]
         document = {"format": _FORMAT, "version": _VERSION, "system": self.system, "turns": turns}
         # A lone surrogate becomes JSON's own escape for it.
@@ -54,6 +52,7 @@ class Conversation:
             raise Error(f"the conversation takes over {_MAX_BYTES:,} bytes", remedy="show the model smaller pictures")
         with files.replacing(path, private=True) as file:
             file.write(content)
+        self.own_files.add(os.path.realpath(path))
 
     @classmethod
     def load(cls, path: Path) -> "Conversation":
@@ -63,9 +62,11 @@ class Conversation:
         try:
             if os.path.getsize(path) > _MAX_BYTES:
                 raise ValueError(f"it has over {_MAX_BYTES:,} bytes")
-            return _conversation(json.loads(files.read_file(os.path.abspath(path))))
+            conversation = _conversation(json.loads(files.read_file(os.path.abspath(path))))
         except (ValueError, RecursionError) as error:
             raise PromptError(f"cannot load {path} ({error})", remedy="give a file that /save wrote") from error
+        conversation.own_files.add(os.path.realpath(path))
+        return conversation
 
 
 def _conversation(document: object) -> Conversation:

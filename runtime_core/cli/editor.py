@@ -44,6 +44,9 @@ class Editor:
             terminal.write("\n" if first else "")
             return None if isinstance(ending, EOFError) else ""
         except UnicodeDecodeError as error:
+            if self.is_interactive:  # a slip of the keyboard must not end the conversation
+                terminal.note(f"error: that line is not {error.encoding} text; type it again")
+                return ""
             raise PromptError(f"standard input is not {error.encoding} text", remedy="send it as UTF-8") from error
         self._remember(text)
         return text

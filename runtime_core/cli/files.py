@@ -79,7 +79,7 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         unfinished.replace(target)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}", remedy="check the path") from error
+        raise Error(f"cannot write {path}: {error.strerror}", remedy="check the path and the free space") from error
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()

@@ -17,6 +17,7 @@ import runtime_core
 from runtime_core.cli.adapters import Adapter, parse_adapters
 from runtime_core.cli.completion import complete_model
 from runtime_core.cli.files import read_file
+from runtime_core.cli.terminal import escaped
 from runtime_core.options import defaults
 
 Model = Annotated[
@@ -38,7 +39,6 @@ History = Annotated[
     Option(envvar="RUNTIME_CORE_HISTORY", help="Keep what is typed, for the up arrow.", rich_help_panel="Chat"),
 ]
 
-DRAFTS_PANEL = "Drafts (speculative decoding)"
 _LONGER_STEP = defaults.MAX_STEP_TOKENS_WITH_EXPERTS
 _KV_TYPE_FLAGS = ("--kv-type", "-ctk", "-ctv")  # llama.cpp has one flag for keys and one for values
 
@@ -57,7 +57,7 @@ _loading = panel("Loading")
 _memory = panel("Memory and batching")
 _images = panel("Images")
 _adapters = panel("Adapters")
-_draft = panel(DRAFTS_PANEL)
+_draft = panel("Drafts (speculative decoding)")
 
 
 def parse_size(value: str | int) -> int:
@@ -231,9 +231,16 @@ def parse_pairs(
         raise typer.BadParameter(f"each takes a key, = and a value, not {entries}", param_hint=flag) from None
 
 
+class _EscapingFormatter(logging.Formatter):
+    """A record may quote a file's or a model's name, which must not steer the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return escaped(super().format(record))
+
+
 def start_logging(verbosity: int) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    handler.setFormatter(_EscapingFormatter("%(levelname)s: %(message)s"))
     logger = logging.getLogger("runtime_core")  # plugins log beneath it
     logger.handlers = [handler]
     levels = (logging.WARNING, logging.INFO, logging.DEBUG, runtime_core.TRACE)

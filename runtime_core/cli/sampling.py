@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from runtime_core.cli import files, terminal
-from runtime_core.cli.options import DRAFTS_PANEL, parse_pairs
+from runtime_core.cli.options import parse_pairs
 from runtime_core.options.declaration import Declaration
 from runtime_core.options.generation import DRAFT_LENGTH_OPTIONS, OPTIONS, SAMPLING_OPTIONS, check_options
 
@@ -16,28 +16,30 @@ _SAMPLING_PANEL = "Sampling (by default, as the model declares)"
 _FORM_PANEL = "The answer's form"
 _PANELS = {  # None is the first panel, for what most people need
     **dict.fromkeys(SAMPLING_OPTIONS, _SAMPLING_PANEL),
-    **dict.fromkeys(DRAFT_LENGTH_OPTIONS, DRAFTS_PANEL),
+    **dict.fromkeys(DRAFT_LENGTH_OPTIONS, "A draft's length"),
     **dict.fromkeys(["max_tokens", "temperature"]),
 }
 _SHORT_FLAGS = {"max_tokens": ["-n"]}
-# The options that are not a single number or a switch arrive as text. Each has its type for Typer, and a metavar.
-_TEXT_FLAGS: dict[str, tuple[Any, str | None]] = {
-    "logit_bias": (list[str], "ID=BIAS"),
-    "stop": (list[str], None),
-    "chat_template_kwargs": (str, "JSON"),
+# The options that are not a single number or a switch arrive as text. Each has its type for Typer.
+_TEXT_FLAGS: dict[str, Any] = {"logit_bias": list[str], "stop": list[str], "chat_template_kwargs": str}
+_METAVARS = {
+    "logit_bias": "ID=BIAS",
+    "chat_template_kwargs": "JSON",
+    "num_assistant_tokens": "N",  # these two are short, so that their long flags fit 80 columns
+    "assistant_confidence_threshold": "P",
 }
 
 
 def _flag(name: str, option: Declaration) -> inspect.Parameter:
     """Describe an option's flag to Typer. A flag that takes a value defaults to None, so that the model may decide."""
-    kind, metavar = _TEXT_FLAGS.get(name, (option.plain_type, None))
+    kind = _TEXT_FLAGS.get(name, option.plain_type)
     word = name.replace("_", "-")
     is_switch = kind is bool
     flag = typer.Option(
         f"--{word}/--no-{word}" if is_switch and option.default else f"--{word}",
         *_SHORT_FLAGS.get(name, []),
         help=option.help,
-        metavar=metavar,
+        metavar=_METAVARS.get(name),
         rich_help_panel=_PANELS.get(name, _FORM_PANEL),
     )
     return _parameter(name, kind, flag, default=option.default if is_switch else None)

@@ -137,6 +137,9 @@ def serve(
         float, _serving(help="At SIGTERM, the time left to answers under way.")
     ] = defaults.DRAIN_SECONDS,
     log_prompts: Annotated[bool, _serving("--log-prompts", help="Write prompts into the log.")] = False,
+    llama_variables: Annotated[  # `ServeCommand` has acted on it
+        bool, _serving("--llama-variables", help="Read LLAMA_ARG_ variables beside a plain MODEL too.")
+    ] = False,
     models_max: Annotated[int, _several(help="Most loaded at once; 0 leaves it to memory.")] = defaults.MODELS_MAX,
     idle_seconds: Annotated[float | None, _several(help="Unload a model after so long without a request.")] = None,
 ) -> None:
@@ -144,7 +147,7 @@ def serve(
 
     runtime-core serve HuggingFaceTB/SmolLM2-135M-Instruct --open
 
-    Sampling options are the defaults for requests. llama-server's LLAMA_ARG_ variables are read too.
+    Sampling options are the defaults for requests. With -m, -hf or no model, LLAMA_ARG_ variables are read.
     """
     from runtime_core import server  # slow to import
 

@@ -72,6 +72,7 @@ class Line:
     """A command's arguments in our spelling."""
 
     options: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)  # those that flags such as -m give
     positionals: list[str] = field(default_factory=list)
     flags: set[str] = field(default_factory=set)  # the names among `options`
     notes: list[str] = field(default_factory=list)
@@ -127,7 +128,7 @@ def respell(arguments: list[str], takes_value: Mapping[str, bool], *, most_model
         if len(models) != 1:
             raise BadParameter("it names a file of the one repository that -hf gives", param_hint="--hf-file")
         models = [with_hub_file(models[0], hub_file)]
-    line.positionals[:0] = models
+    line.models = models
     return line
 
 

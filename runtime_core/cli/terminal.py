@@ -72,11 +72,16 @@ def _moved_descriptor() -> Iterator[TextIO]:
             output.close()
 
 
+def is_terminal() -> bool:
+    """Whether `write` reaches a terminal."""
+    return _output.get().isatty()
+
+
 def write(text: str) -> None:
     """Write to standard output. On a terminal, control characters are shown as escapes."""
     output = _output.get()
     if output.isatty():
-        text = _escaped(text)
+        text = escaped(text)
     encoding = output.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=output, flush=True)
@@ -98,12 +103,12 @@ def write_table(rows: Iterable[Iterable[object]]) -> None:
 
 
 def note(text: str) -> None:
-    print(_escaped(text), file=sys.stderr)
+    print(escaped(text), file=sys.stderr)
 
 
 def write_aside(text: str) -> None:
     """Write to standard error with no line break, dimmed on a terminal."""
-    text = _escaped(text)
+    text = escaped(text)
     if sys.stderr is None:  # `print` would turn to standard output
         return
     if os.name != "nt" and sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
@@ -111,5 +116,6 @@ def write_aside(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Show control characters as escapes, but for tabs and line breaks."""
     return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)

@@ -62,6 +62,11 @@ class Setting(NamedTuple):
 def settings_in(environment: Mapping[str, str], line: Line) -> dict[str, Setting]:
     """Return what the variables set, by parameter, and warn of each that has no effect. An empty one is unset."""
     given = {name.removeprefix(PREFIX): text for name, text in environment.items() if name.startswith(PREFIX) and text}
+    if given and line.positionals and "--llama-variables" not in line.flags:
+        # That is no line of llama-server's, so the variables may be meant for one that runs beside this server.
+        names = ", ".join(PREFIX + name for name in sorted(given))
+        terminal.note(f"note: not using {names}, since the model is given without -m; --llama-variables uses them")
+        return {}
     if "HF_REPO" in given:  # MODEL then only says where llama-server would keep the download
         if file := given.pop("HF_FILE", None):
             given["HF_REPO"] = with_hub_file(given["HF_REPO"], file)
