@@ -77,6 +77,7 @@ def received(monkeypatch, capsys, tmp_path):
         ("run m a -no-cnv -r x -l 5+1 -l 6-inf", "run m a --raw --stop x --logit-bias 5=1 --logit-bias 6=-inf"),
         ("run m a --kv-cache-bytes 1G", "run m a --kv-cache-bytes 1073741824"),
         ("run m a --kv-cache-bytes 1.5kib", "run m a --kv-cache-bytes 1536"),
+        ("run m -p==a=", "run m -p ==a="),
         ("run m a --reasoning off", """run m a --chat-template-kwargs '{"enable_thinking": false}'"""),
         ("run m a --format json", """run m a -j '{"type": "object"}'"""),
         ("run m -fa on --jinja -b 512 -fa a", "run m a"),

@@ -94,6 +94,8 @@ def respell(arguments: list[str], takes_value: Mapping[str, bool], *, most_model
     while rest:
         word = rest.pop(0)
         name = word.partition("=")[0]
+        if len(name) == 2 and name in takes_value:  # whatever is joined to a letter is its value, as in -p=x
+            name = word
         ours = name if name in takes_value else SAME_AS.get(name) or FILE_FOR.get(name, "")
         if word == "--":
             line.positionals += rest

@@ -36,5 +36,5 @@ class GGUFWithMmproj(GGUFCheckpoint):
 
 @functools.cache
 def tell_once(message: str) -> None:
-    """Tell the user what a name was taken to mean. A server opens a model several times."""
+    """Warn once, though a command may look a name up several times."""
     log.warning("%s", "".join(filter(str.isprintable, message)))

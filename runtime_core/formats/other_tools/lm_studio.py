@@ -1,6 +1,5 @@
 """LM Studio's models, which lie as PUBLISHER/MODEL/FILE in one folder."""
 
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +9,7 @@ from runtime_core.errors import Error
 from runtime_core.formats.checkpoint import Settings
 from runtime_core.formats.files import read_json, read_text
 from runtime_core.formats.other_tools.tool_model import ToolModel, files_at, ggufs_of
-
-log = logging.getLogger(__name__)
+from runtime_core.formats.stored_model import tell_once
 
 _OWNER: dict[str, Any] = {"source": "lmstudio", "tool": "LM Studio", "how_to_remove": "delete it there, in My Models"}
 
@@ -20,7 +18,7 @@ def models() -> Iterator[ToolModel]:
     try:
         folder = _folder()
     except Error as error:
-        log.warning("LM Studio's models are passed over: %s", error.cause)
+        tell_once(f"LM Studio's models are passed over: {error.cause}")
         return
     repositories: dict[str, dict[str, Path]] = {}
     for name, path in files_at(folder, 3, 4).items():

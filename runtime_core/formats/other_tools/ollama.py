@@ -1,7 +1,6 @@
 """Ollama's models. A manifest at manifests/HOST/NAMESPACE/MODEL/TAG lists a model's layers, each of which is a blob."""
 
 import contextlib
-import logging
 import os
 import re
 import shlex
@@ -16,8 +15,6 @@ from runtime_core.formats.checkpoint import Checkpoint, Settings, damaged
 from runtime_core.formats.files import read_json, read_text
 from runtime_core.formats.other_tools.tool_model import ToolModel, files_at
 from runtime_core.formats.stored_model import INCOMPLETE, GGUFWithMmproj, tell_once
-
-log = logging.getLogger(__name__)
 
 _SERVICE_UNIT = Path("/etc/systemd/system/ollama.service")
 _SERVICE_MODELS = Path("/usr/share/ollama/.ollama/models")
@@ -74,7 +71,7 @@ def models() -> Iterator[ToolModel]:
             try:
                 yield _model(name, manifest, _read_layers(manifest, folder / "blobs"))
             except Error as error:
-                log.warning("Ollama's %s is passed over: %s", name, error.cause)
+                tell_once(f"Ollama's {name} is passed over: {error.cause}")
 
 
 def _model(relative_name: str, manifest: Path, layers: Layers) -> ToolModel:

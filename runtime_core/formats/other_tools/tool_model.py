@@ -11,7 +11,7 @@ from runtime_core.errors import ModelError
 from runtime_core.formats.checkpoint import Checkpoint
 from runtime_core.formats.gguf_parts import gguf_models, has_all_parts, mmproj_files, type_in_name
 from runtime_core.formats.locate import open_checkpoint
-from runtime_core.formats.stored_model import INCOMPLETE, GGUFWithMmproj, StoredModel
+from runtime_core.formats.stored_model import INCOMPLETE, GGUFWithMmproj, StoredModel, tell_once
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def files_at(folder: Path, *depths: int) -> dict[str, Path]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
-        log.warning("%s is passed over: %s", folder, error.strerror)
+        tell_once(f"{folder} is passed over: {error.strerror}")
         return {}
     files = {name: folder / name for name in names if 1 in depths and os.path.isfile(folder / name)}
     deeper = [depth - 1 for depth in depths if depth > 1]
