@@ -40,7 +40,7 @@ class Answer:
         self.request._publish(error, error)
 
 
-@pytest.fixture(scope="module")  # playwright runs an event loop in this thread, which other tests must not meet
+@pytest.fixture(scope="package")  # playwright runs an event loop in this thread, which other tests must not meet
 def browser():
     playwright = pytest.importorskip("playwright.sync_api", reason="the page's tests need playwright")
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -50,7 +50,7 @@ def browser():
         yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", *_OFFLINE])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def model(tmp_path_factory):
     path = write_tiny_model(tmp_path_factory.mktemp("page") / "tiny.gguf", width=64)
     with LLM(path, device="numpy", threads=1) as llm:
@@ -63,7 +63,7 @@ def server(model, request):
         yield running
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def tab(browser):
     """One for all tests, since each would start a process."""
     with browser.new_context() as context:

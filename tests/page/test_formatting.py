@@ -2,6 +2,7 @@
 
 import json
 
+from runtime_core.server.markdown import Renderer
 from tests.page.helpers import expect, next_poll
 from tests.support.servers import until
 
@@ -72,3 +73,9 @@ def test_text_is_plain_until_the_server_can_format_it(page, ask):
     page.unroute_all()
     next_poll(page)
     expect(page.locator(".answer strong")).to_have_text("bold")
+
+
+def test_a_failure_of_the_parser_is_told(page, ask, monkeypatch):
+    monkeypatch.setattr(Renderer, "_exchange", lambda self, line: b"")
+    ask("hello").say("**bold**")
+    expect(page.locator(".answer")).to_contain_text("**bold**The process that formats text ended")

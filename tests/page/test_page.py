@@ -96,9 +96,13 @@ def test_a_message_is_edited_and_that_is_undone(page, ask):
     page.keyboard.press("Escape")
     page.get_by_role("button", name="Edit").first.click()
     page.keyboard.type(" more")
+    for key in ({"key": "Escape", "isComposing": True}, {"key": "Enter", "keyCode": 229}):  # an input method's
+        page.get_by_label("Edited message").dispatch_event("keydown", key)
+    assert not page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")  # a reload would ask
+    page.keyboard.type("!")
     page.keyboard.press("Enter")
-    assert ask.next().said == [("user", "one more")]
-    expect(page.locator(".question")).to_have_text(["one more"])
+    assert ask.next().said == [("user", "one more!")]
+    expect(page.locator(".question")).to_have_text(["one more!"])
     press(page, "Undo")
     expect(page.locator(".question, .answer")).to_have_text(["one", "1", "two", "2"])
 
@@ -110,10 +114,11 @@ def test_pictures_and_text_files_are_attached(server, visit, ask, monkeypatch):
     monkeypatch.setattr(LLM, "sees_images", True)
     page = visit(server)
     Image.new("RGB", (4096, 100), "red").save(wide := io.BytesIO(), "PNG")
-    files = [file("wide.png", "image/png", wide.getvalue()), file("a.md", "", "é\r\n```\r\n".encode("utf-16"))]
+    files = [file("wide.png", "image/png", wide.getvalue()), file("a.md", "", "é\r\n```\r".encode("utf-16"))]
     files += [file("b.bin", "", b"a\0b"), file("c.png", "image/png", b"no"), file("d.txt", "", b"a" * (2**20 + 1))]
+    files += [file("e.rtf", "", rb"{\rtf1 a}"), file("f.txt", "", "é".encode("cp1252"))]
     page.set_input_files("#files", files)
-    for refusal in ("b.bin was not attached: it is neither", "c.png was not attached", "over 1 MiB"):
+    for refusal in ("b.bin was not attached: it is neither", "c.png was not attached", "over 1 MiB", "e.rtf", "f.txt"):
         expect(page.locator("#notices")).to_contain_text(refusal)
     until(lambda: "a.md" in str(records(page)))
     page.reload()
@@ -204,13 +209,19 @@ def test_polls_neither_overlap_nor_run_in_a_hidden_tab(page):
     assert polls_after(hidden=False) == 1
 
 
+@pytest.mark.parametrize("server", [{"api_keys": ["key"]}], indirect=True)
 def test_it_works_behind_a_prefix(page, server):
     def proxy(route):
         route.fulfill(response=route.fetch(url=server.url + (route.request.url.partition("/prefix")[2] or "/")))
 
     page.route(lambda url: "/prefix" in url, proxy)
+    page.get_by_label("API key").fill("key")
+    press(page, "Use key")
+    page.goto(f"{server.url}/prefix")
+    expect(page.locator("#trouble")).to_contain_text("needs an API key")  # that of the other address is not sent
+    page.get_by_label("API key").fill("key")
     with page.expect_response(f"{server.url}/prefix/page/models"):
-        page.goto(f"{server.url}/prefix")
+        press(page, "Use key")
     expect(page.locator("#state")).to_have_text("Ready")
 
 

@@ -24,7 +24,7 @@ def test_everything_survives_a_reload(page, ask):
     until(lambda: "cut short" in str(records(page)))
     page.reload()
     expect(page.locator(".answer strong")).to_have_text("1")
-    expect(page.locator(".outcome").last).to_have_text("Interrupted")
+    expect(page.locator(".outcome").last).to_have_text("Unfinished")
     expect(page.locator(".thinking").last).to_have_text("hm")
     expect(page.locator("#message")).to_have_value("unsent")
     rest = ask.by("Continue")
@@ -55,6 +55,10 @@ def test_chats_are_renamed_exported_deleted_and_imported(page, ask):
     press(page, "Delete")
     expect(page.locator("article, .opener")).to_have_count(0)
     assert records(page) == {}
+    page.evaluate("() => { [IDBObjectStore.prototype.put, window.put] = [null, IDBObjectStore.prototype.put] }")
+    press(page, "Undo")
+    expect(page.locator("#notices")).to_contain_text('"Numbers" is not back yet')
+    page.evaluate("() => { IDBObjectStore.prototype.put = put }")
     press(page, "Undo")
     expect(page.locator(".answer")).to_have_text(["1", "2"])
     assert records(page) == stored
@@ -64,14 +68,42 @@ def test_chats_are_renamed_exported_deleted_and_imported(page, ask):
     ask.turn("three", "3")
     page.set_input_files("#import-file", backup)
     expect(page.locator(".opener")).to_have_text(["Numbers", "Numbers"])
+
+    press(page, "Rename")
+    page.keyboard.type("Newer")
+    page.locator(".opener").hover()  # the other chat's
+    page.mouse.down()
+    expect(page).to_have_title("Newer · runtime-core")  # the list changes in the middle of the click
+    page.mouse.up()
+    expect(page.locator(".answer")).to_have_text(["1", "2"])
     page.set_input_files("#import-file", {"name": "x.json", "mimeType": "", "buffer": b"[1"})
     expect(page.locator("#notices")).to_contain_text("x.json is not a file from")
+
+
+def test_an_imported_chat_is_checked(page, server):
+    def attaching(url):
+        return {"role": "user", "content": "", "attachments": [{"name": "a", "text": "", "url": url}]}
+
+    said = {"role": "assistant", "content": "a"}
+    elsewhere = f"{server.url}/cat.png"
+    wrong = [attaching(elsewhere), attaching(f"data:image/png;base64,) ![]({elsewhere}"), said | {"reasoning": None}]
+    wrong += [said | {"end": {"toString": 1}}, said | {"attachments": None}]
+    chats = {}
+    for index, (message, start) in enumerate([(said, 0), (said, -1), *((each, 0) for each in wrong)]):
+        about = {"title": "<i>a</i>", "updated": 1, "revision": "r", "start": start}
+        chats[f"chat:{index}"] = {"version": 1, "data": about}
+        chats[f"messages:{index}"] = {"version": 1, "data": [message]}
+    saved = json.dumps({"format": "runtime-core chats", "version": 1, "records": chats}).encode("utf-8-sig")
+    page.set_input_files("#import-file", {"name": "x.json", "mimeType": "", "buffer": saved})
+    expect(page.locator("#notices")).to_contain_text("Imported 1 chat. Left out: 6 damaged")
+    expect(page.locator(".opener")).to_have_text("<i>a</i>")
 
 
 def test_two_tabs_follow_one_another_and_lose_nothing(page, ask):
     ask.turn("one", "1")
     other = page.context.new_page()
     other.goto(page.url)
+    expect(other.locator(".outcome")).to_contain_text("6 tokens")
     other.fill("#message", "two")
     expect(page.locator("#message")).to_have_value("two")
     slow = ask(page=other)
@@ -81,7 +113,7 @@ def test_two_tabs_follow_one_another_and_lose_nothing(page, ask):
     slow.say("2")
     slow.finish()
     expect(other.locator("#notices")).to_contain_text("Both versions are kept")
-    expect(page.locator(".opener")).to_have_text(["one (copy)", "one"])
+    expect(page.locator(".opener:not([aria-current])")).to_have_text("one (copy)")
     for tab, answers in ((page, ["1", "", "3"]), (other, ["1", "2"])):
         tab.reload()
         expect(tab.locator(".answer")).to_have_text(answers)
@@ -131,3 +163,5 @@ def test_it_works_when_the_database_is_a_newer_one(page, ask):
     ask.turn("one", "1")
     expect(page.locator("#notices")).to_contain_text("Your latest changes are only in this tab")
     expect(page.locator(".opener")).to_have_text("one")
+    assert "one" in downloaded(page, lambda: press(page, "Export all")).read_text()
+    expect(page.locator("#notices")).to_contain_text("The file has only the changes")

@@ -79,8 +79,11 @@ def test_a_stuck_process_is_replaced_and_the_queue_is_bounded(monkeypatch):
         patch.setattr(renderer, "WAIT_SECONDS", 0.1)
         patch.setattr(renderer, "MAX_WAITING", 1)
         own = Renderer()
-        assert [(type(each), each.status) for each in asyncio.run(two_at_once())] == [(Failure, 400), (Failure, 429)]
+        assert [Failure.from_error(each).status for each in asyncio.run(two_at_once())] == [500, 429]
     assert b'["em",{},"a"]' in asyncio.run(own.render("*a*"))
+    own._process.stdin.close()  # as when the server is killed
+    assert own._process.wait(60) == 0
+    assert b'["em",{},"b"]' in asyncio.run(own.render("*b*"))
     own.close()
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+from runtime_core import Error
 from runtime_core.server.failures import Failure
 from runtime_core.server.tasks import in_own_thread
 
@@ -38,6 +39,8 @@ class Renderer:
             reply = await in_own_thread(self._exchange, json.dumps(text).encode())
         finally:
             self._places.release()
+        if not reply:
+            raise Error("the process that formats text ended or got stuck", remedy="reload the page to try again")
         if not reply.startswith(b"{"):
             raise Failure(400, "the text is too costly to format", remedy="show it as it is")
         return reply

@@ -11,7 +11,15 @@ import { MarkdownView } from "./markdown.js";
 import { laterStart } from "./prompt.js";
 import { count, counted } from "./wording.js";
 
-const ENDINGS = { done: "", stopped: "Stopped", limit: "Cut off at the limit", full: "Cut off", failed: "Failed" };
+// An answer with no end was cut by a reload, or is being written in another tab.
+const ENDINGS = new Map([
+  ["done", ""],
+  ["stopped", "Stopped"],
+  ["limit", "Cut off at the limit"],
+  ["full", "Cut off"],
+  ["failed", "Failed"],
+  ["interrupted", "Interrupted"],
+]);
 
 function outcomeOf({ end, content, reasoning, timings, model }) {
   const {
@@ -22,11 +30,7 @@ function outcomeOf({ end, content, reasoning, timings, model }) {
   } = timings ?? {};
   const isEmpty = !content && !reasoning;
   return [
-    isEmpty && !["done", "stopped"].includes(end)
-      ? "Not answered"
-      : Object.hasOwn(ENDINGS, end)
-        ? ENDINGS[end]
-        : "Interrupted",
+    isEmpty && !["done", "stopped"].includes(end) ? "Not answered" : (ENDINGS.get(end) ?? "Unfinished"),
     tokens && counted(tokens, "token"),
     tokens > 1 && rate && `${rate.toFixed(1)} a second`,
     drafted && `${count(accepted)} from the draft`,

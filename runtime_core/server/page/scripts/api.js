@@ -1,16 +1,17 @@
 // Requests to the server. Whatever goes wrong with one is thrown as a `Failure`.
 
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // a proxy may add a prefix
+const KEY_ITEM = `runtime-core key ${BASE}`; // another prefix may be another server
 
 let apiKey = "";
 try {
-  apiKey = sessionStorage.getItem("runtime-core key") ?? "";
+  apiKey = sessionStorage.getItem(KEY_ITEM) ?? "";
 } catch {} // storage is blocked, so the page asks again
 
 export function useKey(text) {
   apiKey = String.fromCharCode(...new TextEncoder().encode(text.trim())); // a header holds bytes
   try {
-    sessionStorage.setItem("runtime-core key", apiKey);
+    sessionStorage.setItem(KEY_ITEM, apiKey);
   } catch {}
 }
 

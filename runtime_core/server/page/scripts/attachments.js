@@ -38,9 +38,9 @@ async function readText(file) {
   const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.slice(0, 2).join()] ?? "utf-8";
   try {
     const text = new TextDecoder(encoding, { fatal: true }).decode(bytes);
-    if (!text.includes("\0") && !text.startsWith("%PDF-")) return text.replaceAll("\r\n", "\n");
+    if (!text.includes("\0") && !/^(%PDF-|\{\\rtf)/.test(text)) return text.replace(/\r\n?/g, "\n");
   } catch {}
-  throw new Error("it is neither a picture nor plain text. Save it as text in UTF-8");
+  throw new Error("it is neither a picture nor plain text in UTF-8. Save it as one of those");
 }
 
 // Throws an Error that says why, if the file cannot be attached.

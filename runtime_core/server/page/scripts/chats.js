@@ -90,18 +90,21 @@ export async function deleteChat(id, title) {
   if (wasShown) showChat();
   saveAll(); // there may be room now
 
+  async function restore(store) {
+    if (await store.get(keys[0])) return; // another tab has gone on with it
+    records.forEach((record, index) => record && store.set(keys[index], record));
+  }
   async function undo() {
-    await save(`restored:${id}`, () =>
-      transact("readwrite", async (store) => {
-        if (await store.get(keys[0])) return; // another tab has gone on with it
-        keys.forEach((key, index) => store.set(key, records[index]));
-      }),
-    );
-    if (wasUnsaved) {
-      inMemory.add(chat);
-      if (chat.messages.length) chat.save();
-      chat.setDraft(chat.draft, [...chat.attachments]);
+    try {
+      if (wasUnsaved) {
+        inMemory.add(chat);
+        if (chat.messages.length) chat.save();
+        chat.setDraft(chat.draft, [...chat.attachments]);
+      } else await transact("readwrite", restore);
+    } catch (error) {
+      return notify(`deleted ${id}`, `${whyNotStored(error)}. "${title}" is not back yet.`, { Undo: undo });
     }
+    saveAll();
     if (wasShown) openChat(id);
   }
   notify(`deleted ${id}`, `Deleted "${title}".`, { Undo: undo });

@@ -31,9 +31,11 @@ export function focusMessage() {
 
 // Whether a key asks to send what is typed. On a phone, Enter is the only way to start a line.
 export function isSendKey(event) {
-  const composing = event.isComposing || event.keyCode === 229; // Safari ends the composition before this event
-  return event.key === "Enter" && !event.shiftKey && !composing && (event.ctrlKey || event.metaKey || !isTouchScreen());
+  return event.key === "Enter" && !event.shiftKey && (event.ctrlKey || event.metaKey || !isTouchScreen());
 }
+
+// An input method's keys are its own: Enter picks a word, and Esc drops it. Safari marks the last only by its code.
+addEventListener("keydown", (event) => (event.isComposing || event.keyCode === 229) && event.stopPropagation(), true);
 
 // One gesture does one thing. Its first press may have put another control under the pointer, or moved the focus.
 function swallow(event) {

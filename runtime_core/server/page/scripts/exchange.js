@@ -33,14 +33,18 @@ export async function exportChat(id) {
 }
 
 $("export-all").onclick = async () => {
-  const records = Object.fromEntries(await transact("readonly", (store) => store.entries()).catch(() => []));
+  const stored = await transact("readonly", (store) => store.entries()).catch((error) =>
+    notify("export", `${whyNotStored(error)}. The file has only the changes that are unsaved in this tab.`),
+  );
+  const records = Object.fromEntries(stored ?? []);
   delete records.options;
   for (const chat of inMemory) {
     const { id, name: title, updated, start, messages, attachments } = chat;
     const about = { title, updated, start, revision: newId() };
     if (chat.isUnsaved("chat"))
       Object.assign(records, { [`chat:${id}`]: recordOf(about), [`messages:${id}`]: recordOf(messages) });
-    if (chat.isUnsaved("draft")) records[`draft:${id}`] = recordOf({ text: chat.draft, updated });
+    if (chat.isUnsaved("draft"))
+      records[`draft:${id}`] = chat.hasDraft ? recordOf({ text: chat.draft, updated }) : undefined;
     if (chat.isUnsaved("attachments")) records[`attachments:${id}`] = recordOf(attachments);
   }
   download(

@@ -10,9 +10,9 @@ import { newChat } from "./sidebar.js";
 import "./transcript.js";
 
 addEventListener("keydown", (event) => {
-  if (event.defaultPrevented || event.isComposing || $("options").open) return;
+  if (event.defaultPrevented || $("options").open) return;
   if (event.key === "Escape" && !document.querySelector(":popover-open")) current.answering?.abort();
-  if (event.key.toLowerCase() === "o" && event.shiftKey && (event.ctrlKey || event.metaKey)) {
+  if (event.key?.toLowerCase() === "o" && event.shiftKey && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     newChat();
   }

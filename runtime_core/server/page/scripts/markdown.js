@@ -4,6 +4,7 @@ import { fetchJson } from "./api.js";
 import { element } from "./dom.js";
 import { on } from "./events.js";
 import { nodeFrom } from "./nodes.js";
+import { sentence } from "./wording.js";
 
 const REST_MS = { least: 300, most: 3000, perBusyMs: 40 }; // between requests for a growing text
 const MARKUP = /[\n*_`~|\\<>&#)\]]/;
@@ -72,9 +73,10 @@ export class MarkdownView {
       const parsed = await fetchJson("page/markdown", { text: text.slice(from.length) });
       this.#replace(from, text, parsed);
     } catch (failure) {
-      if (![400, 413].includes(failure.status)) throw failure;
+      if (![400, 413, 500].includes(failure.status)) throw failure;
       this.#isRefused = true;
-      this.#root.append(element("p", { className: "faint" }, "This text is too large or too deeply nested to format."));
+      const why = failure.status === 500 ? sentence(failure.message) : "This text is too large or too deep to format.";
+      this.#root.append(element("p", { className: "faint" }, why));
     }
     const rest = Math.max(REST_MS.least, REST_MS.perBusyMs * (performance.now() - began));
     this.#notBefore = performance.now() + Math.min(REST_MS.most, rest);

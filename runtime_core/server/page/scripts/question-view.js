@@ -6,6 +6,9 @@ import { copyButton } from "./clipboard.js";
 import { $, button, element, focusMessage, isSendKey, write } from "./dom.js";
 import { emit } from "./events.js";
 
+// An edit is not stored until it is sent.
+addEventListener("beforeunload", (event) => $("turns").querySelector("form") && event.preventDefault());
+
 export class QuestionView {
   node = $("question").content.firstElementChild.cloneNode(true);
   #chat;

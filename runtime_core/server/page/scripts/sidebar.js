@@ -5,7 +5,7 @@ import { $, button, element, focusMessage } from "./dom.js";
 import { on } from "./events.js";
 import { exportChat } from "./exchange.js";
 
-let listShown = ""; // so that the list, and the focus in it, stay while nothing changes
+let rows = new Map(); // by what each shows
 const withTools = new Set(); // the ids of the chats whose tools are unfolded
 
 function leaveSidebar() {
@@ -25,10 +25,11 @@ function editTitle(row, { id, title }) {
     field.onblur = null;
     field.replaceWith(opener);
     if (text && text !== title) renameChat(id, text);
+    else showList();
   }
   field.onblur = () => finish(field.value.trim());
   field.onkeydown = (event) => {
-    if (!["Enter", "Escape"].includes(event.key) || event.isComposing) return;
+    if (!["Enter", "Escape"].includes(event.key)) return;
     event.preventDefault();
     finish(event.key === "Enter" && field.value.trim());
     opener.focus();
@@ -59,15 +60,25 @@ function rowOf(entry) {
   return row;
 }
 
+// A row that is unchanged stays in the document, or it would lose the focus and a click that has begun.
 async function showList() {
   const entries = await listChats();
-  const state = JSON.stringify([current.id, entries.map((entry) => ({ ...entry, updated: 0 }))]);
-  if (state === listShown || $("chats").querySelector("input")) return;
-  listShown = state;
+  const list = $("chats");
+  if (list.querySelector("input")) return;
   const focused = document.activeElement.closest("#chats li")?.dataset.id;
-  const rows = entries.map(rowOf);
-  $("chats").replaceChildren(...rows);
-  rows.find((row) => row.dataset.id === focused)?.firstChild.focus();
+  const before = rows;
+  rows = new Map();
+  for (const entry of entries) {
+    const key = JSON.stringify({ ...entry, updated: 0, isCurrent: entry.id === current.id });
+    rows.set(key, before.get(key) ?? rowOf(entry));
+  }
+  for (const [key, row] of before) if (!rows.has(key)) row.remove();
+  let next = list.firstChild;
+  for (const row of rows.values()) {
+    if (row === next) next = next.nextSibling;
+    else list.insertBefore(row, next);
+    if (row.dataset.id === focused && !row.contains(document.activeElement)) row.firstChild.focus();
+  }
   const title = entries.find((entry) => entry.id === current.id && entry.canRename)?.title;
   document.title = title ? `${title} · runtime-core` : "runtime-core";
 }

@@ -6,19 +6,22 @@ export const VERSION = 1;
 
 const isText = (value) => typeof value === "string";
 const isListOf = (check) => (value) => Array.isArray(value) && value.every(check);
-const isAttachment = (file) =>
-  isText(file?.name) && (isText(file.text) || (isText(file.url) && file.url.startsWith("data:image/")));
+const isAbsentOr = (check) => (value) => value === undefined || check(value);
+const isPicture = (url) => isText(url) && /^data:image\/\w+;base64,/.test(url) && !/[^\w+/=:;,]/.test(url);
+const isAttachment = (file) => isText(file?.name) && ("url" in file ? isPicture(file.url) : isText(file.text));
 const isMessage = (message) =>
   ["user", "assistant"].includes(message?.role) &&
-  [message.content, message.reasoning ?? "", message.error ?? "", message.model ?? ""].every(isText) &&
-  isListOf(isAttachment)(message.attachments ?? []) &&
+  isText(message.content) &&
+  [message.reasoning, message.model, message.end, message.error].every(isAbsentOr(isText)) &&
+  isAbsentOr(isListOf(isAttachment))(message.attachments) &&
   Object.values(message.timings ?? {}).every(Number.isFinite);
+const isCount = (value) => Number.isInteger(value) && value >= 0;
 
 // By the part of a record's key before the colon.
 const SHAPES = {
-  chat: (data) => isText(data?.title) && isText(data.revision) && [data.updated, data.start].every(Number.isFinite),
+  chat: (data) => isText(data?.title) && isText(data.revision) && [data.updated, data.start].every(isCount),
   messages: isListOf(isMessage),
-  draft: (data) => isText(data?.text) && Number.isFinite(data.updated),
+  draft: (data) => isText(data?.text) && isCount(data.updated),
   attachments: isListOf(isAttachment),
   options: (data) => data instanceof Object && Object.values(data).every(isText),
 };
