@@ -223,6 +223,9 @@ def test_it_works_behind_a_prefix(page, server):
     with page.expect_response(f"{server.url}/prefix/page/models"):
         press(page, "Use key")
     expect(page.locator("#state")).to_have_text("Ready")
+    page.route("**/stats*", lambda route: route.fulfill(status=502, body="Bad Gateway"))
+    next_poll(page)
+    expect(page.locator("#trouble")).to_have_text("The server cannot be reached by its proxy")
 
 
 def test_it_works_on_a_phone(browser, server, ask):

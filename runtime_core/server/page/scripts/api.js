@@ -38,6 +38,7 @@ async function call(path, body, signal) {
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error; // a proxy's errors are not JSON
   const { status } = response;
+  if (!error && [502, 504].includes(status)) throw new Failure("the server cannot be reached by its proxy", status);
   if (status !== 401)
     throw new Failure(error?.message ?? `the server answered with status ${status}`, status, error?.code);
   throw new Failure(apiKey ? "the server did not accept that API key" : "this server needs an API key", status);
