@@ -165,3 +165,4 @@ def test_it_works_when_the_database_is_a_newer_one(page, ask):
     expect(page.locator(".opener")).to_have_text("one")
     assert "one" in downloaded(page, lambda: press(page, "Export all")).read_text()
     expect(page.locator("#notices")).to_contain_text("The file has only the changes")
+    expect(page.locator("#notices")).not_to_contain_text("includes it")

@@ -24,9 +24,12 @@ export function showChat(chat = new Chat()) {
 
 export async function findChat(id) {
   const chat = held(id) ?? new Chat(id);
-  const problem = await chat.load().catch((error) => !held(id) && `cannot be read. ${whyNotStored(error)}`);
+  const problem = await chat.load().then(
+    (found) => found && `${found}. It is left as it is, and "Export all" includes it`,
+    (error) => !held(id) && `cannot be read. ${whyNotStored(error)}`,
+  );
   if (!problem) return chat;
-  notify("unreadable", `That chat ${problem}. It is left as it is, and "Export all" includes it.`);
+  notify("unreadable", `That chat ${problem}.`);
 }
 
 export async function openChat(id) {
