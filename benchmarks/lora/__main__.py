@@ -57,8 +57,8 @@ def measure(work: Path, device: str, name: str, rounds: int, turns: int) -> list
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lora", description=__doc__)
     parser.add_argument("--work", type=Path, default=DEFAULT_WORK)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=8)
     given = parser.parse_args()
     (work := given.work.resolve()).mkdir(parents=True, exist_ok=True)
     rows = [measure(work, *case, given.rounds, given.turns) for case in CASES]

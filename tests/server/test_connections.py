@@ -11,10 +11,17 @@ import pytest
 
 from tests.support.servers import in_a_process, until
 
+IMPATIENT = """
+import runpy, runtime_core.server.connections
+runtime_core.server.connections.HEADER_SECONDS = 4
+runpy.run_module("runtime_core", run_name="__main__")
+"""
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it lowers another process's limit of open files")
 def test_silent_connections_time_out_when_they_have_used_up_the_descriptors(tiny):
-    with in_a_process(tiny, "--device", "numpy", "-t", 1) as server, contextlib.ExitStack() as stack:
+    flags = ("--device", "numpy", "-t", 1)
+    with in_a_process(tiny, *flags, program=("-c", IMPATIENT)) as server, contextlib.ExitStack() as stack:
         psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_NOFILE, (256, 256))
         address = urlsplit(server.url).hostname, urlsplit(server.url).port
         silent = [stack.enter_context(socket.create_connection(address, timeout=100)) for _ in range(300)]

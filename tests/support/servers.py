@@ -74,9 +74,9 @@ def until(condition, seconds=100):
 
 
 @contextlib.contextmanager
-def in_a_process(model, *flags, env=None):
+def in_a_process(model, *flags, env=None, program=("-m", "runtime_core")):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        command = [sys.executable, "-m", "runtime_core", "serve", model, "--port", 0, *flags]
+        command = [sys.executable, *program, "serve", model, "--port", 0, *flags]
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=env)
         try:
             found = until(lambda: re.search(r"serving .* at (http\S+)", log.read_text()) or process.poll() is not None)

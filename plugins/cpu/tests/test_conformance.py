@@ -24,6 +24,8 @@ def repeats(name, setting):
     instructions, numbers = setting
     if not name.startswith(("operation", "weights")):
         return instructions != BEST and name.startswith(BOOKKEEPING)
+    if instructions == "avx512" != BEST and numbers == "exact":
+        return True  # it differs from the best set only in products that round
     if name.startswith("weights: Experts"):  # the products are `Linear`'s, and test_experts.py runs each type
         return instructions != BEST or numbers == "exact"
     # Only products round their input, and only KV is stored in 16 bits. The exact run of the rest is the stricter.
