@@ -18,7 +18,8 @@ PHASES = ("decode", "prefill")
 
 def one_round(pythons: list[Path | str], device: str, turns: int, number: int) -> list[dict[str, float]]:
     """Start a fresh process of each Python, let them take turns, and return the median rates of each."""
-    rates = take_turns([(python, RUNNER, MODEL, device) for python in pythons], turns, number)
+    # With -E, PYTHONPATH cannot make the earlier commit's Python import this checkout.
+    rates = take_turns([(python, "-E", RUNNER, MODEL, device) for python in pythons], turns, number)
     return [{phase: statistics.median(turn[phase] for turn in side) for phase in PHASES} for side in rates]
 
 
