@@ -1,6 +1,6 @@
 """A model as operations: immutable, built once, and the same for any number of tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from types import MappingProxyType
@@ -73,6 +73,13 @@ class Graph:
     def layer_inputs(self) -> list[Node]:
         """The cuts at which a layer begins."""
         return [cut for stage, cut in enumerate(self.cuts[:-1], start=1) if stage not in self.expert_stages]
+
+    def rewritten(self, rewrite: Callable[[Node], Node]) -> "Graph":
+        """The graph with `rewrite(node)` in each node's place. It is given each node after its inputs are rewritten."""
+        copies: dict[Node, Node] = {}
+        for node in self.nodes:
+            copies[node] = rewrite(node.with_inputs(copies))
+        return Graph({name: copies[node] for name, node in self.outputs.items()}, cuts=[copies[x] for x in self.cuts])
 
     def part(self, stages: range) -> "Graph":
         """A graph of those stages alone. At a cut, it takes an `Input` or gives an output that is named ONWARD.

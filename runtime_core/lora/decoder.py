@@ -19,22 +19,23 @@ _Ranks = tuple[int, ...]  # each adapter's in one product, or 0
 def with_adapters(graph: Graph, updates: Updates) -> Graph:
     """The same decoder with a `LoRA` after each adapted product. Products with the same ranks share their scales."""
     inputs: dict[str, ops.Input] = {}
-    copies: dict[Node, Node] = {}
-    for node in graph.nodes:
-        copy = copies[node] = node.with_inputs(copies)
-        if isinstance(copy, ops.Linear) and any(ranks := _ranks(updates, node.name)):
-            name = _input_name(ranks, selected=node.selected)
-            scales = ops.Input(name=name, columns=sum(ranks), only_selected_rows=node.selected)
-            own = tuple(each[node.name] for each in updates if node.name in each)
-            copies[node] = ops.LoRA(
-                name=f"{node.name}.lora",
-                base=copy,
-                x=copy.x,
-                scales=inputs.setdefault(name, scales),
-                down=_StackedDown.of(f"{node.name}.lora_A", (sum(ranks), copy.x.width), own),
-                up=_StackedUp.of(f"{node.name}.lora_B", (node.width, sum(ranks)), own),
-            )
-    return Graph({name: copies[node] for name, node in graph.outputs.items()}, cuts=[copies[x] for x in graph.cuts])
+
+    def adapt(node: Node) -> Node:
+        if not (isinstance(node, ops.Linear) and any(ranks := _ranks(updates, node.name))):
+            return node
+        name = _input_name(ranks, selected=node.selected)
+        scales = ops.Input(name=name, columns=sum(ranks), only_selected_rows=node.selected)
+        own = tuple(each[node.name] for each in updates if node.name in each)
+        return ops.LoRA(
+            name=f"{node.name}.lora",
+            base=node,
+            x=node.x,
+            scales=inputs.setdefault(name, scales),
+            down=_StackedDown.of(f"{node.name}.lora_A", (sum(ranks), node.x.width), own),
+            up=_StackedUp.of(f"{node.name}.lora_B", (node.width, sum(ranks)), own),
+        )
+
+    return graph.rewritten(adapt)
 
 
 class AdapterInputs:

@@ -29,18 +29,18 @@ def with_images(graph: Graph, tower: Tower) -> Graph:
     rows = ops.Input(name=_ROWS, columns=embedded.width)
     two_way = ops.Input(name=_TWO_WAY, columns=1)
     turns = {rope.head_size: ops.Input(name=_TURNS, columns=rope.head_size) for rope in graph.find(ops.RoPE)[:1]}
-    copies: dict[Node, Node] = {}
-    for node in graph.nodes:
-        copy = node.with_inputs(copies)
-        if node is embedded:
-            copy = ops.Add(name="with_images", left=copy, right=rows)
-        elif isinstance(copy, ops.Attention) and tower.sees_both_ways(copy):
-            shared = {each.name: getattr(copy, each.name) for each in fields(ops.BaseAttention)}
-            copy = ops.SpanAttention(**shared, two_way=two_way)
-        elif isinstance(copy, ops.RoPE) and tower.rope_axes(len(copy.frequencies)) is not None:
-            copy = ops.Rotary(name=copy.name, x=copy.x, turns=turns[copy.head_size])
-        copies[node] = copy
-    return Graph({name: copies[node] for name, node in graph.outputs.items()}, cuts=[copies[x] for x in graph.cuts])
+
+    def rewrite(node: Node) -> Node:
+        if node is embedded:  # nothing before it is rewritten, so it is not a copy
+            return ops.Add(name="with_images", left=node, right=rows)
+        if isinstance(node, ops.Attention) and tower.sees_both_ways(node):
+            shared = {each.name: getattr(node, each.name) for each in fields(ops.BaseAttention)}
+            return ops.SpanAttention(**shared, two_way=two_way)
+        if isinstance(node, ops.RoPE) and tower.rope_axes(len(node.frequencies)) is not None:
+            return ops.Rotary(name=node.name, x=node.x, turns=turns[node.head_size])
+        return node
+
+    return graph.rewritten(rewrite)
 
 
 def check_tower(tower: Tower, graph: Graph) -> None:

@@ -14,10 +14,10 @@ def is_faster_in_bf16(isa: structs.Isa, cpu_name: str) -> bool:
 
 def with_bf16_matrices(graph: Graph) -> Graph:
     """The graph with its products' F32 and F16 matrices rounded. Tables, biases and gains stay as they are stored."""
-    copies: dict[Node, Node] = {}
-    for node in graph.nodes:
-        copy = node.with_inputs(copies)
-        if isinstance(copy, ops.Linear) and copy.weight.type.name in ("F32", "F16"):
-            copy = replace(copy, weight=RoundedToBF16.of(copy.weight, WEIGHT_TYPES["BF16"]))
-        copies[node] = copy
-    return Graph({name: copies[node] for name, node in graph.outputs.items()})
+    return graph.rewritten(_in_bf16)
+
+
+def _in_bf16(node: Node) -> Node:
+    if isinstance(node, ops.Linear) and node.weight.type.name in ("F32", "F16"):
+        return replace(node, weight=RoundedToBF16.of(node.weight, WEIGHT_TYPES["BF16"]))
+    return node

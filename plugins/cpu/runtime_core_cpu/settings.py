@@ -48,8 +48,7 @@ class Settings:
 
     def rounds_input(self, weight: Weight) -> bool:
         """Whether a product with this weight rounds its input, to 8 bits or to BF16."""
-        in_bf16 = weight.type.name == "BF16" and self.isa.extensions & structs.BF16_DOT
-        return not self.float_activations and bool(weight.type.bits or in_bf16)
+        return bool(weight.type.bits and not self.float_activations) or self.takes_bf16(self.describe(weight))
 
     def row_step(self, weight: Weight) -> int:
         """How many stored rows apart those of a panel are, or 0 if the kernels cannot read the weight in its file.
